@@ -1,0 +1,114 @@
+"""Finds the programs that a build needs: nvcc, a C++ compiler, ninja and a Python to build the binding for."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ninja
+
+MINIMUM_NVCC = (12, 4)
+DEFAULT_CUDA_HOME = "/usr/local/cuda"
+# The parts are pinned together because nvcc's wheel admits a newer NVVM, whose PTX its own ptxas cannot read.
+NVCC_WHEELS = tuple(f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"))
+
+
+class BuildError(RuntimeError):
+    """The build cannot go on; the message says why."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+    identity: str  # Changes when the output may change, but not when the same compiler is found at another path.
+
+
+@dataclass(frozen=True)
+class Python:
+    includes: tuple[str, ...]
+    extension_suffix: str
+    version: str
+
+
+def locate_nvcc() -> str | None:
+    """The first nvcc in CUDA_HOME, on PATH, in the toolkit's usual folder or in NVIDIA's wheels."""
+    folders = [f"{home}/bin"] if (home := os.environ.get("CUDA_HOME")) else []
+    folders += [*os.get_exec_path(), f"{DEFAULT_CUDA_HOME}/bin"]
+    folders += [os.path.join(entry, "nvidia/cu13/bin") for entry in sys.path]
+    return _which("nvcc", folders)
+
+
+def find_nvcc() -> Compiler:
+    path = locate_nvcc()
+    if path is None:
+        raise BuildError(
+            "nvcc was not found in CUDA_HOME, on PATH or among the installed packages. Install the CUDA toolkit, or "
+            f"run: pip install {shlex.join(NVCC_WHEELS)}"
+        )
+    banner = _output([path, "--version"])
+    found = re.search(r"\bV((\d+)\.(\d+)\.\d+)", banner)
+    if found is None or (int(found[2]), int(found[3])) < MINIMUM_NVCC:
+        raise BuildError(
+            f"nvcc {MINIMUM_NVCC[0]}.{MINIMUM_NVCC[1]} or newer is needed, but {path} is "
+            f"{found[1] if found else 'of an unknown version'}. Set CUDA_HOME to a newer toolkit."
+        )
+    settings = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")]
+    return Compiler((path,), f"nvcc {found[1]}", json.dumps([found[1], *settings]))
+
+
+def find_cxx() -> Compiler:
+    name, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    path = _which(name, os.get_exec_path())
+    if path is None:
+        raise BuildError(f"the C++ compiler {name!r} was not found. Install g++ 10 or newer, or set CXX.")
+    version = _output([path, *arguments, "--version"]).partition("\n")[0]
+    return Compiler((path, *arguments), version, json.dumps([version, *arguments]))
+
+
+def find_ninja() -> str:
+    # BIN_DIR serves an environment that was not activated; PATH serves pip's isolated one, where BIN_DIR is empty.
+    path = _which("ninja", [ninja.BIN_DIR, *os.get_exec_path()])
+    if path is None:
+        raise BuildError("the ninja program was not found. Run: pip install --force-reinstall ninja")
+    return path
+
+
+def inspect_python(executable: str | Path) -> Python:
+    query = (
+        "import json, platform, sysconfig as s; print(json.dumps([s.get_path('include'), s.get_path('platinclude'),"
+        " s.get_config_var('EXT_SUFFIX'), platform.python_version()]))"
+    )
+    include, platform_include, suffix, version = json.loads(_output([str(executable), "-I", "-c", query]))
+    if not Path(include, "Python.h").is_file():
+        raise BuildError(f"{include} has no Python.h. Install the development headers of Python {version}.")
+    return Python((include, platform_include), suffix, version)
+
+
+def find_pybind11() -> tuple[str, str]:
+    """The include folder and the version of pybind11, which only those who build have installed."""
+    try:
+        import pybind11
+    except ImportError:
+        raise BuildError("building the binding needs pybind11. Run: pip install pybind11") from None
+    return pybind11.get_include(), pybind11.__version__
+
+
+def _which(name: str, folders: Sequence[str]) -> str | None:
+    path = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
+    return path and os.path.abspath(path)
+
+
+def _output(command: Sequence[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
+    except subprocess.CalledProcessError as error:
+        raise BuildError(f"{command[0]} exited with status {error.returncode}: {error.stderr.strip()}") from None
