@@ -1,0 +1,38 @@
+"""Markers, seeding and the `device` fixture."""
+
+import random
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: needs several GB of GPU memory")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(request):
+    """Give every test the same random numbers, and no stale result that could pass for a right one."""
+    random.seed(0)
+    torch.manual_seed(0)
+    if request.node.get_closest_marker("gpu"):
+        from support import poison_freed_memory
+
+        poison_freed_memory("cuda")
+    yield
+    if request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()  # other test processes share the card
