@@ -85,17 +85,15 @@ class Graph:
             raise BuildError("\n  ".join([f"ninja exited with status {status}; these were not built:", *failed]))
 
     def _write_ninja_file(self) -> None:
-        with (self.directory / "build.ninja").open("w", encoding="utf-8") as file:
-            writer = ninja_syntax.Writer(file, width=sys.maxsize)
-            # `generator` stops ninja from rebuilding an output only because its command line is new.
-            writer.rule("compile", "$line", description="$target", generator=True)
-            for step in self._steps:
-                writer.build(
-                    str(step.output),
-                    "compile",
-                    order_only=[str(path) for path in step.inputs],
-                    variables={"line": ninja_syntax.escape(shlex.join(step.command)), "target": str(step.target)},
-                )
+        # `generator` stops ninja from rebuilding an output only because its command line is new.
+        lines = ["rule compile", "  command = $line", "  description = $target", "  generator = 1"]
+        for step in self._steps:
+            lines += [
+                f"build {step.output}: compile || {' '.join(map(str, step.inputs))}",
+                f"  line = {ninja_syntax.escape(shlex.join(step.command))}",
+                f"  target = {step.target}",
+            ]
+        (self.directory / "build.ninja").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     def _remove_other_versions(self, step: _Step) -> None:
         for path in self.directory.glob(f"{step.target}.*"):
