@@ -1,0 +1,33 @@
+"""setuptools' build backend, with the generator run first and NVIDIA's compiler fetched where there is none."""
+
+from pathlib import Path
+from typing import Any
+
+from setuptools import build_meta
+from setuptools.build_meta import *  # noqa: F403 (the hooks that need no change)
+
+from codegen.generate import generate
+from codegen.toolchain import NVCC_WHEELS, locate_nvcc
+
+
+def _compiler_wheels() -> list[str]:
+    return [] if locate_nvcc() else list(NVCC_WHEELS)
+
+
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+    return build_meta.get_requires_for_build_wheel(config_settings) + _compiler_wheels()
+
+
+def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:
+    return build_meta.get_requires_for_build_editable(config_settings) + _compiler_wheels()
+
+
+# The generator is no build_py step, because setuptools ignores the errors of those in an editable install.
+def build_wheel(wheel_directory: str, config_settings: Any = None, metadata_directory: str | None = None) -> str:
+    generate(Path("generated").resolve())
+    return build_meta.build_wheel(wheel_directory, config_settings, metadata_directory)
+
+
+def build_editable(wheel_directory: str, config_settings: Any = None, metadata_directory: str | None = None) -> str:
+    generate(Path("generated").resolve())
+    return build_meta.build_editable(wheel_directory, config_settings, metadata_directory)
