@@ -1,5 +1,6 @@
 """Markers, seeding and the `device` fixture."""
 
+import os
 import random
 
 import pytest
@@ -10,6 +11,8 @@ pytest.register_assert_rewrite("support")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs several GB of GPU memory")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # the workers already fill the cores
 
 
 def pytest_collection_modifyitems(items):

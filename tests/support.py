@@ -84,7 +84,8 @@ def poison_freed_memory(device):
             for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
                 # A request above 1 MiB is never served from a small segment.
                 sizes += [MIB, size - MIB] if segment["segment_type"] == "small" and size > MIB else [size]
-    held = [torch.empty(size, dtype=torch.int8, device=device) for size in sorted(sizes)]
+    sizes.sort(reverse=True)  # largest first, so that each request meets a block of its size and the pool does not grow
+    held = [torch.empty(size, dtype=torch.int8, device=device) for size in sizes]
     for block in held:
         poison(block)
 
