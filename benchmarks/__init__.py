@@ -1,0 +1,1 @@
+"""Times gemmsmith beside PyTorch, MSLK and vLLM. README.md in this folder gives the method."""

@@ -1,0 +1,27 @@
+"""PyTorch's own operators, which take the second operand as [K, N]."""
+
+from functools import partial
+
+import torch
+
+from ..problems.base import BF16
+from ..problems.dense import Gemm
+from ..problems.grouped import Grouped, Wgrad
+from ..timing import Call
+
+
+def gemm(p: Gemm, fast_accum: bool = True) -> Call:
+    scales = p.x_scale[:, None], p.w_scale[None]
+    return partial(torch._scaled_mm, p.x, p.w.T, *scales, out_dtype=BF16, use_fast_accum=fast_accum)
+
+
+def grouped(p: Grouped) -> Call:
+    if p.x_scale is None or p.w_scale is None:
+        return partial(torch._grouped_mm, p.x, p.w.mT, p.ends)
+    scales = p.x_scale, p.w_scale
+    return partial(torch._scaled_grouped_mm, p.x, p.w.mT, *scales, p.ends, out_dtype=BF16, use_fast_accum=True)
+
+
+def wgrad(p: Wgrad) -> Call:
+    # Sizes must be multiples of 8 only for an operand that is contiguous along the split, and neither is.
+    return partial(torch._grouped_mm, p.dy.T, p.x, p.ends)

@@ -1,0 +1,1 @@
+"""Inputs, float32 answers and the work that each shape needs: a module for each family of operators."""

@@ -1,0 +1,66 @@
+"""What a problem is, and the random operands that all families share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+BF16 = torch.bfloat16
+
+Inputs = TypeVar("Inputs")
+
+
+@dataclass(frozen=True)
+class Problem(Generic[Inputs]):
+    name: str
+    shape: dict[str, int]
+    inputs: Sequence[Inputs]  # timed in turn; the first is also checked
+    solve: Callable[[Inputs], torch.Tensor]  # in float32
+    flops: float
+    bytes: float  # when each input is read once and each output written once
+    dtype: torch.dtype  # of the products, which sets the peak rate
+    tolerance: float = 1e-2
+    hard_inputs: Sequence[Inputs] = ()  # checked, but not timed
+
+
+def normal(*shape: int, device: str, std: float = 1.0) -> torch.Tensor:
+    return torch.empty(shape, dtype=BF16, device=device).normal_(std=std)
+
+
+def operand(*shape: int, dtype: torch.dtype, device: str, std: float = 1.0) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Normal values with a scale for each row if they are FP8. Real bits matter: zeros draw less power."""
+    return (
+        fp8_operand(*shape, device=device, std=std) if dtype == FP8 else (normal(*shape, device=device, std=std), None)
+    )
+
+
+def fp8_operand(*shape: int, device: str, std: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
+    values, largest = normal(*shape, device=device, std=std), torch.finfo(FP8).max
+    scale = values.abs().amax(-1).float() / largest
+    return values.div_(scale[..., None]).clamp_(-largest, largest).to(FP8), scale
+
+
+def widen(values: torch.Tensor, scale: torch.Tensor | None, index: int | slice = slice(None)) -> torch.Tensor:
+    """`values[index]`, dequantized to float32."""
+    wide = values[index].float()
+    return wide if scale is None else wide * scale[index][..., None]
+
+
+def routing(tokens: int, experts: int, top_k: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """int32 ids and their weights. Some experts are a little more popular than others, as in trained models."""
+    popularity = 0.3 * torch.randn(experts, device=device)
+    logits, ids = (torch.randn(tokens, experts, device=device) + popularity).topk(top_k)
+    return ids.int(), logits.softmax(-1)
+
+
+def count_ids(ids: torch.Tensor, experts: int) -> torch.Tensor:
+    """torch.bincount, without its wait for the GPU."""
+    flat = ids.flatten().long()
+    return flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+def mean_active(sizes: list[torch.Tensor]) -> float:
+    """How many experts an average call reads."""
+    return int(torch.stack(sizes).count_nonzero()) / len(sizes)

@@ -1,0 +1,61 @@
+"""Take suites through their problems: to measure them, or only to fill the peers' compiler caches."""
+
+import json
+import os
+import random
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from . import report
+from .cases import Cases
+from .measure import describe_failure, measure
+from .suites import SUITES
+
+
+def run_suite(name: str, cases: Cases, output: Path, chained: bool) -> list[report.Row]:
+    """Each row is appended to `output` at once, so that an interrupted run keeps what it measured."""
+    suite, rows, start = SUITES[name], [], time.perf_counter()
+    random.seed(0)
+    torch.manual_seed(0)
+    for problem in suite.problems(cases):
+        row: report.Row = {
+            "suite": name,
+            "gpu": torch.cuda.get_device_name(),
+            "chained": chained,
+            "name": problem.name,
+            "shape": problem.shape,
+            "dtype": str(problem.dtype).removeprefix("torch."),
+            "flops": problem.flops,
+            "bytes": round(problem.bytes),
+            "results": measure(problem, {**suite.peers, report.OURS: suite.ours}, chained),
+        }
+        with output.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        print(report.progress_line(row), flush=True)
+        rows.append(row)
+    print(f"== {name} ({time.perf_counter() - start:.0f} s): {report.verdict(rows)}", flush=True)
+    for line in report.failures(rows):
+        print(f"   {line}", flush=True)
+    return rows
+
+
+def warm_suite(name: str, cases: Cases) -> None:
+    """Call each peer once on each shape, so that Triton's kernels are on disk before the timed run."""
+    # Importing vLLM makes Triton store its tuning choices too, and one made on a busy GPU would slow a peer.
+    os.environ["TRITON_CACHE_AUTOTUNING"] = "0"
+    suite, shapes, failures, start = SUITES[name], 0, {}, time.perf_counter()
+    for problem in suite.problems(replace(cases, cold_bytes=0)):
+        for peer, adapter in suite.peers.items():
+            try:
+                adapter(problem.inputs[0])()
+            except Exception as error:
+                failures[peer] = describe_failure(peer, error)
+        shapes += 1
+        torch.cuda.empty_cache()  # several of these processes may share the card
+    torch.cuda.synchronize()
+    print(f"== {name} ({time.perf_counter() - start:.0f} s): warmed {shapes} shapes", flush=True)
+    for peer, result in failures.items():
+        print(f"   {peer}: {report.reason(result)}", flush=True)

@@ -1,0 +1,71 @@
+"""Every suite: its problems and who contends. A new suite is one entry here."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic
+
+import torch
+
+from .cases import Cases
+from .contenders import mslk, ours, pytorch, vllm
+from .problems import dense, grouped, moe, quantize
+from .problems.base import BF16, FP8, Inputs, Problem
+from .timing import Call
+
+Adapter = Callable[[Inputs], Call]
+
+
+@dataclass(frozen=True)
+class Suite(Generic[Inputs]):
+    problems: Callable[[Cases], Iterator[Problem[Inputs]]]
+    ours: Adapter[Inputs]
+    peers: Mapping[str, Adapter[Inputs]]
+
+
+def two_steps(quantizer: Adapter[torch.Tensor], multiplier: Adapter[dense.Gemm]) -> Adapter[dense.Linear]:
+    """A linear layer from one peer's quantizer and another's GEMM."""
+
+    def adapter(p: dense.Linear) -> Call:
+        quantized = quantizer(p.x)
+
+        def call() -> Any:
+            q, scale = quantized()
+            return multiplier(dense.Gemm(q, scale.flatten(), p.w, p.w_scale))()
+
+        return call
+
+    return adapter
+
+
+GROUPED_16_BIT = {"torch": pytorch.grouped, "mslk": mslk.grouped}
+GROUPED_FP8 = {**GROUPED_16_BIT, "vllm": vllm.grouped}
+
+SUITES: dict[str, Suite[Any]] = {
+    "dense": Suite(dense.gemm, ours.gemm, {"torch": pytorch.gemm, "mslk": mslk.gemm, "vllm": vllm.gemm}),
+    "dense-accurate": Suite(
+        dense.accurate_gemm,
+        partial(ours.gemm, fast_accum=False),
+        {"torch": partial(pytorch.gemm, fast_accum=False), "mslk": partial(mslk.gemm, fast_accum=False)},
+    ),
+    "linear": Suite(
+        dense.linear,
+        ours.linear,
+        {
+            "torch": two_steps(vllm.quantize, pytorch.gemm),  # torch has no quantizer of its own
+            "mslk": two_steps(mslk.quantize, mslk.gemm),
+            "vllm+mslk": two_steps(vllm.quantize, mslk.gemm),
+            "vllm": two_steps(vllm.quantize, vllm.gemm),
+        },
+    ),
+    "quantize": Suite(quantize.rowwise, ours.quantize, {"mslk": mslk.quantize, "vllm": vllm.quantize}),
+    "grouped": Suite(partial(grouped.forward, dtype=FP8), ours.grouped, GROUPED_FP8),
+    "grouped-bf16": Suite(partial(grouped.forward, dtype=BF16), ours.grouped, GROUPED_16_BIT),
+    "grouped-skew": Suite(grouped.skewed, ours.grouped, GROUPED_FP8),
+    "grouped-dgrad": Suite(grouped.dgrad, ours.grouped, {"torch": pytorch.grouped, "mslk": mslk.dgrad}),
+    "grouped-wgrad": Suite(grouped.wgrad, ours.wgrad, {"torch": pytorch.wgrad, "mslk": mslk.wgrad}),
+    "moe": Suite(
+        partial(moe.layer, dtype=FP8), ours.moe, {"vllm-triton": vllm.triton_moe, "vllm-cutlass": vllm.cutlass_moe}
+    ),
+    "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
+}
