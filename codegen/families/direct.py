@@ -1,0 +1,86 @@
+"""The GEMM for a few rows, which loads its operands straight into mma.sync."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..spec import BYTES, Instance, enumerator, one_of, weight_type
+
+MAX_LOAD_REGISTERS = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class Direct(Instance):
+    family = "direct"
+    params = "DirectParams"
+
+    groups: str = "dense"
+    dtype: str = "e4m3"  # of x
+    tile: tuple[int, int] = (8, 16)  # rows of x, rows of w
+    unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
+    fp8_weights: bool = False  # beside 16-bit x, which then needs no quantizing
+
+    def objections(self) -> Iterator[str]:
+        yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
+        yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
+        yield from one_of("the tile's M", self.tile[0], (8, 16, 24, 32))
+        yield from one_of("the tile's N", self.tile[1], (16, 32))
+        yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
+        if self.fp8_weights and BYTES[self.dtype] == 1:
+            yield "fp8_weights is for 16-bit x; FP8 x has FP8 weights anyway"
+        if self.load_registers > MAX_LOAD_REGISTERS:
+            yield f"its loads take {self.load_registers} registers a thread, and more than {MAX_LOAD_REGISTERS} spill"
+
+    @property
+    def w_dtype(self) -> str:
+        return "e4m3" if self.fp8_weights else weight_type(self.dtype)
+
+    @property
+    def name(self) -> str:
+        types = f"{self.dtype}_e4m3" if self.fp8_weights else self.dtype
+        return f"sm90_{self.groups}_{types}_nt_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}_direct"
+
+    @property
+    def tile_k(self) -> int:
+        return 64 * self.unroll // BYTES[self.w_dtype]
+
+    @property
+    def load_registers(self) -> int:
+        return self.unroll * (self.tile[1] + self.tile[0] * (1 + self.fp8_weights)) // 2
+
+    @property
+    def threads(self) -> int:
+        return 512
+
+    @property
+    def min_blocks(self) -> int:
+        """Small instances are held to 64 registers, so that an SM takes 32 warps."""
+        return 2 if self.load_registers + self.tile[0] * self.tile[1] // 32 <= 36 else 1
+
+    @property
+    def warp_shared_bytes(self) -> int:
+        return 4 * self.tile[0] * (self.tile[1] + 4)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.threads // 32 * self.warp_shared_bytes
+
+    def derived(self) -> dict[str, Any]:
+        return {
+            "w_dtype": self.w_dtype,
+            "layout": "nt",
+            "tile_k": self.tile_k,
+            "warp_shared_bytes": self.warp_shared_bytes,
+            "resident_warps": self.threads // 32 * self.min_blocks,
+        }
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "groups": enumerator("Groups", self.groups),
+            "x_type": enumerator("Type", self.dtype),
+            "w_type": enumerator("Type", self.w_dtype),
+            "tile_m": self.tile[0],
+            "tile_n": self.tile[1],
+            "unroll": self.unroll,
+            "warp_shared_bytes": self.warp_shared_bytes,
+        }

@@ -1,0 +1,251 @@
+"""Hopper's persistent TMA and wgmma GEMM."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..spec import ACTIVATIONS, BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
+
+SHARED_LIMIT = 232448
+ROW_BYTES = 128
+SLAB = 64
+CHUNK_BYTES = SLAB * SLAB * 2
+TILE_SLOTS, TILE_BYTES = 8, 32
+RING_SLOT_BYTES = 16
+MAX_STAGES = 16
+MAX_SUM_REGISTERS = 192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(Instance):
+    family = "wgmma"
+    params = "WgmmaParams"
+
+    groups: str = "dense"
+    dtype: str = "e4m3"  # of x
+    layout: str = "nt"  # as BLAS names x @ w.T: "nt" has K contiguous in both
+    tile: tuple[int, int] = (128, 128)  # rows of x, rows of w
+    cluster: tuple[int, int] = (1, 1)  # tiles that share their loads by multicast
+    schedule: str = "cooperative"
+    swap: bool = False  # w takes the instruction's 64-row side, so a tile can narrow to the rows of x that it has
+    promote: bool = False  # FP8 products are summed in float32
+    activation: str = "none"  # any other makes this an expert's first GEMM, which also gathers its tokens
+    gated: bool = False
+    max_stages: int = MAX_STAGES
+
+    def objections(self) -> Iterator[str]:
+        yield from one_of("groups", self.groups, GROUP_LAYOUTS)
+        yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
+        yield from one_of("layout", self.layout, ("nt", "nn", "tn", "tt"))
+        yield from one_of("schedule", self.schedule, ("cooperative", "pingpong", "split_k"))
+        yield from one_of("cluster", self.cluster, ((1, 1), (2, 1), (1, 2), (2, 2)))
+        yield from one_of("activation", self.activation, ("none", *ACTIVATIONS))
+        yield from self._tile_objections()
+        yield from self._layout_objections()
+        yield from self._expert_objections()
+        if self.promote and not self.fp8:
+            yield "16-bit products are already summed in float32, so there is nothing to promote"
+        if self.schedule == "split_k" and self.cluster != (1, 1):
+            yield "a split-K cluster shares out K, so it cannot also multicast"
+        if self.sum_registers > MAX_SUM_REGISTERS:
+            yield f"its sums take {self.sum_registers} registers a thread, and more than {MAX_SUM_REGISTERS} spill"
+        if self.stages < 3:
+            yield f"only {self.stages} stages fit in {SHARED_LIMIT} bytes of shared memory or are allowed; it needs 3"
+        partial_bytes = self.a_rows // SLAB * -(-self.b_rows // SLAB) * 2 * CHUNK_BYTES
+        if self.schedule == "split_k" and partial_bytes > self.stages * self.stage_bytes:
+            yield f"its partial sums ({partial_bytes} bytes) do not fit in its stages"
+
+    def _tile_objections(self) -> Iterator[str]:
+        wide, narrow = ("N", "M") if self.swap else ("M", "N")
+        yield from one_of(f"the tile's {wide}, on the instruction's 64-row side,", self.a_rows, (64, 128, 256))
+        if self.b_rows % 8 or not 8 <= self.b_rows <= 256:
+            yield f"the tile's {narrow} must be a multiple of 8 up to 256, not {self.b_rows}"
+        if self.swap and self.tile[0] % 16:
+            yield "a swapped tile narrows in steps of 16 rows, so its M must be a multiple of 16"
+
+    def _layout_objections(self) -> Iterator[str]:
+        if self.fp8 and self.layout != "nt":
+            yield "FP8 wgmma takes only operands with K contiguous (layout nt)"
+        if not self.w_k_major and self.tile[1] % SLAB:
+            yield "w with N contiguous loads in boxes of 64, so the tile's N must be a multiple of 64"
+        if not self.x_k_major and (self.swap or self.groups == "stacked"):
+            yield "x with M contiguous cannot start at any row, as swapped tiles and stacked groups need"
+        if self.groups == "k_grouped" and self.layout != "tn":
+            yield "groups that split K need layout tn"
+
+    def _expert_objections(self) -> Iterator[str]:
+        if not self.gather:
+            if self.gated:
+                yield "gating needs an activation"
+        elif self.groups != "stacked" or not self.swap or self.schedule == "split_k" or self.cluster[1] > 1:
+            yield "an activation needs stacked groups and a swapped tile, without split-K or multicast of x"
+        elif self.gated and self.slabs % 2:
+            yield "gating needs two slabs of 64 weight rows for each consumer, one of gate and one of up"
+
+    @property
+    def name(self) -> str:
+        parts = [
+            f"sm90_{self.groups}_{self.dtype}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
+            self.cluster != (1, 1) and f"c{self.cluster[0]}x{self.cluster[1]}",
+            self.schedule,
+            self.swap and "swapped",
+            self.promote and "promoted",
+            self.gated and "gated",
+            self.gather and self.activation,
+            self.max_stages != MAX_STAGES and f"s{self.max_stages}",
+        ]
+        return "_".join(part for part in parts if part)
+
+    @property
+    def fp8(self) -> bool:
+        return BYTES[self.dtype] == 1
+
+    @property
+    def gather(self) -> bool:
+        return self.activation != "none"
+
+    @property
+    def x_k_major(self) -> bool:
+        return self.layout[0] == "n"
+
+    @property
+    def w_k_major(self) -> bool:
+        return self.layout[1] == "t"
+
+    @property
+    def tile_k(self) -> int:
+        return ROW_BYTES // BYTES[self.dtype]
+
+    @property
+    def a_rows(self) -> int:
+        return self.tile[self.swap]
+
+    @property
+    def b_rows(self) -> int:
+        return self.tile[not self.swap]
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.schedule == "pingpong" or self.a_rows > SLAB else 1
+
+    @property
+    def slabs(self) -> int:
+        return self.a_rows // SLAB // (1 if self.schedule == "pingpong" else self.consumers)
+
+    @property
+    def sum_registers(self) -> int:
+        return (self.slabs + self.promote) * self.b_rows // 2
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.consumers)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(self.tile) * ROW_BYTES
+
+    @property
+    def min_blocks(self) -> int:
+        return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
+
+    def _bytes(self, stages: int, store_buffers: int, factor_slots: int) -> int:
+        """The size of Shared in templates/wgmma/shared.cuh."""
+        buffers = stages * self.stage_bytes + self.consumers * store_buffers * CHUNK_BYTES
+        factors = factor_slots * 4 * (self.tile[0] + 2 * self.tile[1])
+        barriers = (stages + factor_slots + TILE_SLOTS + 1) * RING_SLOT_BYTES
+        return buffers + factors + TILE_SLOTS * TILE_BYTES + barriers
+
+    def _division(self) -> tuple[int, int, int]:
+        """Stages, store buffers and factor slots. Stages come first, and the others take what is left."""
+        split_k = self.schedule == "split_k"
+        buffers, slots = 0 if split_k else 2, 2 if self.schedule == "pingpong" else 1
+        stages = min(self.max_stages, MAX_STAGES)
+        while stages > 0 and self._bytes(stages, buffers, slots) > SHARED_LIMIT:
+            stages -= 1
+        if not split_k:
+            if self._bytes(stages, buffers, 2) <= SHARED_LIMIT:
+                slots = 2
+            chunks = self.slabs * -(-self.b_rows // SLAB)
+            while buffers <= min(chunks, 3) and self._bytes(stages, buffers + 1, slots) <= SHARED_LIMIT:
+                buffers += 1
+        return stages, buffers, slots
+
+    @property
+    def stages(self) -> int:
+        return self._division()[0]
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes(*self._division())
+
+    @property
+    def row_step(self) -> int:
+        """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
+        if not self.swap:
+            return self.tile[0]
+        return 32 if self.tile[0] > 128 and self.tile[0] % 32 == 0 else 16
+
+    @staticmethod
+    def _box(rows: int, k_major: bool, sharers: int) -> int:
+        """Rows of one TMA box. Blocks that share an operand load a box each, if it divides into swizzle units."""
+        if not k_major:
+            return SLAB
+        return rows // sharers if rows % (8 * sharers) == 0 else rows
+
+    @property
+    def x_box(self) -> int:
+        if self.swap:
+            return 32 if self.tile[0] % 32 == 0 and self.tile[0] > 32 else 16
+        return self._box(self.tile[0], self.x_k_major, self.cluster[1])
+
+    @property
+    def w_box(self) -> int:
+        return SLAB if self.gated else self._box(self.tile[1], self.w_k_major, self.cluster[0])
+
+    def derived(self) -> dict[str, Any]:
+        return {
+            "w_dtype": weight_type(self.dtype),
+            "tile_k": self.tile_k,
+            "tile_cols": self.tile[1] // 2 if self.gated else self.tile[1],
+            "row_step": self.row_step,
+            "x_box": self.x_box,
+            "w_box": self.w_box,
+            "stages": self.stages,
+            "consumers": self.consumers,
+            "min_blocks": self.min_blocks,
+        }
+
+    def config(self) -> dict[str, Any]:
+        _, store_buffers, factor_slots = self._division()
+        derived = self.derived()
+        w_dtype = derived.pop("w_dtype")
+        del derived["min_blocks"]
+        # Three warp groups start with 168 registers a thread; large tiles take some from the producer.
+        producer_registers = 40 if self.groups == "dense" else 56
+        rebalance = self.consumers == 2 and self.sum_registers > 96
+        transposed = (not self.x_k_major, not self.w_k_major)[:: -1 if self.swap else 1]
+        return {
+            "groups": enumerator("Groups", self.groups),
+            "x_type": enumerator("Type", self.dtype),
+            "x_k_major": self.x_k_major,
+            "w_k_major": self.w_k_major,
+            "tile_m": self.tile[0],
+            "tile_n": self.tile[1],
+            "cluster_m": self.cluster[0],
+            "cluster_n": self.cluster[1],
+            "schedule": enumerator("Schedule", self.schedule),
+            "swap": self.swap,
+            "promote": self.promote,
+            "activation": enumerator("Activation", self.activation),
+            "gated": self.gated,
+            "gather": self.gather,
+            **derived,
+            "store_buffers": store_buffers,
+            "factor_slots": factor_slots,
+            "threads": self.threads,
+            "shared_bytes": self.shared_bytes,
+            "producer_registers": producer_registers,
+            "consumer_registers": (504 - producer_registers) // 2 if rebalance else 0,
+            "mma_types": f"k{self.tile_k // 4}.f32." + ".".join((self.dtype, w_dtype)[:: -1 if self.swap else 1]),
+            "mma_flags": "1, 1" if self.fp8 else f"1, 1, {transposed[0]:d}, {transposed[1]:d}",
+        }

@@ -1,0 +1,101 @@
+"""What every kernel instance declares, and the vocabulary of the catalog's axes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+BYTES = {"e4m3": 1, "e5m2": 1, "bf16": 2, "f16": 2, "f32": 4}
+GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
+
+
+class IllegalInstanceError(ValueError):
+    """The axes describe a kernel that cannot exist."""
+
+
+class Cpp(str):
+    """Text that goes into the source as it is, where a plain string would be quoted."""
+
+
+def enumerator(enum: str, value: str) -> Cpp:
+    """The C++ name of an axis value: ("Groups", "k_grouped") gives Groups::KGrouped."""
+    return Cpp(f"{enum}::{value.upper() if enum == 'Type' else value.title().replace('_', '')}")
+
+
+def weight_type(dtype: str) -> str:
+    """FP8 weights are always e4m3."""
+    return "e4m3" if BYTES[dtype] == 1 else dtype
+
+
+def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[str]:
+    if value not in allowed:
+        yield f"{axis} must be one of {', '.join(map(str, allowed))}, not {value}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instance(ABC):
+    """One kernel. A family subclasses it with a field for each axis; an illegal one cannot be constructed."""
+
+    family: ClassVar[str]  # its folder under templates/
+    params: ClassVar[str]  # the struct that it takes
+    archs: ClassVar[tuple[str, ...]] = ("sm_90a",)
+
+    def __post_init__(self) -> None:
+        # Later rules may rely on earlier ones, so only the first objection is asked for.
+        if reason := next(self.objections(), None):
+            axes = ", ".join(f"{axis}={value}" for axis, value in asdict(self).items())
+            raise IllegalInstanceError(f"illegal {self.family} instance: {reason} ({axes})")
+
+    @abstractmethod
+    def objections(self) -> Iterator[str]:
+        """The legality rules that this instance breaks."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def threads(self) -> int:
+        """The most that a block may have."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most dynamic shared memory that a block uses."""
+        return 0
+
+    @property
+    def min_blocks(self) -> int:
+        """How many blocks the compiler must leave registers for on one SM."""
+        return 1
+
+    @property
+    def header(self) -> str:
+        return f"{self.family}/kernel.cuh"
+
+    @property
+    def entry(self) -> str:
+        return f"{self.family}::run"
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """The constants that the C++ skeleton is instantiated with."""
+
+    def derived(self) -> dict[str, Any]:
+        """What the runtime needs to know beyond the axes."""
+        return {}
+
+    def record(self) -> dict[str, Any]:
+        """Its entry in the manifest."""
+        return {
+            "name": self.name,
+            "family": self.family,
+            "file": f"{self.family}/{self.name}.cu",
+            "archs": self.archs,
+            "params": self.params,
+            "threads": self.threads,
+            "shared_bytes": self.shared_bytes,
+            **asdict(self),
+            **self.derived(),
+        }

@@ -1,0 +1,45 @@
+// Integer helpers that the device and the host tests share.
+#pragma once
+
+#include "common/params.h"
+
+#define GS_DEVICE __device__ __forceinline__
+
+namespace gemmsmith {
+
+constexpr int kWarp = 32;
+
+template <Type type>
+constexpr int kBytes = type == Type::E4M3 || type == Type::E5M2  ? 1
+                       : type == Type::BF16 || type == Type::F16 ? 2
+                                                                 : 4;
+
+template <class T>
+GS_DEVICE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+GS_DEVICE constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+GS_DEVICE constexpr T clamp(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+// Unsigned, because it is faster and cannot overflow for sizes below 2^31.
+GS_DEVICE constexpr int ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+
+// One count, clamped to [0, limit].
+template <class T>
+GS_DEVICE T read_count(const Counts& counts, int64_t index, T limit) {
+  if (!counts.data) return limit;
+  const int64_t at = index * counts.stride;
+  const int64_t count = counts.type == Type::I64 ? static_cast<const int64_t*>(counts.data)[at]
+                                                 : static_cast<const int32_t*>(counts.data)[at];
+  return clamp<int64_t>(count, 0, limit);
+}
+
+}  // namespace gemmsmith

@@ -1,0 +1,72 @@
+// What the host tells a kernel. The generator reads every params.h and writes the layouts to the manifest, so keep
+// to one plain field a line. Strides count elements unless their name says bytes.
+#pragma once
+
+#include <stdint.h>
+
+namespace gemmsmith {
+
+enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64 };
+enum class Groups : int32_t { Dense, Stacked, Padded, KGrouped };
+enum class Activation : int32_t { None, Silu, Gelu, GeluTanh, Relu, Relu2, SwigluClamped };
+
+// Scales or biases. A stride of zero repeats one value; null data means none.
+struct Vector {
+  const void* data;
+  int64_t stride;
+  int64_t group_stride;
+  Type type;
+};
+
+// An operand whose K dimension is contiguous.
+struct Operand {
+  const uint8_t* data;
+  int64_t row_bytes;
+  int64_t group_bytes;
+};
+
+// Row counts on the device. Null data means that all rows count.
+struct Counts {
+  const void* data;
+  int64_t stride;
+  Type type;
+  bool cumulative;
+};
+
+struct Output {
+  void* data;
+  int64_t row_stride;
+  int64_t col_stride;
+  int64_t group_stride;
+  Type type;
+  bool accumulate;
+  bool aligned;    // rows are contiguous and begin and end on 16 bytes
+  bool zero_rest;  // the result is contiguous, and its rows in no group must be cleared
+};
+
+// out[m, n] = (x[m, k] @ w[n, k].T) * x_scale[m] * w_scale[n] + bias[n], for each group.
+struct Problem {
+  int32_t m;
+  int32_t n;
+  int32_t k;
+  int32_t groups;
+  Counts counts;
+  Vector x_scale;
+  Vector w_scale;
+  Vector bias;
+  Output out;
+};
+
+// The constants of Activation::SwigluClamped.
+struct Clamp {
+  float alpha;
+  float limit;
+};
+
+// Where the up projection's factors lie, counted from the gate's.
+struct Gating {
+  int64_t w_scale_offset;
+  int64_t bias_offset;
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,68 @@
+// Maps a work unit to the output tile that one block computes. It also compiles for the host, where it is tested.
+#pragma once
+
+#include "common/groups.h"
+
+namespace gemmsmith {
+
+struct alignas(16) Tile {
+  int group;
+  int row;
+  int rows;  // that are stored: zero in a block that only fills its cluster, negative once the work is done
+  int col;
+  int k_begin;
+  int k_size;
+};
+
+// A unit is the cluster_m x cluster_n tiles that one cluster computes together.
+template <class C>
+class Scheduler {
+ public:
+  // A whole warp calls this with rising units. `rank` is the block's place in its cluster.
+  GS_DEVICE Tile find(const Problem& p, int band, uint32_t unit, uint32_t rank) {
+    const uint32_t columns = ceil_div(p.n, C::tile_cols * C::cluster_n);
+    Group group;
+    if (!cursor_.seek(p, unit / columns, group)) return {0, 0, -1, 0, 0, 0};
+
+    // Units that run together lie in a band of a few strips, so they share both operands in L2. Each band starts
+    // at the columns where the last one ended.
+    const uint32_t local = unit - group.first_strip * columns;
+    const uint32_t band_index = local / (band * columns), within = local - band_index * band * columns;
+    const uint32_t height = lesser<uint32_t>(band, group.strips - band_index * band);
+    const uint32_t strip = band_index * band + within % height;
+    const uint32_t column = band_index % 2 ? columns - 1 - within / height : within / height;
+
+    const int rows = kSplitsK ? p.m : group.size;
+    const int size = tile_rows(rows, group.strips * C::cluster_m);
+    const int offset = (strip * C::cluster_m + rank % C::cluster_m) * size;
+    return {
+        .group = group.index,
+        .row = (kSplitsK ? 0 : group.begin) + offset,
+        .rows = clamp(rows - offset, 0, size),
+        .col = int(column * C::cluster_n + rank / C::cluster_m % C::cluster_n) * C::tile_cols,
+        .k_begin = kSplitsK ? group.begin : 0,
+        .k_size = kSplitsK ? group.size : p.k,
+    };
+  }
+
+  // Narrows a tile to one of `parts` near-equal runs of whole K blocks.
+  GS_DEVICE static void split(Tile& tile, uint32_t part, uint32_t parts) {
+    const uint32_t blocks = ceil_div(tile.k_size, C::tile_k);
+    const int begin = blocks * part / parts * C::tile_k, end = blocks * (part + 1) / parts * C::tile_k;
+    tile.k_begin += begin;
+    tile.k_size = greater(lesser(end, tile.k_size) - begin, 0);
+  }
+
+ private:
+  static constexpr bool kSplitsK = C::groups == Groups::KGrouped;
+
+  // Where a tile can narrow, a group's rows are shared evenly: 300 rows become 160 + 140, not 256 + 44.
+  GS_DEVICE static int tile_rows(int rows, int tiles) {
+    if constexpr (C::row_step == C::tile_m) return C::tile_m;
+    return ceil_div(ceil_div(rows, C::row_step), tiles) * C::row_step;
+  }
+
+  GroupCursor<C::groups, C::tile_m * C::cluster_m> cursor_;
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,68 @@
+// The GEMM for a few rows. It has no descriptors, stages or set-up, so its first load leaves at once.
+//
+// Block (i, j) takes the i-th run of weight rows for strip j, and its warps share out K. If rows must be cleared, a
+// last row of blocks does that.
+#pragma once
+
+#include "common/output.cuh"
+#include "direct/dot.cuh"
+#include "direct/params.h"
+
+namespace gemmsmith::direct {
+
+template <class C>
+GS_DEVICE void run(const DirectParams& params) {
+  using Sums = float[C::tile_m][Dot<C>::kPitch];
+  static_assert(sizeof(Sums) == C::warp_shared_bytes);
+  extern __shared__ __align__(16) uint8_t memory[];
+  Sums* sums = reinterpret_cast<Sums*>(memory);
+  const Problem& p = params.problem;
+  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+
+  Group group = {0, 0, p.m, 0, 0};
+  if constexpr (C::groups != Groups::Dense) {
+    if (p.out.zero_rest && blockIdx.y == gridDim.y - 1)
+      return clear_rest<C::groups>(p, blockIdx.x * warps + warp, gridDim.x * warps);
+    if (!GroupCursor<C::groups, C::tile_m>().seek(p, blockIdx.y, group)) return;
+  }
+  const int offset = (blockIdx.y - group.first_strip) * C::tile_m;
+  const int first_row = group.begin + offset, rows = lesser(group.size - offset, C::tile_m);
+  const int first_col = blockIdx.x * C::tile_n;
+
+  // Rows past the edge repeat the last one, and their sums are dropped.
+  Dot<C> dot;
+#pragma unroll
+  for (int i = 0; i < dot.kRows; ++i)
+    dot.w[i] = params.w.data + group.index * params.w.group_bytes +
+               lesser(first_col + 8 * i + warp::lane() / 4, p.n - 1) * params.w.row_bytes;
+#pragma unroll
+  for (int i = 0; i < dot.kTokens; ++i)
+    dot.x[i] = params.x.data + group.index * params.x.group_bytes +
+               (first_row + lesser(8 * i + warp::lane() / 4, rows - 1)) * params.x.row_bytes;
+
+  const int col = first_col + threadIdx.x % C::tile_n;
+  int row = threadIdx.x / C::tile_n;
+  const bool stores = row < rows && col < p.n;
+  uint32_t x_scale = 0, w_scale = 0, bias = 0;
+  dot.run(p.k * kBytes<C::w_type>, warp, warps, [&] {
+    if (!stores) return;
+    x_scale = load_bits(p.x_scale, position(p.x_scale, group.index, first_row + row));
+    w_scale = load_bits(p.w_scale, position(p.w_scale, group.index, col));
+    bias = load_bits(p.bias, position(p.bias, group.index, col));
+  });
+  dot.save(sums[warp]);
+  __syncthreads();
+  if (!stores) return;
+  while (true) {
+    float sum = 0.f;
+#pragma unroll 4
+    for (int part = 0; part < warps; ++part) sum += sums[part][row][threadIdx.x % C::tile_n];
+    store(p.out, position(p.out, group.index, first_row + row, col),
+          scaled(sum, decode(p.x_scale, x_scale, 1.f), decode(p.w_scale, w_scale, 1.f), decode(p.bias, bias, 0.f)));
+    row += blockDim.x / C::tile_n;
+    if (row >= rows) return;
+    x_scale = load_bits(p.x_scale, position(p.x_scale, group.index, first_row + row));
+  }
+}
+
+}  // namespace gemmsmith::direct

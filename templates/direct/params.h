@@ -1,0 +1,13 @@
+#pragma once
+
+#include "common/params.h"
+
+namespace gemmsmith {
+
+struct DirectParams {
+  Operand x;
+  Operand w;
+  Problem problem;
+};
+
+}  // namespace gemmsmith

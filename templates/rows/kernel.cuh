@@ -1,0 +1,106 @@
+// Rowwise FP8 quantization. A warp or a block holds its row in registers, so memory is read once; only what does not
+// fit is read again.
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/warp.cuh"
+#include "rows/pack.cuh"
+
+namespace gemmsmith::rows {
+
+// Gives the bits of an IEEE division at a third of its cost: one Newton step on a correctly rounded reciprocal.
+struct Divider {
+  float divisor, reciprocal;
+
+  GS_DEVICE explicit Divider(float by) : divisor(by), reciprocal(__frcp_rn(by)) {}
+
+  GS_DEVICE float operator()(float x) const {
+    const float rough = __fmul_rn(x, reciprocal), exact = fmaf(-fmaf(rough, divisor, -x), reciprocal, rough);
+    return exact == exact ? exact : rough;  // the step turns an infinity into NaN
+  }
+};
+
+// The threads that share a row.
+struct Team {
+  int thread, threads;
+  int64_t first_row, row_step;
+
+  GS_DEVICE explicit Team(bool is_warp) {
+    const int teams = is_warp ? blockDim.x / kWarp : 1;
+    thread = is_warp ? warp::lane() : threadIdx.x;
+    threads = is_warp ? kWarp : blockDim.x;
+    first_row = int64_t(blockIdx.x) * teams + (is_warp ? threadIdx.x / kWarp : 0);
+    row_step = int64_t(gridDim.x) * teams;
+  }
+
+  GS_DEVICE uint32_t largest(uint32_t value) {
+    __shared__ uint32_t of_warps[2][kWarp];  // two, so that one barrier a row is enough
+    value = __reduce_max_sync(warp::kAll, value);
+    if (threads == kWarp) return value;
+    turn_ ^= 1;
+    if (warp::lane() == 0) of_warps[turn_][thread / kWarp] = value;
+    __syncthreads();
+    return __reduce_max_sync(warp::kAll, warp::lane() < threads / kWarp ? of_warps[turn_][warp::lane()] : 0);
+  }
+
+ private:
+  int turn_ = 0;
+};
+
+// `load(col)` gives the row's pack at that column.
+template <class C, class Load>
+GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load load) {
+  const int first = team.thread * kPack, step = team.threads * kPack;
+  decltype(load(0)) held[C::packs];
+#pragma unroll
+  for (int i = 0; i < C::packs; ++i) held[i] = load(first + i * step);
+  const float limit = load_value(p.amax_limit_tensor, 0, p.amax_limit);
+  uint32_t bits = 0;
+#pragma unroll 2
+  for (int col = first + C::packs * step; col < p.width; col += step) bits = max(bits, load(col).amax_bits());
+#pragma unroll
+  for (const auto& values : held) bits = max(bits, values.amax_bits());
+
+  float amax = __uint_as_float(team.largest(bits));
+  amax = amax > limit ? limit : amax;  // written so that NaN stays
+  const Divider divide(__fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>));
+  const auto put = [&](int col, const auto& values) {
+    store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>::of([&](int i) { return divide(values[i]); }));
+  };
+#pragma unroll
+  for (int i = 0; i < C::packs; ++i) put(first + i * step, held[i]);
+#pragma unroll 1
+  for (int col = first + C::packs * step; col < p.width; col += step) put(col, load(col));
+  if (team.thread == 0) p.scale[row * p.scale_stride] = divide.divisor;
+}
+
+// Calls `work(team, row)` for the valid rows, and clears the others if asked to.
+template <class C, class Work>
+GS_DEVICE void for_each_row(const RowParams& p, Work work) {
+  wait_for_previous_kernel();
+  start_next_kernel();
+  Team team(p.warp_per_row);
+  const int64_t valid_rows = p.rows_per_count ? p.rows : read_count(p.valid, 0, p.rows);
+#pragma unroll 1
+  for (int64_t row = team.first_row; row < (p.zero_rest ? p.rows : valid_rows); row += team.row_step) {
+    const bool valid = p.rows_per_count ? row % p.rows_per_count < read_count(p.valid, row / p.rows_per_count, p.rows)
+                                        : row < valid_rows;
+    if (valid) {
+      work(team, row);
+    } else if (p.zero_rest) {
+#pragma unroll 1
+      for (int col = team.thread * kPack; col < p.width; col += team.threads * kPack)
+        store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>{});
+      if (team.thread == 0 && p.scale) p.scale[row * p.scale_stride] = 0.f;
+    }
+  }
+}
+
+template <class C>
+GS_DEVICE void quantize(const RowParams& p) {
+  for_each_row<C>(p, [&](Team& team, int64_t row) {
+    quantize_row<C>(p, team, row, [&](int col) { return load_pack<C::in_type, C::aligned>(p.in, row, col, p.width); });
+  });
+}
+
+}  // namespace gemmsmith::rows

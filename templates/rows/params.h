@@ -1,0 +1,28 @@
+#pragma once
+
+#include "common/params.h"
+
+namespace gemmsmith {
+
+struct Rows {
+  void* data;
+  int64_t row_stride;
+  int64_t col_stride;
+};
+
+struct RowParams {
+  Rows in;
+  Rows out;
+  float* scale;
+  int64_t scale_stride;
+  int64_t rows;
+  int32_t width;
+  float amax_limit;
+  Vector amax_limit_tensor;  // overrides amax_limit
+  Counts valid;
+  int64_t rows_per_count;  // zero if one count serves all rows
+  bool warp_per_row;       // else a block takes a row
+  bool zero_rest;          // clear the rows that are not valid
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,73 @@
+// One warp brings each tile's scales and bias to shared memory as float32, while the tile is being multiplied.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "wgmma/shared.cuh"
+
+namespace gemmsmith::wgmma {
+
+// Each lane arrives twice: for its plain stores and for its asynchronous copies.
+constexpr int kFactorArrivals = 2 * kWarp;
+
+// to[i] = vector[where(i)]; `where` must stay in bounds for every i.
+template <int Count, class Where>
+GS_DEVICE void fetch(float (&to)[Count], const Vector& vector, float absent, Where where) {
+  if (vector.data && vector.type == Type::F32) {
+#pragma unroll 1
+    for (int i = warp::lane(); i < Count; i += kWarp)
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + i)),
+                   "l"(static_cast<const float*>(vector.data) + where(i))
+                   : "memory");
+    return;
+  }
+  constexpr int kPasses = (Count + kWarp - 1) / kWarp;
+  uint32_t bits[kPasses] = {};
+  if (vector.data)
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i)
+      bits[i] = static_cast<const uint16_t*>(vector.data)[where(i * kWarp + warp::lane())];
+#pragma unroll
+  for (int i = 0; i < kPasses; ++i)
+    if (i * kWarp + warp::lane() < Count) to[i * kWarp + warp::lane()] = decode(vector, bits[i], absent);
+}
+
+// The scale of a gathered row is its token's, times the row's routing weight if the input takes it.
+template <class C>
+GS_DEVICE void fetch_gathered(float (&to)[C::tile_m], const WgmmaParams& p, const Tile& tile) {
+#pragma unroll 2
+  for (int i = warp::lane(); i < tile.rows; i += kWarp) {
+    const float weight = p.gather.weights ? p.gather.weights[tile.row + i] : 1.f;
+    const auto* scales = static_cast<const float*>(p.problem.x_scale.data);
+    to[i] = scales ? weight * scales[p.gather.tokens[tile.row + i] * p.problem.x_scale.stride] : weight;
+  }
+}
+
+template <class C>
+GS_DEVICE void load_factors(const WgmmaParams& p, Shared<C>& shared) {
+  const Problem& problem = p.problem;
+  Slot<kTileSlots> tile_slot;
+  Slot<C::factor_slots> slot;
+  for (Tile tile; (tile = shared.next_tile(tile_slot)).rows >= 0; slot.next()) {
+    const auto of_weights = [&](const Vector& vector, int64_t up_offset) {
+      return [&, up_offset](int i) {
+        const int col = tile.col + (C::gated ? i / (2 * kSlab) * kSlab + i % kSlab : i);
+        return position(vector, tile.group, lesser(col, problem.n - 1)) + (C::gated && i / kSlab % 2 ? up_offset : 0);
+      };
+    };
+    Factors<C>& factors = shared.factors[slot.index];
+    shared.factor_ring.wait_empty(slot);
+    fetch(factors.w_scale, problem.w_scale, 1.f, of_weights(problem.w_scale, p.gating.w_scale_offset));
+    if constexpr (C::gather) {
+      fetch_gathered<C>(factors.x_scale, p, tile);
+    } else {
+      fetch(factors.x_scale, problem.x_scale, 1.f,
+            [&](int i) { return position(problem.x_scale, tile.group, lesser(tile.row + i, problem.m - 1)); });
+    }
+    fetch(factors.bias, problem.bias, 0.f, of_weights(problem.bias, p.gating.bias_offset));
+    shared.factor_ring.full[slot.index].arrive_after_copies();
+    shared.factor_ring.full[slot.index].arrive();
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace gemmsmith::wgmma

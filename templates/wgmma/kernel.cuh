@@ -1,0 +1,140 @@
+// The persistent, warp-specialised Hopper GEMM.
+//
+// The first warp group feeds the others: warp 0 schedules tiles and loads operands, warp 1 loads scales and bias, and
+// warps 2 and 3 gather tokens or clear unused rows. One or two consumer warp groups multiply and store.
+#pragma once
+
+#include "wgmma/factors.cuh"
+#include "wgmma/float_epilogue.cuh"
+#include "wgmma/loader.cuh"
+#include "wgmma/mainloop.cuh"
+
+namespace gemmsmith::wgmma {
+
+template <class C>
+GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared) {
+  using S = Shape<C>;
+  constexpr int kTileWarps = 4 * S::tile_groups, kGatherers = C::gather ? kGatherWarps : 0;
+  if (p.problem.k > 0 && elected()) {
+    prefetch(p.w);
+    if constexpr (!C::gather) prefetch(p.x);
+    if constexpr (C::gated) prefetch(p.up);
+  }
+  shared.stage_ring.init(1 + kGatherers * kWarp, kTileWarps * S::cluster);
+  shared.factor_ring.init(kFactorArrivals, kTileWarps);
+  shared.tile_ring.init(1, 4 * C::consumers + 1 + kGatherers);
+  if (warp::lane() < 2) shared.turn[warp::lane()].init(4);
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  fence_async();
+  if (p.tma_store && elected()) prefetch(p.out);
+}
+
+// Every thread of the cluster calls it once, after which the barriers are ready.
+template <class C>
+GS_DEVICE void meet() {
+  if constexpr (Shape<C>::cluster > 1) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  } else {
+    sync_threads(0, C::threads);
+  }
+}
+
+template <class C>
+GS_DEVICE void produce(const WgmmaParams& p, Shared<C>& shared) {
+  using S = Shape<C>;
+  const uint32_t rank = S::cluster > 1 || S::split_k ? cluster_rank() : 0;
+  Scheduler<C> scheduler;
+  Loader<C> loader(p, shared, rank);
+  Slot<kTileSlots> slot;
+  if (!p.early_weights) wait_for_previous_kernel();
+  const uint32_t first = S::split_k ? cluster_index() : blockIdx.x / S::cluster;
+#pragma unroll 1
+  for (uint32_t unit = first;; unit += gridDim.x / S::cluster, slot.next()) {
+    Tile tile = {0, 0, -1, 0, 0, 0};
+    if (!S::split_k || unit == first) tile = scheduler.find(p.problem, p.band, unit, rank);
+    if constexpr (S::split_k) scheduler.split(tile, rank, p.splits);
+    if (unit == first) meet<C>();  // only now, so that finding the first tile overlaps the set-up
+
+    shared.tile_ring.wait_empty(slot);
+    if (elected()) {
+      shared.tiles[slot.index] = tile;
+      shared.tile_ring.full[slot.index].arrive();
+    }
+    if (tile.rows < 0) break;
+    loader.load(tile, p.early_weights && unit == first ? loader.load_early(tile) : 0);
+  }
+  loader.drain();
+}
+
+template <class C>
+GS_DEVICE void assist(const WgmmaParams& p, Shared<C>& shared, int warp) {
+  if (warp == 1) prepare(p, shared);
+  meet<C>();
+  wait_for_previous_kernel();
+  start_next_kernel();
+  if (warp == 1) {
+    load_factors(p, shared);
+  } else if constexpr (C::gather) {
+    gather_tokens(p, shared, threadIdx.x - 2 * kWarp);
+  } else if (p.problem.out.zero_rest) {
+    clear_rest<C::groups>(p.problem, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
+  }
+}
+
+template <class C>
+GS_DEVICE void consume(const WgmmaParams& p, Shared<C>& shared, int consumer) {
+  using S = Shape<C>;
+  meet<C>();
+  const int first_slab = S::pingpong ? 0 : consumer * S::slabs;
+  MainLoop<C> loop(shared, first_slab);
+  TmaEpilogue<C> epilogue(p, shared, consumer, first_slab);
+  Slot<kTileSlots> tile_slot;
+  Slot<C::factor_slots> factor_slot;
+  typename S::Sums sums;
+#pragma unroll 1
+  for (Tile tile; (tile = shared.next_tile(tile_slot)).rows >= 0; factor_slot.next()) {
+    if constexpr (S::pingpong) {
+      // Tiles alternate between the consumers, as they do between the two factor slots.
+      if (factor_slot.index != consumer) {
+        loop.skip(tile);
+        continue;
+      }
+      shared.turn[consumer].wait(factor_slot.lap ^ (consumer == 0));
+    }
+    loop.run(sums, tile, [&] {
+      if (S::pingpong && warp::lane() == 0) shared.turn[1 - consumer].arrive();
+    });
+
+    shared.factor_ring.wait_full(factor_slot);
+    const Factors<C>& factors = shared.factors[factor_slot.index];
+    if constexpr (S::split_k) {
+      return reduce_cluster(p, shared, sums, tile, factors, first_slab);
+    } else if (C::gather || p.tma_store) {
+      epilogue.run(sums, tile, factors);
+    } else {
+      store_anywhere(p.problem, shared, sums, tile, factors, consumer, first_slab);
+    }
+    shared.factor_ring.empty[factor_slot.index].arrive_as_warp();
+  }
+  epilogue.drain();
+}
+
+template <class C>
+GS_DEVICE void run(const WgmmaParams& p) {
+  static_assert(sizeof(Shared<C>) == C::shared_bytes && C::threads == (1 + C::consumers) * kWarpGroup);
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
+  const int warp = warp::index();
+  if (warp < 4) {
+    if constexpr (C::consumer_registers)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::producer_registers));
+    warp == 0 ? produce(p, shared) : assist(p, shared, warp);
+  } else {
+    if constexpr (C::consumer_registers)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::consumer_registers));
+    consume(p, shared, warp / 4 - 1);
+  }
+}
+
+}  // namespace gemmsmith::wgmma

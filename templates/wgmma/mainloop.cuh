@@ -1,0 +1,149 @@
+// Multiplies one tile, stage by stage.
+#pragma once
+
+#include "wgmma/shared.cuh"
+#include "wgmma_mma.cuh"
+
+namespace gemmsmith::wgmma {
+
+GS_DEVICE void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GS_DEVICE void commit_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+GS_DEVICE void wait_for_batches() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// The compiler does not know that the instruction is asynchronous; this keeps uses of its result after the wait.
+template <int Count>
+GS_DEVICE void pin(float* values) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int Slabs, int Count, class Visit>
+GS_DEVICE void for_each(float (&sums)[Slabs][Count], Visit visit) {
+#pragma unroll
+  for (int i = 0; i < Slabs * Count; ++i) visit(sums[i / Count][i % Count]);
+}
+
+// Describes swizzled operand rows at `address` / 16, for one of the four instructions of a stage. Eight rows of 128
+// bytes form a unit either way; when K is not the contiguous dimension, runs of 64 elements lie a box apart.
+template <bool KMajor>
+GS_DEVICE uint64_t describe(uint32_t address, int step) {
+  constexpr uint32_t kLeading = KMajor ? 1 : kSlab * kRowBytes / 16, kStep = KMajor ? 32 / 16 : 16 * kRowBytes / 16;
+  constexpr uint64_t kUnitStride = 8 * kRowBytes / 16, kSwizzle128 = 1;
+  return kSwizzle128 << 62 | kUnitStride << 32 | (address + (kLeading << 16) + step * kStep);
+}
+
+template <class C>
+class MainLoop {
+  using S = Shape<C>;
+
+ public:
+  GS_DEVICE MainLoop(Shared<C>& shared, int first_slab) : shared_(shared), first_slab_(first_slab) {}
+
+  // Passes over a tile of the other consumer.
+  GS_DEVICE void skip(const Tile& tile) { slot_.skip(ceil_div(tile.k_size, C::tile_k)); }
+
+  // `issued` runs once the last instruction is under way.
+  template <class Issued>
+  GS_DEVICE void run(typename S::Sums& sums, const Tile& tile, Issued issued) {
+    const int blocks = ceil_div(tile.k_size, C::tile_k);
+    constexpr int kStep = C::swap ? C::row_step : S::b_rows;
+    if (C::promote || blocks == 0) {
+      for_each(sums, [](float& sum) { sum = 0.f; });
+    } else {
+      // Declares the old sums dead, or the compiler would carry them through the loop of every narrower width.
+      for_each(sums, [](float& sum) { asm volatile("" : "=f"(sum)); });
+    }
+    if (blocks == 0) return issued();
+    narrowest<kStep, S::b_rows, kStep>(sums, tile.rows, blocks, issued);
+  }
+
+ private:
+  // Bisects for the narrowest instruction that covers the tile's rows.
+  template <int Low, int High, int Step, class Issued>
+  GS_DEVICE void narrowest(typename S::Sums& sums, int rows, int blocks, Issued issued) {
+    if constexpr (Low < High) {
+      constexpr int kMiddle = (Low + High) / 2 / Step * Step;
+      if (rows <= kMiddle) return narrowest<Low, kMiddle, Step>(sums, rows, blocks, issued);
+      return narrowest<kMiddle + Step, High, Step>(sums, rows, blocks, issued);
+    } else if constexpr (C::promote) {
+      run_promoted<Low>(sums, blocks);
+      issued();
+    } else {
+      run_fast<Low>(sums, blocks, issued);
+    }
+  }
+
+  // Sums in the tensor cores, with one batch always in flight.
+  template <int Width, class Issued>
+  GS_DEVICE void run_fast(typename S::Sums& sums, int blocks, Issued issued) {
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, slot_.next()) {
+      shared_.stage_ring.wait_full(slot_);
+      begin_batch();
+#pragma unroll
+      for (int slab = 0; slab < S::slabs; ++slab) multiply<Width>(sums[slab], slab, block);
+      commit_batch();
+      wait_for_batches<1>();
+      if (block) release(previous);
+      previous = slot_.index;
+    }
+    issued();
+    wait_for_batches<0>();
+    release(previous);
+#pragma unroll
+    for (int slab = 0; slab < S::slabs; ++slab) pin<Width / 2>(sums[slab]);
+  }
+
+  // The FP8 accumulator keeps about 14 bits, so each stage's product is added up in float32 instead.
+  template <int Width>
+  GS_DEVICE void run_promoted(typename S::Sums& sums, int blocks) {
+    float part[Width / 2];
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, slot_.next()) {
+      shared_.stage_ring.wait_full(slot_);
+#pragma unroll
+      for (int slab = 0; slab < S::slabs; ++slab) {
+        pin<Width / 2>(part);
+        begin_batch();
+        multiply<Width>(part, slab, false);
+        commit_batch();
+        wait_for_batches<0>();
+        pin<Width / 2>(part);
+        if (slab == S::slabs - 1) release(slot_.index);
+#pragma unroll
+        for (int i = 0; i < Width / 2; ++i) sums[slab][i] += part[i];
+      }
+    }
+  }
+
+  template <int Width>
+  GS_DEVICE void multiply(float* sums, int slab, int add) {
+    constexpr bool kAMajor = C::swap ? C::w_k_major : C::x_k_major, kBMajor = C::swap ? C::x_k_major : C::w_k_major;
+    // Within a cluster the high bits of an address hold the block's rank.
+    const uint32_t stage = (shared_.stage(0) & 0x3FFFF) / 16 + slot_.index * (S::stage_bytes / 16);
+    const uint32_t a = stage + (first_slab_ + slab) * (kSlab * kRowBytes / 16), b = stage + S::a_rows * kRowBytes / 16;
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+      Mma<Width>::template run<C>(sums, describe<kAMajor>(a, step), describe<kBMajor>(b, step), step ? 1 : add);
+  }
+
+  // With multicast, every block of the cluster may write into this stage.
+  GS_DEVICE void release(uint32_t stage) {
+    if constexpr (S::cluster > 1) {
+      if (warp::lane() < S::cluster) shared_.stage_ring.empty[stage].arrive_in(warp::lane());
+    } else {
+      if (warp::lane() == 0) shared_.stage_ring.empty[stage].arrive();
+    }
+  }
+
+  Shared<C>& shared_;
+  const int first_slab_;
+  Slot<C::stages> slot_;
+};
+
+}  // namespace gemmsmith::wgmma

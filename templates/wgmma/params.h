@@ -1,0 +1,36 @@
+#pragma once
+
+#include "common/params.h"
+
+namespace gemmsmith {
+
+// Encoded by the driver at each launch.
+struct alignas(64) TensorMap {
+  uint8_t opaque[128];
+};
+
+// Row r of the product is row tokens[r] of x, times weights[r] if given.
+struct Gather {
+  Operand x;
+  const int32_t* tokens;
+  const float* weights;
+};
+
+struct WgmmaParams {
+  Problem problem;
+  int32_t band;         // strips that the scheduler walks together
+  int32_t splits;       // blocks of a cluster that share out K
+  bool tma_store;       // the output maps are valid
+  bool early_weights;   // the kernel before writes neither w nor the counts
+  bool stream_weights;  // w is read once, so it should not displace anything in L2
+  Clamp clamp;
+  Gating gating;
+  Gather gather;
+  TensorMap x;
+  TensorMap w;
+  TensorMap up;
+  TensorMap out;
+  TensorMap out_tail;  // for the columns that remain of a tile after its chunks of 64
+};
+
+}  // namespace gemmsmith

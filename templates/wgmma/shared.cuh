@@ -1,0 +1,72 @@
+// How an instance divides its tile among warp groups and lays out shared memory.
+#pragma once
+
+#include "common/scheduler.h"
+#include "wgmma/tma.cuh"
+
+namespace gemmsmith {
+
+// Cooperative: all consumers share each tile. Pingpong: two take tiles in turn, one storing while the other
+// multiplies. SplitK: a cluster shares out the K of one tile.
+enum class Schedule { Cooperative, Pingpong, SplitK };
+
+}  // namespace gemmsmith
+
+namespace gemmsmith::wgmma {
+
+constexpr int kWarpGroup = 128;
+constexpr int kRowBytes = 128;  // of an operand in shared memory: one span of the 128-byte swizzle
+constexpr int kSlab = 64;       // rows of one instruction; results leave in chunks of kSlab x kSlab
+constexpr int kChunkBytes = kSlab * kSlab * 2;
+constexpr int kTileSlots = 8;
+constexpr int kGatherWarps = 2;
+
+// The instruction multiplies 64 rows of its operand A by any multiple of 8 rows of B. A is x, or w if swapped.
+template <class C>
+struct Shape {
+  static constexpr bool pingpong = C::schedule == Schedule::Pingpong, split_k = C::schedule == Schedule::SplitK;
+  static constexpr int a_rows = C::swap ? C::tile_n : C::tile_m, b_rows = C::swap ? C::tile_m : C::tile_n;
+  static constexpr int tile_groups = pingpong ? 1 : C::consumers;  // warp groups that work on one tile
+  static constexpr int slabs = a_rows / kSlab / tile_groups;       // for each of them
+  static constexpr int chunks = (b_rows + kSlab - 1) / kSlab;      // in a slab
+  static constexpr int cluster = C::cluster_m * C::cluster_n;
+  static constexpr int stage_bytes = (C::tile_m + C::tile_n) * kRowBytes;
+  static constexpr int x_offset = C::swap ? C::tile_n * kRowBytes : 0, w_offset = C::swap ? 0 : C::tile_m * kRowBytes;
+
+  using Sums = float[slabs][b_rows / 2];
+};
+
+template <class C>
+struct alignas(16) Factors {
+  float x_scale[C::tile_m], w_scale[C::tile_n], bias[C::tile_n];
+};
+
+template <class C>
+struct Shared {
+  // Stages, then each consumer's store buffers. All start on 1024 bytes, as the swizzle needs.
+  uint8_t buffers[C::stages * Shape<C>::stage_bytes + C::consumers * C::store_buffers * kChunkBytes];
+  Factors<C> factors[C::factor_slots];
+  Tile tiles[kTileSlots];
+  Ring<C::stages> stage_ring;
+  Ring<C::factor_slots> factor_ring;
+  Ring<kTileSlots> tile_ring;
+  Barrier turn[2];  // whose main loop may run, in the ping-pong schedule
+
+  GS_DEVICE uint32_t stage(int index) const { return shared_address(buffers) + index * Shape<C>::stage_bytes; }
+  GS_DEVICE uint32_t staging(int consumer) const {
+    return stage(C::stages) + consumer * C::store_buffers * kChunkBytes;
+  }
+
+  // Every warp but the scheduling one learns its work here.
+  GS_DEVICE Tile next_tile(Slot<kTileSlots>& slot) {
+    tile_ring.wait_full(slot);
+    Tile tile = tiles[slot.index];
+    tile.rows = warp::uniform(tile.rows);
+    tile.k_size = warp::uniform(tile.k_size);
+    tile_ring.empty[slot.index].arrive_as_warp();
+    slot.next();
+    return tile;
+  }
+};
+
+}  // namespace gemmsmith::wgmma
