@@ -1,0 +1,1 @@
+"""What every operator stands on: the manifest, devices, tensor descriptions and remembered plans."""

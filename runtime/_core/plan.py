@@ -1,0 +1,190 @@
+"""Remembers, for each kind of call, the checked and prepared work, so that a repeated call only supplies addresses.
+
+A planner takes a View or None for each tensor, then the options. It raises on wrong arguments and returns a Plan.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .device import Device, library
+from .manifest import Instance
+from .view import ALIGNMENT, SLOT_SHIFT, View, round_up
+
+Tensors = Sequence[Any]
+Plan = Callable[[Tensors, list[int]], Any]  # takes a call's tensors and their addresses
+Planner = Callable[..., Plan]
+
+MAX_PLANS = 16384
+SCRATCH_ALIGNMENT = 256
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+    key, pointers = [planner, options], []
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor):
+            pointer = tensor.data_ptr()
+            key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT)
+            pointers.append(pointer)
+        else:
+            key.append(type(tensor))
+            pointers.append(0)
+    key += map(type, options)  # as keys, 1 equals True and 1.0
+    try:
+        plan = _plans[tuple(key)]
+    except (KeyError, TypeError):  # an unhashable option is the planner's to refuse
+        plan = None
+    if plan is None:
+        plan = planner(*_views(planner, tensors), *options)
+        if len(_plans) >= MAX_PLANS:
+            _plans.clear()
+        _plans[tuple(key)] = plan
+    return plan(tensors, pointers)
+
+
+def _views(planner: Planner, tensors: Tensors) -> list[View | None]:
+    """Checks that all are tensors on one device. The planner's own parameter names serve in the messages."""
+    names = inspect.getargs(planner.__code__).args
+    for name, tensor in zip(names, tensors, strict=False):
+        if not isinstance(tensor, torch.Tensor):
+            if tensor is not None or name == names[0]:
+                raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        elif tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} must be on a CPU or CUDA device, not {tensor.device}")
+        elif tensor.device != tensors[0].device:
+            raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {tensors[0].device}")
+    return [None if tensor is None else View.of(tensor, slot) for slot, tensor in enumerate(tensors, 1)]
+
+
+def on_cpu(reference: Callable[..., Any]) -> Plan:
+    """A plan that hands the tensors to plain PyTorch code."""
+    return lambda tensors, _: torch.no_grad()(reference)(*tensors)
+
+
+def aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in rows that are contiguous and start on 16 bytes, which every kernel takes."""
+    *leading, width = tensor.shape
+    padded = tensor.new_empty((*leading, round_up(width, ALIGNMENT // tensor.dtype.itemsize)))
+    return padded[..., :width].copy_(tensor.detach())
+
+
+def after_copying(
+    planner: Planner, options: tuple[Any, ...], copies: dict[int, Callable[[torch.Tensor], torch.Tensor]]
+) -> Plan:
+    """A plan that replaces the tensors at these places, whose layout no kernel reads, and starts again."""
+    return lambda tensors, _: call(
+        planner, [copies[i](t) if i in copies else t for i, t in enumerate(tensors)], options
+    )
+
+
+def through_temporary(planner: Planner, options: tuple[Any, ...], *outputs: int) -> Plan:
+    """A plan for outputs that kernels cannot write in place: it works on contiguous copies, and copies them back."""
+
+    def run(tensors: Tensors, _: list[int]) -> Any:
+        spare = {i: tensors[i].detach().clone(memory_format=torch.contiguous_format) for i in outputs}
+        call(planner, [spare.get(i, tensor) for i, tensor in enumerate(tensors)], options)
+        results = tuple(tensors[i] for i in outputs)
+        for i in outputs:
+            tensors[i].detach().copy_(spare[i])
+        return results if len(results) > 1 else results[0]
+
+    return run
+
+
+@dataclass
+class Launch:
+    instance: Instance
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    params: dict[str, Any]
+    maps: dict[str, dict[str, Any]] = field(default_factory=dict)  # arguments of a TensorMap, by its field
+    cluster: int = 1
+    dependent: bool = False  # may start before the launch before it ends; never for the first of a call
+
+
+class Builder:
+    """Collects the allocations and launches of one GPU plan."""
+
+    def __init__(
+        self, device: Device, views: Sequence[View | None], planner: Planner, options: tuple[Any, ...]
+    ) -> None:
+        self.device = device
+        self.launches: list[Launch] = []
+        self._views, self._planner, self._options = views, planner, options
+        self._place = next(view.device for view in views if view)
+        self._allocations: list[View] = []
+        self._scratch: View | None = None
+        self._scratch_bytes = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+        """A result, made anew in every call."""
+        slot = len(self._views) + len(self._allocations) + 1
+        self._allocations.append(View.contiguous(slot << SLOT_SHIFT, shape, dtype, self._place))
+        return self._allocations[-1]
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype, at: int | None = None) -> View:
+        """Aligned rows in the call's one scratch buffer: after all others, or `at` an earlier `scratch_end`."""
+        self._scratch = self._scratch or self.allocate((0,), torch.uint8)
+        offset = self._scratch_bytes if at is None else at
+        padded = (*shape[:-1], round_up(shape[-1], ALIGNMENT // dtype.itemsize))
+        view = View.contiguous(self._scratch.address + offset, padded, dtype, self._place)
+        self._scratch_bytes = max(self._scratch_bytes, round_up(offset + view.span_bytes, SCRATCH_ALIGNMENT))
+        return view.reshaped(shape, view.strides)
+
+    @property
+    def scratch_end(self) -> int:
+        return self._scratch_bytes
+
+    def _program(self) -> Callable[..., None]:
+        from .._binding import Launch as NativeLaunch
+        from .._binding import TensorMap
+
+        device, manifest, launches = self.device, self.device.manifest, []
+        for each in self.launches:
+            instance = each.instance
+            kernel = library().kernel(instance.name, device.arch, device.index, instance.shared_bytes)
+            params, addresses = manifest.pack(instance.params, each.params)
+            maps = [
+                TensorMap(manifest.offset(instance.params, f"{name}.opaque"), **arguments)
+                for name, arguments in each.maps.items()
+            ]
+            dependent = each.dependent and bool(launches)
+            launches.append(
+                NativeLaunch(
+                    kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps
+                )
+            )
+        return library().program(device.index, launches)
+
+    def finish(self, *results: View) -> Plan:
+        """The plan, which returns the tensors of these views: the caller's own, or allocated ones."""
+        program, place, index = self._program(), self._place, self.device.index
+        allocations = [
+            ((self._scratch_bytes,) if view is self._scratch else view.shape, view.dtype) for view in self._allocations
+        ]
+        places = [view.index for view in results]
+        given = [place for place in places if place < len(self._views)]
+        spans = {view.index: view.span_bytes for view in self._views if view and view.numel}
+        pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
+        aside = through_temporary(self._planner, self._options, *given)
+        empty, current_stream = torch.empty, torch._C._cuda_getCurrentRawStream
+
+        def run(tensors: Tensors, pointers: list[int]) -> Any:
+            for out, other in pairs:
+                if -spans[other] < pointers[other] - pointers[out] < spans[out]:
+                    return aside(tensors, pointers)
+            tensors = list(tensors)
+            for shape, dtype in allocations:
+                tensor = empty(shape, dtype=dtype, device=place)
+                tensors.append(tensor)
+                pointers.append(tensor.data_ptr())
+            program(current_stream(index), *pointers)
+            return tensors[places[0]] if len(places) == 1 else tuple(tensors[i] for i in places)
+
+        return run

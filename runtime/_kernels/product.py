@@ -1,0 +1,120 @@
+"""A checked matrix product, in the one form that all GEMM families take."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._core.manifest import TYPE_NAMES
+from .._core.view import ALIGNMENT, View
+from .._select.query import Query
+
+
+def vector(view: View | None) -> dict[str, Any] | None:
+    """A Vector of templates/common/params.h, from a view shaped [groups, length]."""
+    if view is None:
+        return None
+    return {"data": view.address, "group_stride": view.strides[0], "stride": view.strides[1], "type": view.dtype}
+
+
+def counts(view: View | None, cumulative: bool = False) -> dict[str, Any] | None:
+    if view is None:
+        return None
+    stride = view.strides[0] if view.shape else 0
+    return {"data": view.address, "stride": stride, "type": view.dtype, "cumulative": cumulative}
+
+
+def operand(view: View) -> dict[str, Any]:
+    """An Operand, from a view shaped [groups, rows, k]. A single group serves every index."""
+    group_bytes = view.byte_stride(0) if view.shape[0] > 1 else 0
+    return {"data": view.address, "row_bytes": view.byte_stride(1), "group_bytes": group_bytes}
+
+
+@dataclass
+class Product:
+    """out = (x @ w.mT) * x_scale * w_scale + bias. Whatever all groups share has a first dimension of one."""
+
+    layout: str  # of the groups: dense, stacked, padded or k_grouped
+    groups: int
+    x: View  # [groups, m, k]
+    w: View  # [groups, n, k]
+    out: View  # [groups, m, n]
+    x_scale: View | None = None  # [groups, m]
+    w_scale: View | None = None  # [groups, n]
+    bias: View | None = None  # [groups, n]
+    counts: View | None = None  # [groups]
+    cumulative: bool = False
+    accumulate: bool = False
+    zero_rest: bool = False
+    follows: bool = False  # a kernel of the same call comes just before
+    early_weights: bool = False  # and it writes neither w nor the counts
+    up: View | None = None  # like w, for a gated activation
+    extra: dict[str, Any] = field(default_factory=dict)  # further parameters of an expert's first GEMM
+
+    @property
+    def m(self) -> int:
+        return self.out.shape[1]
+
+    @property
+    def n(self) -> int:
+        return self.w.shape[1]
+
+    @property
+    def k(self) -> int:
+        return self.w.shape[2]
+
+    @property
+    def aligned_output(self) -> bool:
+        return self.out.runs_along(2) and self.out.shape[2] * self.out.dtype.itemsize % ALIGNMENT == 0
+
+    @property
+    def tma_store(self) -> bool:
+        """16-bit kernels are built to round only to their own type."""
+        rounds = self.out.dtype.itemsize == 2 if self.x.dtype.itemsize == 1 else self.out.dtype == self.x.dtype
+        return rounds and self.aligned_output
+
+    def query(self, fast_accum: bool, max_sms: int | None, activation: str = "none") -> Query:
+        return Query(
+            groups=self.layout,
+            count=self.groups,
+            m=self.m,
+            n=self.n,
+            k=self.k,
+            dtype=TYPE_NAMES[self.x.dtype],
+            w_dtype=TYPE_NAMES[self.w.dtype],
+            layout=self.operand_layout,
+            fast_accum=fast_accum,
+            tma_store=self.tma_store,
+            max_sms=max_sms,
+            activation=activation,
+            gated=self.up is not None,
+        )
+
+    @property
+    def operand_layout(self) -> str:
+        """As BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
+        if self.layout == "k_grouped":
+            return ("t" if self.x.runs_along(1) else "?") + ("n" if self.w.runs_along(1) else "?")
+        x = "n" if self.x.runs_along(2) else "t" if self.x.runs_along(1) else "?"
+        return x + ("t" if self.w.runs_along(2) else "n" if self.w.runs_along(1) else "?")
+
+    def params(self) -> dict[str, Any]:
+        """A Problem of templates/common/params.h."""
+        return {
+            "m": self.m,
+            "n": self.n,
+            "k": self.k,
+            "groups": self.groups,
+            "counts": counts(self.counts, self.cumulative),
+            "x_scale": vector(self.x_scale),
+            "w_scale": vector(self.w_scale),
+            "bias": vector(self.bias),
+            "out": {
+                "data": self.out.address,
+                "group_stride": self.out.strides[0],
+                "row_stride": self.out.strides[1],
+                "col_stride": self.out.strides[2],
+                "type": self.out.dtype,
+                "accumulate": self.accumulate,
+                "aligned": self.aligned_output,
+                "zero_rest": self.zero_rest,
+            },
+        }

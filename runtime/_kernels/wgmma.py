@@ -1,0 +1,92 @@
+"""Launches templates/wgmma."""
+
+from typing import Any
+
+from .._core.device import Device
+from .._core.plan import Launch
+from .._core.view import View, ceil_div
+from .._select.choose import Choice
+from .._select.query import Query
+from .product import Product
+
+CLIP_ROWS = 64  # see templates/wgmma/tma.cuh
+BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
+STREAM = True
+PROMOTION = 256
+
+
+def _map(view: View, address: int, dims: list[int], strides: list[int], box: list[int]) -> dict[str, Any]:
+    size = view.dtype.itemsize
+    return {
+        "address": address,
+        "element_bytes": size,
+        "dims": dims,
+        "strides": strides,
+        "box": box,
+        "swizzle": 128 if box[0] * size == 128 else 0,
+        "l2_promotion": PROMOTION,
+    }
+
+
+def _operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, tile_k: int) -> dict[str, Any]:
+    groups, rows, k = view.shape
+    if clipped:
+        pitch = view.byte_stride(2)
+        return _map(
+            view, view.address - CLIP_ROWS * pitch, [rows, CLIP_ROWS, k + 1], [pitch] * 2, [box_rows, tile_k, 1]
+        )
+    if k_major:
+        return _map(
+            view, view.address, [k, rows, groups], [view.byte_stride(1), view.byte_stride(0)], [tile_k, box_rows, 1]
+        )
+    return _map(
+        view, view.address, [rows, k, groups], [view.byte_stride(2), view.byte_stride(0)], [box_rows, tile_k, 1]
+    )
+
+
+def _output_map(view: View, box_cols: int) -> dict[str, Any]:
+    (groups, rows, cols), pitch = view.shape, view.byte_stride(1)
+    dims, strides = [cols, CLIP_ROWS, rows + 1, groups], [pitch, pitch, view.byte_stride(0)]
+    return _map(view, view.address - CLIP_ROWS * pitch, dims, strides, [box_cols, CLIP_ROWS, 1, 1])
+
+
+def launch(product: Product, query: Query, choice: Choice, device: Device) -> Launch:
+    instance = choice.instance
+    split_k, clipped = instance.schedule == "split_k", product.layout == "k_grouped"
+    tma_store = product.tma_store and not split_k
+
+    maps = {}
+    if product.k:
+        for name, view in (("w", product.w), ("up", product.up)):
+            if view:
+                maps[name] = _operand_map(view, instance.layout[1] == "t", clipped, instance.w_box, instance.tile_k)
+        if instance.activation == "none":
+            maps["x"] = _operand_map(product.x, instance.layout[0] == "n", clipped, instance.x_box, instance.tile_k)
+    if tma_store:
+        maps["out"] = _output_map(product.out, 64)
+        if instance.tile_cols % 64:
+            maps["out_tail"] = _output_map(product.out, instance.tile_cols % 64)
+
+    strip_rows = instance.tile[0] * instance.cluster[0]
+    units = query.most_strips(strip_rows) * ceil_div(product.n, instance.tile_cols * instance.cluster[1])
+    cluster = choice.splits if split_k else instance.cluster[0] * instance.cluster[1]
+    clusters = units if split_k else min(units, query.resident_clusters(device, cluster))
+    strips = ceil_div(product.m, strip_rows)
+    return Launch(
+        instance,
+        grid=(clusters * cluster, 1, 1),
+        threads=instance.threads,
+        shared_bytes=instance.shared_bytes,
+        cluster=cluster,
+        dependent=product.follows,
+        maps=maps,
+        params={
+            "problem": product.params(),
+            "band": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
+            "splits": choice.splits,
+            "tma_store": tma_store,
+            "early_weights": product.early_weights,
+            "stream_weights": STREAM and query.rows_per_group <= strip_rows and not clipped,
+            **product.extra,
+        },
+    )

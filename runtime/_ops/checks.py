@@ -1,0 +1,132 @@
+"""Argument checks that several operators share. Each names the argument, what came and what is needed."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from .._core.view import View
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
+
+MAX_SIZE = 2**31 - 2**16  # of one dimension; kernels count rows and columns in 32 bits
+MAX_GROUPS = 65536
+
+
+def dtype_in(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {dtype!r}")
+
+
+def required(name: str, view: View | None, dtypes: Collection[torch.dtype], dims: str) -> View:
+    """`dims` spells the shape, as in "[N, K]" or "[..., K]"."""
+    if view is None:
+        raise TypeError(f"{name} must be a tensor, not None")
+    dtype_in(name, view.dtype, dtypes)
+    rank = dims.count(",") + 1
+    if len(view.shape) < rank - 1 if "..." in dims else len(view.shape) != rank:
+        raise ValueError(f"{name} must be shaped {dims}, not {list(view.shape)}")
+    return view
+
+
+def shaped(name: str, view: View, shape: tuple[int, ...]) -> None:
+    if view.shape != shape:
+        raise ValueError(f"{name} must be shaped {list(shape)}, not {list(view.shape)}")
+
+
+def within_limit(name: str, *sizes: int) -> None:
+    if max(sizes) > MAX_SIZE:
+        raise ValueError(f"{name} has a dimension of {max(sizes)}, and the limit is {MAX_SIZE}")
+
+
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def gemm_options(fast_accum: Any, instance: Any, max_sms: Any) -> None:
+    flag("fast_accum", fast_accum)
+    if instance is not None and not isinstance(instance, str):
+        raise TypeError(f"instance must be an instance's name, not {instance!r}")
+    if max_sms is not None:
+        whole("max_sms", max_sms, 1)
+
+
+def output(name: str, out: View, shape: tuple[int, ...], dtypes: Collection[torch.dtype]) -> None:
+    dtype_in(name, out.dtype, dtypes)
+    shaped(name, out, shape)
+    if out.overlaps_itself:
+        raise ValueError(f"{name} must not overlap itself, as strides {list(out.strides)} make it")
+
+
+def result_dtype(out: View | None, out_dtype: Any, shape: tuple[int, ...], default: torch.dtype) -> torch.dtype:
+    if out_dtype is not None:
+        dtype_in("out_dtype", out_dtype, FLOATS)
+    if out is None:
+        return out_dtype or default
+    output("out", out, shape, FLOATS)
+    if out_dtype not in (None, out.dtype):
+        raise ValueError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
+    return out.dtype
+
+
+def scale(name: str, view: View | None, rows: tuple[int, ...], per_group: bool = False) -> View | None:
+    """A scale for each of `rows`, for each group or for the whole tensor, as a view shaped `rows`."""
+    if view is None:
+        return None
+    dtype_in(name, view.dtype, FLOATS)
+    if view.shape in (rows, (*rows, 1)):
+        return view.reshaped(rows, view.strides[: len(rows)])
+    if view.numel == 1:
+        return view.reshaped(rows, (0,) * len(rows))
+    if per_group and view.shape in (rows[:1], (rows[0], 1), (rows[0], 1, 1)):
+        return view.reshaped(rows, (view.strides[0], 0))
+    grouped = f", {list(rows[:1])}" if per_group else ""
+    raise ValueError(
+        f"{name} must be shaped {list(rows)}, {[*rows, 1]}{grouped} or hold one element, not {list(view.shape)}"
+    )
+
+
+def bias(name: str, view: View | None, shape: tuple[int, ...]) -> None:
+    if view is not None:
+        dtype_in(name, view.dtype, FLOATS)
+        shaped(name, view, shape)
+
+
+def one_count(name: str, view: View | None) -> None:
+    if view is not None:
+        dtype_in(name, view.dtype, INTEGERS)
+        if view.numel != 1:
+            raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
+
+
+def split_limit(scale_ub: Any) -> tuple[Any, Any]:
+    """scale_ub as a tensor argument and as an option; one of them is None."""
+    return (scale_ub, None) if isinstance(scale_ub, torch.Tensor) else (None, scale_ub)
+
+
+def amax_limit(tensor: View | None, number: Any) -> dict[str, Any]:
+    """Checks scale_ub, and returns the row kernels' parameters for it."""
+    if tensor is not None:
+        dtype_in("scale_ub", tensor.dtype, FLOATS)
+        if tensor.numel != 1:
+            raise ValueError(f"scale_ub must hold one element, not {list(tensor.shape)}")
+        return {"amax_limit_tensor": {"data": tensor.address, "type": tensor.dtype}}
+    if number is None:
+        return {"amax_limit": math.inf}
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"scale_ub must be a float or a tensor, not {number!r}")
+    if not number > 0:
+        raise ValueError(f"scale_ub must be above zero, not {number}")
+    return {"amax_limit": number if number <= torch.finfo(torch.float32).max else math.inf}

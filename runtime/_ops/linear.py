@@ -1,0 +1,107 @@
+"""A linear layer with FP8 weights and 16-bit activations."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._core.device import card
+from .._core.plan import Builder, Plan, after_copying, aligned_copy, call, on_cpu, through_temporary
+from .._core.view import View
+from .._kernels import rows
+from .._kernels.product import Product
+from .._select.choose import best, choose
+from .._select.cost import quantize_micros
+from . import checks, reference
+from .product import add
+
+
+def linear(
+    x: Tensor,
+    w: Tensor,
+    w_scale: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    scale_ub: Tensor | float | None = None,
+    out: Tensor | None = None,
+    fast_accum: bool = True,
+) -> Tensor:
+    """Returns `x @ (w * w_scale[:, None]).T + bias` in x's type, at least as accurately as quantizing `x` per row.
+
+    With a few rows one kernel multiplies `x` unquantized; otherwise this is `quantize_rowwise`, then `gemm`.
+
+    Args:
+        x: `[..., K]` in bfloat16 or float16.
+        w: `[N, K]` in e4m3.
+        w_scale: one for each row of `w`, or one in all.
+        scale_ub: as for `quantize_rowwise`; with it `x` is always quantized.
+    """
+    limit, number = checks.split_limit(scale_ub)
+    y: Tensor = call(plan, (x, w, w_scale, bias, limit, out), (number, fast_accum, None))
+    return y
+
+
+def plan(
+    x: View,
+    w: View,
+    w_scale: View | None,
+    bias: View | None,
+    scale_ub: View | None,
+    out: View | None,
+    number: float | None,
+    fast_accum: bool,
+    instance: str | None,
+) -> Plan:
+    views, options = (x, w, w_scale, bias, scale_ub, out), (number, fast_accum, instance)
+    checks.required("x", x, checks.HALVES, "[..., K]")
+    checks.required("w", w, (checks.E4M3,), "[N, K]")
+    if x.shape[-1] != w.shape[1]:
+        raise ValueError(f"x {list(x.shape)} and w {list(w.shape)} must have the same K; w is [N, K]")
+    (n, k), m = w.shape, math.prod(x.shape[:-1])
+    checks.within_limit("x or w", m, n, 2 * k)
+    w_scale = checks.scale("w_scale", w_scale, (n,))
+    checks.bias("bias", bias, (n,))
+    limit = checks.amax_limit(scale_ub, number)
+    checks.flag("fast_accum", fast_accum)
+    shape = (*x.shape[:-1], n)
+    dtype = checks.result_dtype(out, None, shape, x.dtype)
+
+    if x.device.type == "cpu":
+
+        def compute(x: Tensor, w: Tensor, w_scale: Tensor, bias: Tensor, limit: Tensor | None, out: Tensor) -> Tensor:
+            q, scale = reference.quantize_rowwise(x, checks.E4M3, number if limit is None else limit)
+            return reference.deliver(reference.gemm(q, w, scale, w_scale, bias), None, out, dtype)
+
+        return on_cpu(compute)
+
+    device = card(x.device.index)
+    builder = Builder(device, views, plan, options)
+    out = out or builder.allocate(shape, dtype)
+    flat_x, flat_out = x.flattened(len(shape) - 1), out.flattened(len(shape) - 1)
+    if not out.numel:
+        return builder.finish(out)
+    if flat_out is None:
+        return through_temporary(plan, options, out.index)
+    if flat_x is None or not w.runs_along(1):
+        return after_copying(plan, options, {w.index if flat_x else x.index: aligned_copy})
+
+    factors = (w_scale and w_scale.with_leading(), bias and bias.with_leading())
+    fused = Product("dense", 1, flat_x.with_leading(), w.with_leading(), flat_out.with_leading(), None, *factors)
+    fused_query = fused.query(fast_accum, None)
+    chain_query = fused_query._replace(
+        dtype="e4m3", layout="nt", tma_store=dtype.itemsize == 2 and fused.aligned_output
+    )
+    if instance is not None:
+        fuse = device.manifest.instances[instance.partition("/")[0]].dtype != "e4m3"
+    else:
+        alone = best(fused_query, device) if scale_ub is None and number is None else None
+        fuse = alone is not None and alone.micros <= choose(chain_query, device).micros + quantize_micros(m, k)
+    if fuse:
+        add(builder, fused, fused_query, instance)
+    else:
+        q, scale = builder.scratch((m, k), checks.E4M3), builder.scratch((m,), torch.float32)
+        builder.launches.append(rows.quantize(device, flat_x, q, scale, limit))
+        chained = replace(fused, x=q.with_leading(), x_scale=scale.with_leading(), follows=True, early_weights=True)
+        add(builder, chained, chain_query, instance)
+    return builder.finish(out)

@@ -1,0 +1,104 @@
+"""Rowwise FP8 quantization."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.device import card
+from .._core.plan import Builder, Plan, after_copying, call, on_cpu, through_temporary
+from .._core.view import View
+from .._kernels import rows
+from .._kernels.product import counts
+from . import checks, reference
+
+
+def quantize_rowwise(
+    x: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    scale_ub: Tensor | float | None = None,
+    valid_rows: Tensor | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantizes each row of `x` to FP8 and returns `(q, scale)`, with `x ≈ q * scale[..., None]`.
+
+    Args:
+        x: `[..., K]` in bfloat16, float16 or float32.
+        dtype: `torch.float8_e4m3fn`, the default, or `torch.float8_e5m2`.
+        scale_ub: a cap on each row's largest magnitude; values beyond it saturate.
+        valid_rows: how many rows count: one number, or one for each matrix (`x.shape[:-2]`), on x's device.
+            The other rows are zero in a new result and untouched in `out`.
+        out: a `(q, scale)` pair to write to.
+    """
+    limit, number = checks.split_limit(scale_ub)
+    q, scale = (None, None) if out is None else pair(out)
+    result: tuple[Tensor, Tensor] = call(plan, (x, limit, valid_rows, q, scale), (dtype, number, None))
+    return result
+
+
+def pair(out: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(each, Tensor) for each in out):
+        raise TypeError(f"out must be a pair of tensors (q, scale), not {type(out).__name__}")
+    return out[0], out[1]
+
+
+def plan(
+    x: View,
+    scale_ub: View | None,
+    valid_rows: View | None,
+    out: View | None,
+    out_scale: View | None,
+    dtype: torch.dtype | None,
+    number: float | None,
+    instance: str | None,
+) -> Plan:
+    options = (dtype, number, instance)
+    checks.required("x", x, checks.FLOATS, "[..., K]")
+    checks.within_limit("x", 2 * x.shape[-1])
+    limit = checks.amax_limit(scale_ub, number)
+    if dtype is not None:
+        checks.dtype_in("dtype", dtype, (checks.E4M3, checks.E5M2))
+    if out and out_scale:
+        checks.output("out[0]", out, x.shape, (checks.E4M3, checks.E5M2))
+        checks.output("out[1]", out_scale, x.shape[:-1], (torch.float32,))
+        if dtype not in (None, out.dtype):
+            raise ValueError(f"dtype is {dtype}, but out[0] is {out.dtype}")
+    fp8 = out.dtype if out else dtype or checks.E4M3
+    if valid_rows:
+        checks.dtype_in("valid_rows", valid_rows.dtype, checks.INTEGERS)
+        if valid_rows.numel != 1 and valid_rows.shape != x.shape[:-2]:
+            raise ValueError(
+                f"valid_rows must hold one element or be shaped {list(x.shape[:-2])}, not {list(valid_rows.shape)}"
+            )
+
+    if x.device.type == "cpu":
+
+        def compute(
+            x: Tensor, limit: Tensor | None, valid: Tensor | None, *outs: Tensor | None
+        ) -> tuple[Tensor, Tensor]:
+            q, scale = reference.quantize_rowwise(x, fp8, number if limit is None else limit)
+            used = None if valid is None else reference.valid_mask(x.shape[:-1], valid)
+            return reference.deliver(q, used, outs[0], fp8), reference.deliver(scale, used, outs[1], torch.float32)
+
+        return on_cpu(compute)
+
+    builder = Builder(card(x.device.index), (x, scale_ub, valid_rows, out, out_scale), plan, options)
+    q, scale = out or builder.allocate(x.shape, fp8), out_scale or builder.allocate(x.shape[:-1], torch.float32)
+    flat_x, flat_q, flat_scale = (view.flattened(len(x.shape) - 1) for view in (x, q, scale))
+    flat_valid = valid_rows and valid_rows.flattened(len(valid_rows.shape))
+    if flat_q is None or flat_scale is None:
+        return through_temporary(plan, options, q.index, scale.index)
+    if flat_x is None or (valid_rows and flat_valid is None):
+        return after_copying(plan, options, {2 if flat_x else 0: Tensor.contiguous})
+    if math.prod(x.shape[:-1]):
+        per_matrix = valid_rows is not None and valid_rows.numel != 1
+        params = {
+            **limit,
+            "valid": counts(flat_valid),
+            "rows_per_count": x.shape[-2] if per_matrix else 0,
+            "zero_rest": out is None,
+        }
+        builder.launches.append(rows.quantize(builder.device, flat_x, flat_q, flat_scale, params, name=instance))
+    return builder.finish(q, scale)

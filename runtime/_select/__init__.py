@@ -1,0 +1,1 @@
+"""Chooses an instance for a shape: a filter by legality, then a cost model."""

@@ -1,0 +1,45 @@
+"""All that the choice of a GEMM instance may depend on. The host knows it without reading the device."""
+
+from typing import NamedTuple
+
+from .._core.device import Device
+from .._core.view import ceil_div
+
+
+class Query(NamedTuple):
+    groups: str  # dense, stacked, padded or k_grouped
+    count: int  # of groups
+    m: int  # stacked: of all groups together
+    n: int
+    k: int  # k_grouped: of all groups together
+    dtype: str
+    w_dtype: str
+    layout: str = "nt"
+    fast_accum: bool = True
+    tma_store: bool = True
+    max_sms: int | None = None
+    activation: str = "none"
+    gated: bool = False
+
+    @property
+    def w_bytes(self) -> int:
+        return 1 if self.w_dtype == "e4m3" else 2
+
+    @property
+    def active_groups(self) -> float:
+        """How many groups have rows, if rows fall into them at random."""
+        return self.count * (1 - (1 - 1 / self.count) ** self.m) if self.groups == "stacked" else self.count
+
+    @property
+    def rows_per_group(self) -> float:
+        return self.m / self.active_groups if self.groups == "stacked" else self.m
+
+    def most_strips(self, rows: int) -> int:
+        """How many runs of up to `rows` rows the groups can make, whatever the counts."""
+        if self.groups != "stacked":
+            return self.count * ceil_div(self.m, rows)
+        groups = min(self.count, self.m)
+        return groups + (self.m - groups) // rows
+
+    def resident_clusters(self, device: Device, size: int) -> int:
+        return min(device.clusters[size], (self.max_sms or device.sms) // size)
