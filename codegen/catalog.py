@@ -21,7 +21,8 @@ def tiles(rows: int, *widths: int) -> list[tuple[int, int]]:
 
 def _x() -> Iterator[Instance]:
     B = [False, True]
-    yield from each(Direct, tile=[(8,16),(16,16),(8,32),(16,32)], unroll=[2,4])
+    yield from each(Direct, tile=[(8,16),(16,16),(8,32)], unroll=[2,4])
+    yield from each(Direct, tile=(16,32), unroll=2)
     yield from each(Direct, tile=(8,16), unroll=8)
     yield from each(Direct, tile=[(32,16),(32,32)], unroll=2)
     yield from each(Direct, dtype="bf16", fp8_weights=True, tile=[(8,16),(16,16),(8,32),(16,32)], unroll=2)

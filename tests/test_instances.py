@@ -91,7 +91,7 @@ def fuses_quantizing(instance):
     return instance.w_dtype == "e4m3" and instance.dtype in ("bf16", "f16")
 
 
-def run_dense(instance, x, w, x_scale, w_scale, bias, out, **keywords):
+def run_dense(instance, x, w, x_scale, w_scale, bias, out, /, **keywords):
     """Returns the result and the float64 answer."""
     if fuses_quantizing(instance):
         y = call(linear.plan, (x, w, w_scale, bias, None, out), (None, True, keywords["instance"]))

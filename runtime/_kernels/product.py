@@ -28,6 +28,12 @@ def operand(view: View) -> dict[str, Any]:
     return {"data": view.address, "row_bytes": view.byte_stride(1), "group_bytes": group_bytes}
 
 
+def output(view: View) -> dict[str, Any]:
+    """An Output, from a view shaped [groups, rows, columns]."""
+    strides = dict(zip(("group_stride", "row_stride", "col_stride"), view.strides, strict=True))
+    return {"data": view.address, "type": view.dtype, **strides}
+
+
 @dataclass
 class Product:
     """out = (x @ w.mT) * x_scale * w_scale + bias. Whatever all groups share has a first dimension of one."""
@@ -107,14 +113,6 @@ class Product:
             "x_scale": vector(self.x_scale),
             "w_scale": vector(self.w_scale),
             "bias": vector(self.bias),
-            "out": {
-                "data": self.out.address,
-                "group_stride": self.out.strides[0],
-                "row_stride": self.out.strides[1],
-                "col_stride": self.out.strides[2],
-                "type": self.out.dtype,
-                "accumulate": self.accumulate,
-                "aligned": self.aligned_output,
-                "zero_rest": self.zero_rest,
-            },
+            "out": output(self.out)
+            | {"accumulate": self.accumulate, "aligned": self.aligned_output, "zero_rest": self.zero_rest},
         }

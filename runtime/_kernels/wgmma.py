@@ -9,45 +9,39 @@ from .._select.choose import Choice
 from .._select.query import Query
 from .product import Product
 
-CLIP_ROWS = 64  # see templates/wgmma/tma.cuh
+CLIP, WRAP = 2**30, 2**34  # see templates/wgmma/tma.cuh
+CHUNK = 64
 BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
 STREAM = True
 PROMOTION = 256
 
 
-def _map(view: View, address: int, dims: list[int], strides: list[int], box: list[int]) -> dict[str, Any]:
+def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) -> dict[str, Any]:
     size = view.dtype.itemsize
     return {
-        "address": address,
+        "address": view.address,
         "element_bytes": size,
         "dims": dims,
         "strides": strides,
-        "box": box,
-        "swizzle": 128 if box[0] * size == 128 else 0,
+        "box": [cols, rows, *[1] * (len(dims) - 2)],
+        "swizzle": 128 if cols * size == 128 else 0,
         "l2_promotion": PROMOTION,
     }
 
 
 def _operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, tile_k: int) -> dict[str, Any]:
-    groups, rows, k = view.shape
+    (groups, rows, k), (group_pitch, row_pitch, k_pitch) = view.shape, map(view.byte_stride, range(3))
     if clipped:
-        pitch = view.byte_stride(2)
-        return _map(
-            view, view.address - CLIP_ROWS * pitch, [rows, CLIP_ROWS, k + 1], [pitch] * 2, [box_rows, tile_k, 1]
-        )
+        return _map(view, [rows, CLIP, k + 1, CLIP + 1], [k_pitch, k_pitch, WRAP - k_pitch], box_rows, tile_k)
     if k_major:
-        return _map(
-            view, view.address, [k, rows, groups], [view.byte_stride(1), view.byte_stride(0)], [tile_k, box_rows, 1]
-        )
-    return _map(
-        view, view.address, [rows, k, groups], [view.byte_stride(2), view.byte_stride(0)], [box_rows, tile_k, 1]
-    )
+        return _map(view, [k, rows, groups], [row_pitch, group_pitch], tile_k, box_rows)
+    return _map(view, [rows, k, groups], [k_pitch, group_pitch], box_rows, tile_k)
 
 
 def _output_map(view: View, box_cols: int) -> dict[str, Any]:
     (groups, rows, cols), pitch = view.shape, view.byte_stride(1)
-    dims, strides = [cols, CLIP_ROWS, rows + 1, groups], [pitch, pitch, view.byte_stride(0)]
-    return _map(view, view.address - CLIP_ROWS * pitch, dims, strides, [box_cols, CLIP_ROWS, 1, 1])
+    strides = [pitch, pitch, view.byte_stride(0), WRAP - pitch]
+    return _map(view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, CHUNK)
 
 
 def launch(product: Product, query: Query, choice: Choice, device: Device) -> Launch:
@@ -63,9 +57,9 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
         if instance.activation == "none":
             maps["x"] = _operand_map(product.x, instance.layout[0] == "n", clipped, instance.x_box, instance.tile_k)
     if tma_store:
-        maps["out"] = _output_map(product.out, 64)
-        if instance.tile_cols % 64:
-            maps["out_tail"] = _output_map(product.out, instance.tile_cols % 64)
+        maps["out"] = _output_map(product.out, CHUNK)
+        if instance.tile_cols % CHUNK:
+            maps["out_tail"] = _output_map(product.out, instance.tile_cols % CHUNK)
 
     strip_rows = instance.tile[0] * instance.cluster[0]
     units = query.most_strips(strip_rows) * ceil_div(product.n, instance.tile_cols * instance.cluster[1])

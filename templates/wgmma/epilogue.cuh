@@ -118,7 +118,8 @@ class TmaEpilogue {
     fence_async();
     if (is_sender()) wait_for_stores<C::store_buffers - 2>();
     sync_threads(1 + consumer_, kWarpGroup);
-    if (is_sender()) store_box(map, buffer, tile.group, tile.row + row, lesser(tile.rows - row, kSlab), tile.col + col);
+    const int group = C::groups == Groups::Stacked ? 0 : tile.group;
+    if (is_sender()) store_box(map, buffer, group, tile.row + row, lesser(tile.rows - row, kSlab), tile.col + col);
     buffer_.next();
   }
 

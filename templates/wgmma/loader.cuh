@@ -10,6 +10,7 @@ namespace gemmsmith::wgmma {
 template <class C>
 class Loader {
   using S = Shape<C>;
+  static constexpr bool kClipped = C::groups == Groups::KGrouped;  // the next group's rows must read as zeros
 
  public:
   GS_DEVICE Loader(const WgmmaParams& p, Shared<C>& shared, uint32_t rank)
@@ -55,9 +56,9 @@ class Loader {
   template <bool KMajor>
   GS_DEVICE static int3 coordinates(const Tile& tile, int block, int row, int group) {
     const int k = tile.k_begin + block * C::tile_k;
-    if constexpr (C::groups == Groups::KGrouped) {
-      const int valid = lesser(tile.k_size - block * C::tile_k, kClipRows);
-      return {row, kClipRows - valid, k + valid};
+    if constexpr (kClipped) {
+      const int valid = lesser(tile.k_size - block * C::tile_k, C::tile_k);
+      return {row, kClip - valid, k + valid};
     }
     return KMajor ? int3{k, row, group} : int3{row, k, group};
   }
@@ -73,10 +74,10 @@ class Loader {
       if (box >= C::tile_n / C::w_box) break;
       // Gate and up rows alternate by slab, so that one thread holds both halves of an output.
       const int row = tile.col + (C::gated ? box / 2 : box) * C::w_box;
-      load_box<(C::cluster_m > 1)>(C::gated && box % 2 ? p_.up : p_.w,
-                                   coordinates<C::w_k_major>(tile, block, row, tile.group),
-                                   shared_.stage(stage) + S::w_offset + box * C::w_box * kRowBytes, full, sharers,
-                                   p_.stream_weights ? kEvictFirst : kEvictNormal);
+      const uint32_t to = shared_.stage(stage) + S::w_offset + box * C::w_box * kRowBytes;
+      load_box<kClipped, (C::cluster_m > 1)>(
+          C::gated && box % 2 ? p_.up : p_.w, coordinates<C::w_k_major>(tile, block, row, tile.group),
+          {to, full.address(), sharers}, p_.stream_weights ? kEvictFirst : kEvictNormal);
     }
   }
 
@@ -87,9 +88,10 @@ class Loader {
     for (int first = 0; first < C::tile_m / C::x_box; first += C::cluster_n) {
       const int box = first + rank_n_;
       if (box >= x_boxes(tile)) break;
-      load_box<(C::cluster_n > 1)>(p_.x, coordinates<C::x_k_major>(tile, block, tile.row + box * C::x_box, group),
-                                   shared_.stage(stage) + S::x_offset + box * C::x_box * kRowBytes,
-                                   shared_.stage_ring.full[stage], kFirstRow << rank_m_, kEvictNormal);
+      const uint32_t to = shared_.stage(stage) + S::x_offset + box * C::x_box * kRowBytes;
+      load_box<kClipped, (C::cluster_n > 1)>(
+          p_.x, coordinates<C::x_k_major>(tile, block, tile.row + box * C::x_box, group),
+          {to, shared_.stage_ring.full[stage].address(), uint16_t(kFirstRow << rank_m_)}, kEvictNormal);
     }
   }
 

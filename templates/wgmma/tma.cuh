@@ -1,9 +1,10 @@
 // Copies by the tensor memory accelerator.
 //
 // A fixed tensor map clips a box only at the edge of the tensor, but a group can end at any row. A "clipped" map
-// gives the row two coordinates of equal stride: `inner`, of extent kClipRows, and `outer`; its base lies kClipRows
-// rows before the data. The box at (kClipRows - valid, row + valid) then starts at `row`, and all but its first
-// `valid` rows are out of bounds: a store skips them and a load reads zeros.
+// gives the row two coordinates of equal stride, the first of extent kClip. The box at (kClip - valid, row + valid)
+// has only its first `valid` rows in bounds: a store skips the others and a load reads zeros. That box lies kClip rows
+// too far, so a last coordinate of kClip, with a stride of 2^34 less one row, wraps the address back to `row`.
+// Moving the map's base back instead can fault, as the hardware needs the base itself to be mapped.
 #pragma once
 
 #include "wgmma/barrier.cuh"
@@ -11,35 +12,40 @@
 
 namespace gemmsmith::wgmma {
 
-constexpr int kClipRows = 64;
+constexpr int kClip = 1 << 30;
 
 // L2 eviction policies, as createpolicy encodes them.
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
 GS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// With Multicast, the box lands at the same place in every block of `mask`, and counts on each one's barrier.
-template <bool Multicast>
-GS_DEVICE void load_box(const TensorMap& map, int3 at, uint32_t to, Barrier& barrier, uint16_t mask, uint64_t policy) {
-  if constexpr (Multicast) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier.address()), "h"(mask), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier.address()), "l"(policy)
-        : "memory");
-  }
+// A box lands in this block's shared memory or, with Multicast, at the same place in every block of `mask`.
+struct Destination {
+  uint32_t address, barrier;
+  uint16_t mask;
+};
+
+// The last coordinate is that of a clipped map, and is left out for a plain one.
+#define GS_LOAD_BOX(rank, coordinates, multicast, mask_operand)                                                   \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast      \
+               ".L2::cache_hint [%0], [%1, {" coordinates "}], [%6], " mask_operand "%8;" ::"r"(to.address),      \
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(kClip), "r"(to.barrier), "h"(to.mask), "l"(policy) \
+               : "memory")
+
+template <bool Clipped, bool Multicast>
+GS_DEVICE void load_box(const TensorMap& map, int3 at, Destination to, uint64_t policy) {
+  if constexpr (!Clipped && !Multicast) GS_LOAD_BOX("3d", "%2, %3, %4", "", "");
+  if constexpr (!Clipped && Multicast) GS_LOAD_BOX("3d", "%2, %3, %4", ".multicast::cluster", "%7, ");
+  if constexpr (Clipped && !Multicast) GS_LOAD_BOX("4d", "%2, %3, %4, %5", "", "");
+  if constexpr (Clipped && Multicast) GS_LOAD_BOX("4d", "%2, %3, %4, %5", ".multicast::cluster", "%7, ");
 }
+
+#undef GS_LOAD_BOX
 
 // Stores the first `valid` rows of a box through a clipped map.
 GS_DEVICE void store_box(const TensorMap& map, uint32_t from, int group, int row, int valid, int col) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
-               "r"(from), "r"(col), "r"(kClipRows - valid), "r"(row + valid), "r"(group)
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+               "r"(from), "r"(col), "r"(kClip - valid), "r"(row + valid), "r"(group), "r"(kClip)
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
