@@ -1,83 +1,126 @@
-"""The instances that ship. Each line is a product of axes: a list gives several values, anything else one."""
+"""The instances that ship. Each line is a product of axes: a list gives several values, anything else one.
+
+Tiles are rows of x by rows of w. Every kind of problem needs one persistent instance that has no cluster and sums in
+float32, because that is the only sort that accepts every call.
+"""
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from functools import partial
 
-from .families import Direct, Rows, Wgmma
-from .spec import Instance
+from .families import Decode, Direct, Rows, Wgmma
+from .spec import Instance, each
 
 HALVES = ["bf16", "f16"]
+SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
 
-
-def each(family: type[Instance], **axes: Any) -> Iterator[Instance]:
-    for values in product(*(value if isinstance(value, list) else [value] for value in axes.values())):
-        yield family(**dict(zip(axes, values, strict=True)))
+cooperative = partial(each, Wgmma, schedule="cooperative")
+pingpong = partial(each, Wgmma, schedule="pingpong")
+split_k = partial(each, Wgmma, schedule="split_k")
+direct = partial(each, Direct, unroll=2)
 
 
 def tiles(rows: int, *widths: int) -> list[tuple[int, int]]:
     return [(rows, width) for width in widths]
 
 
-def _x() -> Iterator[Instance]:
-    B = [False, True]
-    yield from each(Direct, tile=[(8,16),(16,16),(8,32)], unroll=[2,4])
-    yield from each(Direct, tile=(16,32), unroll=2)
-    yield from each(Direct, tile=(8,16), unroll=8)
-    yield from each(Direct, tile=[(32,16),(32,32)], unroll=2)
-    yield from each(Direct, dtype="bf16", fp8_weights=True, tile=[(8,16),(16,16),(8,32),(16,32)], unroll=2)
-    yield from each(Direct, dtype="bf16", fp8_weights=True, tile=[(8,16),(8,32)], unroll=4)
-    yield from each(Wgmma, schedule="split_k", swap=True, promote=True, tile=[(32,64),(64,64),(32,128),(64,128)])
-    yield from each(Wgmma, schedule="split_k", swap=True, promote=True, tile=(32,64), max_stages=8)
-    yield from each(Wgmma, schedule="split_k", promote=B, tile=[(64,32),(64,64),(128,64),(128,128)])
-    yield from each(Wgmma, schedule="split_k", tile=[(64,64)], max_stages=6)
-    yield from each(Wgmma, schedule="split_k", tile=[(128,96),(128,160),(128,256)])
-    yield from each(Wgmma, swap=True, promote=True, tile=[(32,64),(64,64),(32,128),(64,128)])
-    yield from each(Wgmma, promote=True, tile=tiles(64,16,32,48,64,104))
-    yield from each(Wgmma, tile=tiles(64,16,32,48,64,80,128))
-    yield from each(Wgmma, tile=tiles(64,32,64), cluster=[(2,1),(1,2)])
-    yield from each(Wgmma, tile=tiles(128,32,48,64,80,96,112,128), cluster=[(1,1),(1,2)])
-    yield from each(Wgmma, tile=tiles(128,96,112,128,160,192,208,224,256), cluster=(2,1))
-    yield from each(Wgmma, tile=tiles(128,160,256), cluster=[(1,1),(1,2)])
-    yield from each(Wgmma, tile=tiles(256,104,112,128,160,192), cluster=(1,2))
-    yield from each(Wgmma, tile=tiles(256,128,160), cluster=(2,1))
-    yield from each(Wgmma, tile=tiles(128,112,128,160,192), cluster=(2,1), schedule="pingpong")
-    yield from each(Wgmma, tile=tiles(128,64,128), schedule="pingpong")
-    yield from each(Wgmma, tile=(256,128), swap=True, cluster=(1,2))
-    yield from each(Wgmma, tile=(128,256), swap=True, cluster=(2,1))
-    yield from each(Wgmma, promote=True, tile=tiles(128,32,48,64,112))
-    yield from each(Wgmma, promote=True, tile=tiles(128,96,128,160,192), cluster=(2,1))
-    yield from each(Wgmma, promote=True, tile=tiles(256,112,128), cluster=(1,2))
-    yield from each(Wgmma, dtype="e5m2", promote=True, tile=(128,128))
-    yield from each(Direct, dtype=["e5m2", *HALVES], tile=(16,16), unroll=2)
-    yield from each(Wgmma, dtype=HALVES, layout=["nt","nn","tn"], tile=(128,128))
-    S = dict(groups="stacked", swap=True)
-    for d in ["e4m3", "bf16"]:
-        yield from each(Direct, groups="stacked", dtype=d, tile=[(8,16),(8,32)], unroll=[2,4])
-        yield from each(Wgmma, **S, dtype=d, promote=d=="e4m3", tile=[(32,64),(32,128),(64,128),(64,256)])
-        yield from each(Wgmma, **S, dtype=d, promote=d=="e4m3", tile=(32,64), schedule="split_k")
-        yield from each(Wgmma, **S, dtype=d, tile=[(256,128),(128,256)], cluster=[(1,1),(1,2)])
-        yield from each(Wgmma, **S, dtype=d, tile=[(160,256)], cluster=(1,2))
-        yield from each(Wgmma, **S, dtype=d, tile=[(128,128)], cluster=[(1,1),(1,2)], schedule="pingpong")
-        yield from each(Wgmma, **S, dtype=d, tile=[(64,128)], schedule="pingpong")
-        yield from each(Wgmma, **S, dtype=d, tile=[(192,128)], cluster=(1,2), schedule="pingpong")
-        yield from each(Wgmma, groups="stacked", dtype=d, tile=(128,256), cluster=(1,2))
-    yield from each(Wgmma, **S, dtype=["e5m2"], promote=True, tile=(128,128))
-    yield from each(Wgmma, **S, dtype="f16", tile=(64,128))
-    yield from each(Wgmma, **S, dtype="bf16", layout="nn", tile=(256,128), cluster=(1,2))
-    yield from each(Wgmma, **S, dtype="bf16", layout="nn", tile=(64,128))
-    yield from each(Wgmma, groups="padded", dtype=["e4m3","e5m2"], tile=(128,128), promote=True)
-    yield from each(Wgmma, groups="padded", dtype=HALVES, tile=(64,128), swap=True)
-    yield from each(Direct, groups="padded", tile=(8,16), unroll=2)
-    K = dict(groups="k_grouped", layout="tn")
-    yield from each(Wgmma, **K, dtype=HALVES, tile=(128,128), schedule="pingpong")
-    yield from each(Wgmma, **K, dtype="bf16", tile=[(128,256)], cluster=[(1,1),(2,1)])
-    yield from each(Wgmma, **K, dtype="bf16", tile=[(128,128)], cluster=(2,1), schedule="pingpong")
-    yield from each(Rows, dtype="bf16", packs=[1,2,4,8])
-    yield from each(Rows, dtype=["f16","f32"], packs=[2])
-    yield from each(Rows, dtype=[*HALVES,"f32"], out_dtype="e5m2", packs=[2])
-    yield from each(Rows, dtype=[*HALVES,"f32"], out_dtype=["e4m3","e5m2"], packs=[2], aligned=False)
+def dense_fp8() -> Iterator[Instance]:
+    yield from direct(tile=[(8, 16), (16, 16), (16, 32)])
+    yield from direct(tile=(8, 16), unroll=4)
+    yield from direct(tile=[(8, 16), (16, 16), (16, 32)], dtype=HALVES, fp8_weights=True)
+    yield from direct(tile=[(32, 16), (32, 32)], dtype="bf16", fp8_weights=True, unroll=1)
+
+    # Promotion is free where memory is the limit.
+    yield from split_k(tile=(32, 64), swap=True, promote=True, max_stages=8)
+    yield from split_k(tile=[(32, 128), (64, 128)], swap=True, promote=True)
+    yield from split_k(tile=[(64, 64), *tiles(128, 64, 128)], promote=True)
+    yield from cooperative(tile=tiles(64, 64, 128), swap=True, promote=True)
+    yield from cooperative(tile=tiles(128, 48, 64, 80, 112), promote=True)
+    yield from cooperative(tile=tiles(128, 96, 128, 160, 192), cluster=SHARE_W, promote=True)
+    yield from cooperative(tile=tiles(256, 112, 128), cluster=SHARE_X, promote=True)
+
+    yield from split_k(tile=[*tiles(64, 32, 64, 128), *tiles(128, 64, 96, 128)])
+    yield from split_k(tile=(64, 64), max_stages=5)
+    yield from cooperative(tile=tiles(64, 16, 32, 48, 64, 80, 96, 128))
+    yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 112, 128, 144, 160, 256))
+    yield from cooperative(tile=tiles(128, 96, 112, 128, 176, 192, 208, 224, 256), cluster=SHARE_W)
+    yield from cooperative(tile=(256, 160), cluster=SHARE_X)
+    yield from cooperative(tile=(256, 128), cluster=SHARE_X, swap=True)
+    yield from pingpong(tile=tiles(128, 80, 128))
+    yield from pingpong(tile=tiles(128, 112, 128, 144, 160, 176, 192), cluster=SHARE_W)
+    yield from pingpong(tile=(128, 128), swap=True)
+    yield from pingpong(tile=(192, 128), cluster=SHARE_X, swap=True)
+
+    yield from direct(tile=(16, 16), dtype="e5m2")
+    yield from cooperative(tile=[(64, 64), (128, 128)], dtype="e5m2", promote=True)
+    yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype="e5m2")
+
+
+def dense_16_bit() -> Iterator[Instance]:
+    yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES)
+    yield from split_k(tile=(64, 128), swap=True, dtype=HALVES, layout=["nt", "nn"])
+    yield from cooperative(tile=[(64, 64), (128, 64)], dtype=HALVES, layout=["nt", "nn", "tn"])
+    yield from cooperative(tile=(128, 96), dtype=HALVES)
+    yield from cooperative(tile=(128, 256), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
+    yield from pingpong(tile=(128, 128), dtype=HALVES, layout=["nt", "nn", "tn"])
+    yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype=HALVES)
+
+
+def stacked() -> Iterator[Instance]:
+    narrowing = partial(each, Wgmma, groups="stacked", swap=True)
+    yield from direct(groups="stacked", tile=(8, 16), unroll=4, dtype=["e4m3", *HALVES])
+    yield from direct(groups="stacked", tile=tiles(8, 16, 32))
+    yield from narrowing(tile=[(32, 64), (32, 128), (128, 128), (128, 256)], promote=True)
+    yield from narrowing(tile=(64, 128), schedule="split_k", promote=True)
+    yield from narrowing(tile=[(64, 128), (128, 128), (192, 128)], schedule="pingpong")
+    yield from narrowing(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
+    yield from narrowing(tile=[(128, 256), (256, 128)])
+    yield from narrowing(tile=(128, 128), dtype="e5m2", promote=True)
+
+    halves = partial(narrowing, dtype=HALVES, layout=["nt", "nn"])
+    yield from halves(tile=(32, 128))
+    yield from halves(tile=(128, 128), schedule="pingpong")
+    yield from halves(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
+    yield from halves(tile=(128, 256), cluster=SHARE_X, swap=False)
+    yield from halves(tile=(256, 128), cluster=SHARE_X, dtype="bf16", layout="nt")
+    yield from halves(tile=(128, 256), cluster=SHARE_W, dtype="bf16", layout="nt")
+
+
+def padded() -> Iterator[Instance]:
+    yield from direct(groups="padded", tile=(8, 16), dtype=["e4m3", *HALVES])
+    yield from cooperative(groups="padded", tile=(128, 128), swap=True, promote=True, dtype=["e4m3", "e5m2"])
+    yield from pingpong(groups="padded", tile=(128, 128), swap=True, dtype=["e4m3", *HALVES])
+    yield from cooperative(groups="padded", tile=(128, 256), cluster=SHARE_X, dtype=["e4m3", *HALVES])
+    yield from pingpong(groups="padded", tile=(128, 128), dtype=HALVES, layout=["nn", "tn"])
+
+
+def weight_gradients() -> Iterator[Instance]:
+    axes = {"groups": "k_grouped", "layout": "tn", "dtype": HALVES}
+    yield from cooperative(tile=(128, 256), cluster=[(1, 1), SHARE_W], **axes)
+    yield from pingpong(tile=tiles(128, 128, 192), cluster=SHARE_W, **axes)
+
+
+def experts() -> Iterator[Instance]:
+    """An expert's first GEMM. What has no instance here runs as a gather, a grouped GEMM and an activation."""
+    first = partial(each, Wgmma, groups="stacked", swap=True, activation="silu", gated=True)
+    yield from first(tile=(64, 128), schedule="pingpong", promote=True)
+    yield from first(tile=(128, 256), promote=True)
+    yield from first(tile=[(128, 128), (192, 128)], schedule="pingpong", dtype=["e4m3", "bf16"])
+    yield from first(tile=[(128, 256), (192, 256)], dtype=["e4m3", "bf16"])
+    yield from first(tile=(128, 256), cluster=SHARE_W, dtype=["e4m3", "bf16"])
+    yield from first(tile=(128, 256), dtype="f16")
+    yield from first(tile=(128, 256), dtype=HALVES, layout="nn")
+
+    yield from each(Decode, stage=["up", "down"], dtype=HALVES, fp8_weights=[False, True], unroll=2)
+    yield from each(Decode, stage=["up", "down"], fp8_weights=[False, True], unroll=4)
+
+
+def quantizers() -> Iterator[Instance]:
+    yield from each(Rows, dtype=HALVES, packs=[2, 4, 8])
+    yield from each(Rows, dtype="f32", packs=4)
+    yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype="e5m2", packs=4)
+    yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=["e4m3", "e5m2"], packs=2, aligned=False)
 
 
 def shipped() -> list[Instance]:
-    return list(_x())
+    parts = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, quantizers)
+    return [instance for part in parts for instance in part()]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 BYTES = {"e4m3": 1, "e5m2": 1, "bf16": 2, "f16": 2, "f32": 4}
@@ -99,3 +100,9 @@ class Instance(ABC):
             **asdict(self),
             **self.derived(),
         }
+
+
+def each(family: type[Instance], **axes: Any) -> Iterator[Instance]:
+    """An instance for every combination of the axes: a list gives several values, anything else one."""
+    for values in product(*(value if isinstance(value, list) else [value] for value in axes.values())):
+        yield family(**dict(zip(axes, values, strict=True)))

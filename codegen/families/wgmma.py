@@ -51,9 +51,8 @@ class Wgmma(Instance):
             yield f"its sums take {self.sum_registers} registers a thread, and more than {MAX_SUM_REGISTERS} spill"
         if self.stages < 3:
             yield f"only {self.stages} stages fit in {SHARED_LIMIT} bytes of shared memory or are allowed; it needs 3"
-        partial_bytes = self.a_rows // SLAB * -(-self.b_rows // SLAB) * 2 * CHUNK_BYTES
-        if self.schedule == "split_k" and partial_bytes > self.stages * self.stage_bytes:
-            yield f"its partial sums ({partial_bytes} bytes) do not fit in its stages"
+        if self.inbox_bytes > self.stages * self.stage_bytes:
+            yield f"its partial sums ({self.inbox_bytes} bytes) do not fit in its stages"
 
     def _tile_objections(self) -> Iterator[str]:
         wide, narrow = ("N", "M") if self.swap else ("M", "N")
@@ -145,12 +144,18 @@ class Wgmma(Instance):
         return sum(self.tile) * ROW_BYTES
 
     @property
+    def inbox_bytes(self) -> int:
+        """Where a split-K block receives its share of its cluster's partial sums."""
+        pitch = 4 * (self.tile[1] + (4 if self.swap else 8))
+        return (self.tile[0] + 8) * pitch if self.schedule == "split_k" else 0
+
+    @property
     def min_blocks(self) -> int:
         return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
 
     def _bytes(self, stages: int, store_buffers: int, factor_slots: int) -> int:
         """The size of Shared in templates/wgmma/shared.cuh."""
-        buffers = stages * self.stage_bytes + self.consumers * store_buffers * CHUNK_BYTES
+        buffers = stages * self.stage_bytes + self.consumers * store_buffers * CHUNK_BYTES + self.inbox_bytes
         factors = factor_slots * 4 * (self.tile[0] + 2 * self.tile[1])
         barriers = (stages + factor_slots + TILE_SLOTS + 1) * RING_SLOT_BYTES
         return buffers + factors + TILE_SLOTS * TILE_BYTES + barriers

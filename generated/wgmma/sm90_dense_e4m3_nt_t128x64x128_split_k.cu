@@ -24,12 +24,12 @@ struct Config {
   static constexpr auto row_step = 128;
   static constexpr auto x_box = 128;
   static constexpr auto w_box = 64;
-  static constexpr auto stages = 9;
+  static constexpr auto stages = 7;
   static constexpr auto consumers = 2;
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 222768;
+  static constexpr auto shared_bytes = 212752;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";

@@ -29,7 +29,7 @@ struct Config {
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 256;
-  static constexpr auto shared_bytes = 99488;
+  static constexpr auto shared_bytes = 110368;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";

@@ -24,12 +24,12 @@ struct Config {
   static constexpr auto row_step = 64;
   static constexpr auto x_box = 64;
   static constexpr auto w_box = 64;
-  static constexpr auto stages = 14;
+  static constexpr auto stages = 12;
   static constexpr auto consumers = 1;
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 256;
-  static constexpr auto shared_bytes = 230784;
+  static constexpr auto shared_bytes = 218720;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";

@@ -25,31 +25,30 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
-    key, pointers = [planner, options], []
-    for tensor in tensors:
-        if isinstance(tensor, torch.Tensor):
-            pointer = tensor.data_ptr()
-            key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT)
-            pointers.append(pointer)
-        else:
-            key.append(type(tensor))
-            pointers.append(0)
-    key += map(type, options)  # as keys, 1 equals True and 1.0
+    # Types are part of the key because 1 equals True and 1.0.
+    key, pointers = [planner, options, *map(type, options)], []
     try:
-        plan = _plans[tuple(key)]
-    except (KeyError, TypeError):  # an unhashable option is the planner's to refuse
-        plan = None
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+                pointers.append(0)
+            else:
+                pointer = tensor.data_ptr()
+                key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT)
+                pointers.append(pointer)
+        plan = _plans.get(known := tuple(key))
+    except (AttributeError, TypeError):  # no tensor, or an unhashable option: the checks below name it
+        plan, known = None, ()
     if plan is None:
-        plan = planner(*_views(planner, tensors), *options)
+        plan = planner(*views_of(inspect.getargs(planner.__code__).args, tensors), *options)
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
-        _plans[tuple(key)] = plan
+        _plans[known] = plan
     return plan(tensors, pointers)
 
 
-def _views(planner: Planner, tensors: Tensors) -> list[View | None]:
-    """Checks that all are tensors on one device. The planner's own parameter names serve in the messages."""
-    names = inspect.getargs(planner.__code__).args
+def views_of(names: Sequence[str], tensors: Tensors) -> list[Any]:
+    """Checks that all are tensors on one device, and that the first is not None."""
     for name, tensor in zip(names, tensors, strict=False):
         if not isinstance(tensor, torch.Tensor):
             if tensor is not None or name == names[0]:
@@ -166,22 +165,28 @@ class Builder:
         """The plan, which returns the tensors of these views: the caller's own, or allocated ones."""
         program, place, index = self._program(), self._place, self.device.index
         allocations = [
-            ((self._scratch_bytes,) if view is self._scratch else view.shape, view.dtype) for view in self._allocations
+            ((self._scratch_bytes,) if view is self._scratch else view.shape, view.strides, view.dtype)
+            for view in self._allocations
         ]
         places = [view.index for view in results]
         given = [place for place in places if place < len(self._views)]
         spans = {view.index: view.span_bytes for view in self._views if view and view.numel}
         pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
         aside = through_temporary(self._planner, self._options, *given)
-        empty, current_stream = torch.empty, torch._C._cuda_getCurrentRawStream
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        # The allocator of torch.compile's generated code takes a third of the time of torch.empty.
+        allocate_here = torch._C._dynamo.guards._empty_strided_cuda
 
         def run(tensors: Tensors, pointers: list[int]) -> Any:
             for out, other in pairs:
                 if -spans[other] < pointers[other] - pointers[out] < spans[out]:
                     return aside(tensors, pointers)
             tensors = list(tensors)
-            for shape, dtype in allocations:
-                tensor = empty(shape, dtype=dtype, device=place)
+            for shape, strides, dtype in allocations:
+                if current_device() == index:
+                    tensor = allocate_here(shape, strides, dtype)
+                else:
+                    tensor = torch.empty(shape, dtype=dtype, device=place)
                 tensors.append(tensor)
                 pointers.append(tensor.data_ptr())
             program(current_stream(index), *pointers)

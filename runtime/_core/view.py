@@ -40,7 +40,7 @@ class View:
 
     @staticmethod
     def contiguous(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "View":
-        return View(address, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype, device)
+        return View(address, shape, tuple(max(math.prod(shape[i + 1 :]), 1) for i in range(len(shape))), dtype, device)
 
     @property
     def index(self) -> int:

@@ -1,57 +1,210 @@
-"""Provisional."""
+"""Predicts an instance's time from the work that it gives each part of the chip.
 
+A time is a fixed part plus a soft maximum of the limits: the busiest SM, L2, memory and power. The functions here
+count the work; calibration.json holds what a unit of each costs, as `python -m benchmarks.fit` found it. They use
+only arithmetic on the rates, so that the fit can run the very same formulas on tensors.
+"""
+
+import functools
+import json
 import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from .._core.device import Device
 from .._core.manifest import Instance
 from .._core.view import ceil_div
 from .query import Query
 
+CALIBRATION = Path(__file__).with_name("calibration.json")
 
-def _direct(i: Instance, splits: int, q: Query, d: Device) -> float:
-    strips = q.active_groups * math.ceil(q.rows_per_group / i.tile[0])
-    blocks = strips * ceil_div(q.n, i.tile[1])
-    kb = q.k * q.w_bytes
-    passes = math.ceil(q.k / i.tile_k / splits)
-    waves = math.ceil(blocks * splits / (d.sms * i.resident_warps))
+# A trained router's experts differ in popularity: these are the eighths of a log-normal spread of 0.45 about one.
+SPREAD = (0.46, 0.62, 0.73, 0.85, 0.98, 1.14, 1.37, 1.85)
+L2_BYTES = 24e6  # that one operand can count on
+
+
+@functools.lru_cache(maxsize=256)
+def strips(query: Query, rows: int) -> tuple[float, float]:
+    """How many runs of up to `rows` rows to expect, and by how much that may vary."""
+    if query.groups != "stacked":
+        return query.most_strips(rows), 0.0
+    active, mean = query.active_groups, query.rows_per_group
+    if query.count == 1 or mean == 1:
+        return active * math.ceil(mean / rows), 0.0
+    expected = active * sum(max(mean * share / rows + 0.5, 1) for share in SPREAD) / len(SPREAD)
+    return expected, 0.5 * math.sqrt(max(expected - active * active / query.count, 0))
+
+
+def _rounds(work: float, doubt: float, at_once: float) -> float:
+    return sum(max(math.ceil((work + doubt * z) / at_once - 1e-9), 1) for z in (-1.2, -0.4, 0.4, 1.2)) / 4
+
+
+def _memory(query: Query) -> tuple[float, float, float]:
+    """The megabytes of x, of w and of the result."""
+    padded = query.count if query.groups in ("padded", "k_grouped") else 1
+    weights = 1 if query.groups == "k_grouped" else query.active_groups * (1 + query.gated)
+    x_rows = query.m * (query.count if query.groups == "padded" else 1)
+    x_bytes = 1 if query.dtype in ("e4m3", "e5m2") else 2
     return (
-        2
-        + max(
-            q.active_groups * q.n * kb / 3e6,
-            waves * passes * 0.7,
-            math.ceil(blocks / d.sms) * kb * (i.tile[1] + min(i.tile[0], q.rows_per_group)) / 6e4,
-        )
-        + 0.05 * waves
+        x_rows * query.k * x_bytes / 1e6,
+        weights * query.n * query.k * query.w_bytes / 1e6,
+        padded * query.m * query.n * 2 / 1e6,
     )
 
 
-def _wgmma(i: Instance, splits: int, q: Query, d: Device) -> float:
-    rows = q.rows_per_group
-    k = q.k / q.count if q.groups == "k_grouped" else q.k
-    per = math.ceil(rows * (1.3 if q.groups == "stacked" else 1) / (i.tile[0] * i.cluster[0]))
-    width = min(i.tile[0], math.ceil(rows / per / i.cluster[0] / i.row_step) * i.row_step)
-    units = q.active_groups * per * ceil_div(q.n, i.tile_cols * i.cluster[1])
-    size = splits * i.cluster[0] * i.cluster[1]
-    waves = math.ceil(units / max(1, q.resident_clusters(d, size)))
-    block = (
-        max(
-            width * i.tile[1] / 32 * (1.1 if i.promote else 1),
-            (width / i.cluster[1] ** 0.3 + i.tile[1] / i.cluster[0] ** 0.3) * 128 / 45,
-        )
-        / 1600
+def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) -> dict[str, float]:
+    (tile_m, tile_n), (cluster_m, cluster_n) = instance.tile, instance.cluster
+    count, doubt = strips(query, tile_m * cluster_m)
+    columns = ceil_div(query.n, instance.tile_cols * cluster_n)
+    size = splits * cluster_m * cluster_n
+    at_once = query.resident_clusters(device, size)
+    waves = _rounds(count * columns, doubt * columns, at_once)
+    tiles = count * columns * cluster_m * cluster_n
+
+    rows = query.rows_per_group * query.active_groups / (count * cluster_m)  # that a tile really has
+    width = float(tile_m)
+    if instance.swap:
+        step = instance.row_step
+        width = min(max(rows + step / 2, step) if query.groups == "stacked" else math.ceil(rows / step) * step, tile_m)
+    if query.groups == "k_grouped":
+        blocks = query.k / query.count / instance.tile_k + 0.5
+    else:
+        blocks = ceil_div(ceil_div(query.k, instance.tile_k), splits)
+    steps, area = waves * blocks, width * tile_n / 32768
+    fetched = min(rows, width) if query.groups == "dense" else width
+    pingpong, split_k = instance.schedule == "pingpong", instance.schedule == "split_k"
+    x, w, out = _memory(query)
+    # An operand too large for L2 is read again by each wave; a wave covers about a square of the result.
+    reread = tiles / (at_once * size) * math.sqrt(at_once * size * width * tile_n) * blocks * 256 / 1e6
+    return {
+        "steps": steps,
+        "promoted_steps": steps
+        * instance.promote
+        * instance.tile[instance.swap]
+        / 64
+        / (2 - pingpong) ** (instance.consumers - 1),
+        "multiply": steps * area,
+        "promote": steps * area * instance.promote * (1 if instance.consumers == 2 and not pingpong else 3),
+        "operands": steps * (area + instance.tile[instance.swap] / 512),
+        "fill": steps * (fetched + tile_n) / 384,
+        "fetch": steps / (instance.stages - 1),
+        "tiles": waves * (not pingpong),
+        "store": (waves - 1) * area * (not pingpong) * (1 if query.tma_store else 5),
+        "hidden_store": waves * area * (1 if query.tma_store else 5) * pingpong,
+        "last_store": area * (2 / instance.consumers if not pingpong else 2) * (not split_k),
+        "reduce": area * split_k,
+        "split": math.log2(2 * splits) * split_k,
+        "cluster": float(cluster_m * cluster_n > 1),
+        "search": float(query.groups != "dense"),
+        "l2": tiles * splits * blocks * (fetched / cluster_n + tile_n / cluster_m) * 128 / 1e6,
+        "read": x + w,
+        "reread": max(reread - x - w, 0) * min(x / query.active_groups / (L2_BYTES / 1e6), 1),
+        "write": out,
+        "energy": tiles * splits * blocks * area / device.sms,
+        "tail": max(waves - tiles * splits / (at_once * size), 0) / waves * (x + w),
+    }
+
+
+def wgmma_micros(w: Mapping[str, Any], r: Mapping[str, Any], speed: Any, offset: Any) -> Any:
+    def cost(*names: str) -> Any:
+        return sum(w[name] * r[name] for name in names)
+
+    loop = _soft_max(
+        r["sharp_loop"],
+        cost("multiply", "promote"),
+        cost("operands"),
+        cost("fill"),
+        cost("fetch"),
+        cost("steps", "promoted_steps"),
     )
-    epilogue = width * i.tile[1] / 32768 * (0.2 if i.schedule == "pingpong" else 3 if i.schedule == "split_k" else 1)
-    busy = waves * (math.ceil(k / i.tile_k / splits) * block + epilogue + 0.1)
-    memory = (q.active_groups * q.n * k + q.m * q.k) * q.w_bytes / 3e6
-    return 2.6 + (busy**6 + memory**6) ** (1 / 6) + 0.4 * (splits > 1)
+    sm = speed * _soft_max(r["sharp_loop"], loop, cost("hidden_store")) + cost("tiles", "store")
+    memory = cost("read", "reread", "write", "tail")
+    # The power cap bites only once a kernel runs long.
+    energy = speed * cost("energy") + w["l2"] * r["l2_energy"] + memory * r["memory_energy"]
+    power = energy * energy / (energy + r["power_onset"])
+    limit = _soft_max(r["sharp"], sm, cost("l2"), memory, power)
+    return r["launch"] + offset + cost("last_store", "reduce", "split", "cluster", "search") + limit
 
 
-MODELS = {"direct": _direct, "wgmma": _wgmma}
+def direct_work(instance: Instance, warps: int, query: Query, device: Device) -> dict[str, float]:
+    tile_m, tile_n = instance.tile
+    count, doubt = strips(query, tile_m)
+    columns = ceil_div(query.n, tile_n)
+    blocks, rows = count * columns, query.rows_per_group * query.active_groups / count
+    per_sm = _rounds(blocks, doubt * columns, device.sms)
+    resident = min(max(instance.resident_warps // warps, 1), 32)
+    rounds = max(per_sm / resident, 1)
+    rounds += 0.5 * (math.ceil(rounds) - rounds)
+    passes = ceil_div(ceil_div(query.k, instance.tile_k), warps)
+    x, w, out = _memory(query)
+    row_bytes = x / query.m / (query.count if query.groups == "padded" else 1)
+    grouped = query.groups != "dense"
+    launched = query.most_strips(tile_m) * columns / device.sms
+    return {
+        "passes": rounds * passes,
+        "rounds": rounds * (1 + (rows * tile_n / 32 / warps > 1)),
+        "searches": grouped * max(launched / resident, 1) * ceil_div(query.count, 256),
+        "warps": launched * warps * (1 + 2 * grouped),
+        "issue": per_sm * passes * warps * instance.tile_k * query.w_bytes * (tile_n + tile_m) / 1e6,
+        "w_fill": per_sm * tile_n * query.k * query.w_bytes / 1e6,
+        "x_fill": per_sm * rows * row_bytes,
+        "l2": blocks * tile_n * query.k * query.w_bytes / 1e6,
+        "x_l2": blocks * rows * row_bytes,
+        "read": x + w + out,
+        "last_block": passes * (per_sm > resident),
+        "reduce": math.log2(warps) + 1,
+        "search": float(grouped),
+    }
 
 
-def predict(instance: Instance, splits: int, query: Query, device: Device) -> float:
-    return MODELS[instance.family](instance, splits, query, device)
+def direct_micros(w: Mapping[str, Any], r: Mapping[str, Any], speed: Any, offset: Any) -> Any:
+    def cost(*names: str) -> Any:
+        return sum(w[name] * r[name] for name in names)
+
+    busy = (speed * cost("passes", "rounds", "searches"), cost("issue", "warps"), cost("w_fill", "x_fill"))
+    limit = _soft_max(r["sharp"], *busy, cost("l2", "x_l2"), cost("read"))
+    return r["launch"] + offset + cost("last_block", "reduce", "search") + limit
+
+
+def _soft_max(sharpness: Any, *values: Any) -> Any:
+    return sum((value + 1e-3) ** sharpness for value in values) ** (1 / sharpness)
+
+
+class Model(NamedTuple):
+    work: Callable[[Instance, int, Query, Device], dict[str, float]]
+    micros: Callable[[Mapping[str, Any], Mapping[str, Any], Any, Any], Any]
+
+
+MODELS = {"wgmma": Model(wgmma_work, wgmma_micros), "direct": Model(direct_work, direct_micros)}
+
+
+@functools.cache
+def calibration() -> dict[str, Any]:
+    return dict(json.loads(CALIBRATION.read_text()))
+
+
+def twin(name: str) -> str:
+    """Instances that differ only in a type of the same width run alike, and share their calibration."""
+    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_")
+
+
+def predict(
+    instance: Instance, splits: int, query: Query, device: Device, rates: dict[str, Any] | None = None
+) -> float:
+    """Microseconds. An instance that was never measured is taken to be a little slower than its family."""
+    model, fitted = MODELS[instance.family], (rates or calibration())[instance.family]
+    speed, offset = fitted["instances"].get(twin(instance.name), (1.02, 0.0))
+    return float(model.micros(model.work(instance, splits, query, device), fitted["rates"], speed, offset))
 
 
 def quantize_micros(m: int, k: int) -> float:
-    return 1.0 + 3 * m * k / 3e6
+    """What quantizing adds to a GEMM that starts beside it."""
+    return 1.7 + 3 * m * k / 3e6
+
+
+def decode_pays(tokens: int, top_k: int, experts: int, expert_bytes: int) -> bool:
+    """Whether an expert layer is faster in two launches that read weights once a pair, or sorted, once an expert."""
+    distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
+    once, again = distinct * expert_bytes / 3e6, (tokens * top_k - distinct) * expert_bytes / 6e6
+    return 1.04 * once + again < once + 12

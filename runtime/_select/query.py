@@ -27,8 +27,12 @@ class Query(NamedTuple):
 
     @property
     def active_groups(self) -> float:
-        """How many groups have rows, if rows fall into them at random."""
-        return self.count * (1 - (1 - 1 / self.count) ** self.m) if self.groups == "stacked" else self.count
+        """How many groups to expect rows in. A token's few choices are all different; many fall at random."""
+        if self.groups != "stacked":
+            return self.count
+        if 4 * self.m <= self.count:
+            return self.m
+        return self.count * (1 - (1 - 1 / self.count) ** (0.9 * self.m + 0.1))
 
     @property
     def rows_per_group(self) -> float:

@@ -22,7 +22,9 @@ class Scheduler {
   GS_DEVICE Tile find(const Problem& p, int band, uint32_t unit, uint32_t rank) {
     const uint32_t columns = ceil_div(p.n, C::tile_cols * C::cluster_n);
     Group group;
-    if (!cursor_.seek(p, unit / columns, group)) return {0, 0, -1, 0, 0, 0};
+    // Each division delays the first load, and a dense product has only one group to find.
+    const bool found = cursor_.seek(p, C::groups == Groups::Dense ? 0 : unit / columns, group);
+    if (!found || unit >= (group.first_strip + group.strips) * columns) return {0, 0, -1, 0, 0, 0};
 
     // Units that run together lie in a band of a few strips, so they share both operands in L2. Each band starts
     // at the columns where the last one ended.

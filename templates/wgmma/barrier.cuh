@@ -32,8 +32,8 @@ GS_DEVICE bool elected() {
   return chosen;
 }
 
-GS_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-GS_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+// Relaxed, because a release at cluster scope waits for all of the thread's global writes.
+GS_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 GS_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // Barrier 0 is __syncthreads.
@@ -99,12 +99,12 @@ struct Slot {
 
 template <int Slots>
 struct Ring {
-  static_assert(Slots <= kWarp);
   Barrier full[Slots], empty[Slots];
 
-  // Called by one warp.
-  GS_DEVICE void init(int writers, int readers) {
-    if (warp::lane() < Slots) full[warp::lane()].init(writers), empty[warp::lane()].init(readers);
+  // The lanes of a warp would only take turns at this, so one thread of each of several warps shares the work.
+  GS_DEVICE void init(int writers, int readers, int worker, int workers) {
+#pragma unroll 1
+    for (int i = worker; i < Slots; i += workers) full[i].init(writers), empty[i].init(readers);
   }
 
   GS_DEVICE void wait_full(Slot<Slots> slot) { full[slot.index].wait(slot.lap); }

@@ -8,36 +8,35 @@
 #include "wgmma/float_epilogue.cuh"
 #include "wgmma/loader.cuh"
 #include "wgmma/mainloop.cuh"
+#include "wgmma/split_k.cuh"
 
 namespace gemmsmith::wgmma {
 
+// One thread of every warp but the first runs it.
 template <class C>
-GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared) {
+GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared, int worker) {
   using S = Shape<C>;
+  constexpr int kWorkers = C::threads / kWarp - 1;
   constexpr int kTileWarps = 4 * S::tile_groups, kGatherers = C::gather ? kGatherWarps : 0;
-  if (p.problem.k > 0 && elected()) {
+  if (worker == 0 && p.problem.k > 0) {
     prefetch(p.w);
     if constexpr (!C::gather) prefetch(p.x);
     if constexpr (C::gated) prefetch(p.up);
   }
-  shared.stage_ring.init(1 + kGatherers * kWarp, kTileWarps * S::cluster);
-  shared.factor_ring.init(kFactorArrivals, kTileWarps);
-  shared.tile_ring.init(1, 4 * C::consumers + 1 + kGatherers);
-  if (warp::lane() < 2) shared.turn[warp::lane()].init(4);
+  shared.stage_ring.init(1 + kGatherers * kWarp, kTileWarps * S::cluster, kWorkers - 1 - worker, kWorkers);
+  shared.tile_ring.init(1, 4 * C::consumers + 1 + kGatherers, kWorkers - 1 - worker, kWorkers);
+  if (worker == 1) shared.factor_ring.init(kFactorArrivals, kTileWarps, 0, 1);
+  if (worker == 2 && S::pingpong) shared.turn[0].init(4), shared.turn[1].init(4);
+  if (worker == 2 && S::split_k) shared.turn[0].init(1);
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  fence_async();
-  if (p.tma_store && elected()) prefetch(p.out);
 }
 
-// Every thread of the cluster calls it once, after which the barriers are ready.
+// Every thread calls it once, after which the barriers are ready. A split-K block needs those of its cluster only
+// after its main loop, and waits there.
 template <class C>
 GS_DEVICE void meet() {
-  if constexpr (Shape<C>::cluster > 1) {
-    cluster_arrive_relaxed();
-    cluster_wait();
-  } else {
-    sync_threads(0, C::threads);
-  }
+  if constexpr (Shape<C>::cluster > 1 || Shape<C>::split_k) cluster_arrive();
+  Shape<C>::cluster > 1 ? cluster_wait() : sync_threads(0, C::threads);
 }
 
 template <class C>
@@ -69,8 +68,8 @@ GS_DEVICE void produce(const WgmmaParams& p, Shared<C>& shared) {
 
 template <class C>
 GS_DEVICE void assist(const WgmmaParams& p, Shared<C>& shared, int warp) {
-  if (warp == 1) prepare(p, shared);
   meet<C>();
+  if (warp == 2 && p.tma_store && elected()) prefetch(p.out);
   wait_for_previous_kernel();
   start_next_kernel();
   if (warp == 1) {
@@ -117,19 +116,23 @@ GS_DEVICE void consume(const WgmmaParams& p, Shared<C>& shared, int consumer) {
     }
     shared.factor_ring.empty[factor_slot.index].arrive_as_warp();
   }
-  epilogue.drain();
+  S::split_k ? cluster_wait() : epilogue.drain();
 }
 
 template <class C>
 GS_DEVICE void run(const WgmmaParams& p) {
   static_assert(sizeof(Shared<C>) == C::shared_bytes && C::threads == (1 + C::consumers) * kWarpGroup);
   extern __shared__ __align__(1024) uint8_t memory[];
-  Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
+  // Passing the address through a shuffle stops the compiler from reading it anew, slowly, in the main loop.
+  Shared<C>& shared =
+      *static_cast<Shared<C>*>(__cvta_shared_to_generic(uint32_t(warp::uniform(shared_address(memory)))));
   const int warp = warp::index();
+  if (warp > 0 && elected()) prepare(p, shared, warp - 1);
   if (warp < 4) {
     if constexpr (C::consumer_registers)
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::producer_registers));
     warp == 0 ? produce(p, shared) : assist(p, shared, warp);
+    if constexpr (Shape<C>::split_k) cluster_wait();
   } else {
     if constexpr (C::consumer_registers)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::consumer_registers));

@@ -33,6 +33,11 @@ struct Shape {
   static constexpr int stage_bytes = (C::tile_m + C::tile_n) * kRowBytes;
   static constexpr int x_offset = C::swap ? C::tile_n * kRowBytes : 0, w_offset = C::swap ? 0 : C::tile_m * kRowBytes;
 
+  // Split-K passes partial sums on as padded rows of float32. Shares are rounded up, so an inbox has spare rows.
+  static constexpr int partial_pitch = (C::tile_n + (C::swap ? 4 : 8)) * 4;
+  static constexpr int staging_bytes =
+      split_k ? (C::tile_m + 8) * partial_pitch : C::consumers * C::store_buffers * kChunkBytes;
+
   using Sums = float[slabs][b_rows / 2];
 };
 
@@ -43,14 +48,14 @@ struct alignas(16) Factors {
 
 template <class C>
 struct Shared {
-  // Stages, then each consumer's store buffers. All start on 1024 bytes, as the swizzle needs.
-  uint8_t buffers[C::stages * Shape<C>::stage_bytes + C::consumers * C::store_buffers * kChunkBytes];
+  // Stages, then each consumer's store buffers or the split-K inbox. All start on 1024 bytes, as the swizzle needs.
+  uint8_t buffers[C::stages * Shape<C>::stage_bytes + Shape<C>::staging_bytes];
   Factors<C> factors[C::factor_slots];
   Tile tiles[kTileSlots];
   Ring<C::stages> stage_ring;
   Ring<C::factor_slots> factor_ring;
   Ring<kTileSlots> tile_ring;
-  Barrier turn[2];  // whose main loop may run, in the ping-pong schedule
+  Barrier turn[2];  // ping-pong: whose main loop may run; split-K: the first counts the inbox's bytes
 
   GS_DEVICE uint32_t stage(int index) const { return shared_address(buffers) + index * Shape<C>::stage_bytes; }
   GS_DEVICE uint32_t staging(int consumer) const {

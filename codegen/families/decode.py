@@ -1,0 +1,59 @@
+"""The two kernels of an expert layer for a few tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..spec import BYTES, Instance, enumerator, one_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(Instance):
+    family = "decode"
+    params = "DecodeParams"
+
+    stage: str = "up"
+    dtype: str = "bf16"  # of the tokens
+    fp8_weights: bool = False
+    unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
+
+    def objections(self) -> Iterator[str]:
+        yield from one_of("stage", self.stage, ("up", "down"))
+        yield from one_of("dtype", self.dtype, ("bf16", "f16"))
+        yield from one_of("unroll", self.unroll, (1, 2, 4))
+
+    @property
+    def w_dtype(self) -> str:
+        return "e4m3" if self.fp8_weights else self.dtype
+
+    @property
+    def tile_k(self) -> int:
+        return 64 * self.unroll // BYTES[self.w_dtype]
+
+    @property
+    def name(self) -> str:
+        return f"sm90_decode_{self.stage}_{self.dtype}_{self.w_dtype}_k{self.tile_k}"
+
+    @property
+    def threads(self) -> int:
+        return 512
+
+    @property
+    def min_blocks(self) -> int:
+        return 2 if self.unroll <= 2 else 1
+
+    @property
+    def entry(self) -> str:
+        return f"experts::{self.stage}"
+
+    def derived(self) -> dict[str, Any]:
+        return {"w_dtype": self.w_dtype, "tile_k": self.tile_k, "resident_warps": self.threads // 32 * self.min_blocks}
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "x_type": enumerator("Type", self.dtype),
+            "w_type": enumerator("Type", self.w_dtype),
+            "tile_m": 8,
+            "tile_n": 16,
+            "unroll": self.unroll,
+        }

@@ -1,0 +1,166 @@
+"""Plans an expert layer for many tokens: sort, first GEMM, second GEMM, combine."""
+
+import math
+
+import torch
+
+from .._core.plan import Builder
+from .._core.view import ALIGNMENT, View, round_up
+from .._select.choose import choose, has_kind
+from . import gemm, routing, rows
+from .layer import Layer, Projection
+from .product import Product, counts, operand
+
+E4M3 = torch.float8_e4m3fn
+Rows = tuple[View, View | None]  # values, and their scales if they are FP8
+
+
+def _product(projection: Projection, x: Rows, sizes: View, out: View, early_weights: bool) -> Product:
+    return Product(
+        "stacked",
+        projection.w.shape[0],
+        x[0].with_leading(),
+        projection.w,
+        out.with_leading(),
+        x[1] and x[1].with_leading(),
+        projection.scale,
+        projection.bias,
+        sizes,
+        follows=True,
+        early_weights=early_weights,
+    )
+
+
+def _padded(view: View) -> View:
+    """Scratch rows with their padding, which lets TMA store any width."""
+    return view.reshaped((view.shape[0], round_up(view.shape[1], ALIGNMENT // view.dtype.itemsize)), view.strides)
+
+
+def _add(builder: Builder, layer: Layer, product: Product, activation: str = "none", name: str | None = None) -> None:
+    query = product.query(layer.fast_accum, None, activation)
+    builder.launches.append(gemm.launch(product, query, choose(query, builder.device, name), builder.device))
+
+
+def _rows(builder: Builder, shape: tuple[int, int], dtype: torch.dtype) -> Rows:
+    return builder.scratch(shape, dtype), builder.scratch(shape[:1], torch.float32) if dtype == E4M3 else None
+
+
+def _quantize(builder: Builder, x: View, to: Rows, valid: View | None) -> None:
+    assert to[1]
+    params = {"amax_limit": math.inf, "valid": counts(valid)}
+    builder.launches.append(rows.quantize(builder.device, x, to[0], to[1], params, follows=True))
+
+
+def fuses(builder: Builder, layer: Layer) -> bool:
+    """Whether one kernel can gather, multiply and activate."""
+    dtype, gate, up = layer.gate_up.w.dtype, layer.gate, layer.up
+    stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
+    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, up=up and up.w)
+    query = product.query(layer.fast_accum, None, layer.activation)._replace(layout="n" + product.operand_layout[1])
+    return (
+        layer.hidden * dtype.itemsize % ALIGNMENT == 0
+        and (not up or up.w.runs_along(2 if query.layout == "nt" else 1))
+        and has_kind(query, builder.device)
+    )
+
+
+def first_gemm(
+    builder: Builder,
+    layer: Layer,
+    x: Rows,
+    sizes: View,
+    tokens: View,
+    row_weights: View | None,
+    out: View,
+    name: str | None = None,
+) -> None:
+    # After a quantizer the counts are two kernels old, so they can be read early.
+    product = _product(layer.gate, x, sizes, _padded(out), early_weights=x[1] is not None)
+    product.up = layer.up and layer.up.w
+    product.extra = {
+        "clamp": layer.clamp,
+        "gating": layer.gating,
+        "gather": {
+            "x": operand(product.x),
+            "tokens": tokens.address,
+            "weights": row_weights and row_weights.address,
+        },
+    }
+    _add(builder, layer, product, layer.activation, name)
+
+
+def _fused(
+    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
+) -> None:
+    if out[1] is None:
+        return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
+    x = _rows(builder, (layer.x.shape[0], layer.hidden), E4M3)
+    hidden = builder.scratch(out[0].shape, _between(layer))
+    _quantize(builder, layer.x, x, layer.valid_tokens)
+    first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
+    return _quantize(builder, hidden, out, total)
+
+
+def _unfused(
+    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
+) -> None:
+    device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
+    x = _rows(builder, (pairs, layer.hidden), w.dtype)
+    both = builder.scratch((pairs, w.shape[1]), _between(layer))
+    builder.launches.append(rows.gather(device, layer.x, tokens, *x, factor=weights, valid_rows=total, follows=True))
+    _add(builder, layer, _product(layer.gate_up, x, sizes, _padded(both), early_weights=True))
+    gate, up = both.sliced(1, *layer.half(up=False)), both.sliced(1, *layer.half(up=True)) if layer.gated else None
+    constants = {"alpha": layer.clamp["alpha"], "clamp": layer.clamp["limit"]}
+    builder.launches.append(
+        rows.activate(device, gate, up, *out, activation=layer.activation, **constants, valid_rows=total, follows=True)  # type: ignore[arg-type]
+    )
+
+
+def _between(layer: Layer) -> torch.dtype:
+    """The type of a GEMM's result. Beside FP8 the range of bfloat16 matters more than the precision of float16."""
+    return torch.bfloat16 if layer.down.w.dtype == E4M3 else layer.x.dtype
+
+
+def plan(builder: Builder, layer: Layer) -> None:
+    pairs = layer.ids.numel
+    sizes, total = builder.scratch((layer.experts,), torch.int32), builder.scratch((1,), torch.int32)
+    positions = builder.scratch((pairs,), torch.int32).reshaped(layer.ids.shape, (layer.ids.shape[1], 1))
+    hidden = _rows(builder, (pairs, layer.inner), layer.down.w.dtype)
+
+    # What follows is dead before the second GEMM, whose result takes its place.
+    reusable = builder.scratch_end
+    tokens = builder.scratch((pairs,), torch.int32)
+    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input else None
+    routing.sort(
+        builder,
+        layer.ids,
+        layer.experts,
+        valid_tokens=layer.valid_tokens,
+        expert_map=layer.expert_map,
+        first_expert=layer.first_expert,
+        sizes=sizes,
+        tokens=tokens,
+        positions=positions,
+        total=total,
+        weights=layer.weights if layer.weight_input else None,
+        row_weights=row_weights,
+    )
+    if layer.inner:
+        (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, row_weights, total, hidden)
+
+    y = builder.scratch((pairs, layer.hidden), _between(layer), at=reusable)
+    inputs = hidden if layer.inner else (hidden[0], None)
+    _add(builder, layer, _product(layer.down, inputs, sizes, _padded(y), early_weights=layer.inner > 0))
+    weights = None if layer.weight_input else layer.weights
+    builder.launches.append(
+        rows.combine(
+            builder.device,
+            y,
+            positions,
+            weights,
+            layer.out,
+            valid_tokens=layer.valid_tokens,
+            zero_rest=layer.zero_rest,
+            follows=True,
+        )
+    )

@@ -1,0 +1,91 @@
+"""Plans an expert layer for a few tokens with templates/decode."""
+
+from typing import Any
+
+from .._core.device import Device
+from .._core.manifest import TYPE_NAMES, Instance
+from .._core.plan import Builder, Launch
+from .._core.view import ALIGNMENT, View, ceil_div
+from .layer import Layer, Projection
+from .product import counts, operand, output, vector
+
+ROWS = 16
+MAX_WARPS = 16
+MAX_GRID_ROWS = 65535
+KNOBS: dict[str, Any] = {}
+
+
+def serves(layer: Layer) -> bool:
+    return max(layer.hidden, 2 * layer.inner) <= ROWS * MAX_GRID_ROWS and all(
+        w.runs_along(2) and w.shape[2] * w.dtype.itemsize % ALIGNMENT == 0 for w in (layer.gate_up.w, layer.down.w)
+    )
+
+
+def _instance(device: Device, stage: str, layer: Layer) -> Instance:
+    wanted = (stage, TYPE_NAMES[layer.x.dtype], TYPE_NAMES[layer.down.w.dtype])
+    for instance in device.instances:
+        if (
+            instance.family == "decode"
+            and (instance.stage, instance.dtype, instance.w_dtype) == wanted
+            and instance.unroll == KNOBS.get(stage + "_unroll", 2)
+        ):
+            return instance
+    raise RuntimeError(f"this build has no decode kernel for {wanted}; `pip install .` builds the full catalog")
+
+
+def _parts(device: Device, instance: Instance, dots: int, k: int, most: int) -> int:
+    """How many warps share one dot product: enough to fill the card, while each keeps some work."""
+    if forced := KNOBS.get(instance.stage + "_parts"):
+        return min(forced, most)
+    parts = 1
+    while 2 * parts <= min(most, ceil_div(k, instance.tile_k)) and dots * parts < device.sms * instance.resident_warps:
+        parts *= 2
+    return parts
+
+
+def _params(layer: Layer, x: View, projection: Projection, out: View, weighted: bool) -> dict[str, Any]:
+    expert_map = layer.expert_map
+    return {
+        "choices": {
+            "ids": vector(layer.ids),
+            "weights": vector(layer.weights) if weighted else None,
+            "valid": counts(layer.valid_tokens),
+            "expert_map": vector(expert_map and expert_map.with_leading()),
+            "map_size": expert_map and expert_map.numel,
+            "first_expert": layer.first_expert,
+            "experts": layer.experts,
+            "tokens": layer.ids.shape[0],
+            "top_k": layer.ids.shape[1],
+        },
+        "x": operand(x.with_leading()),
+        "w": operand(projection.w),
+        "n": projection.w.shape[1],
+        "k": projection.w.shape[2],
+        "w_scale": vector(projection.scale),
+        "bias": vector(projection.bias),
+        "out": output(out.with_leading()) | {"zero_rest": layer.zero_rest},
+    }
+
+
+def plan(builder: Builder, layer: Layer) -> None:
+    device, (tokens, top_k) = builder.device, layer.ids.shape
+    hidden = builder.scratch((tokens * top_k, layer.inner), layer.x.dtype)
+    if hidden.numel and layer.experts:
+        instance, gate, up = _instance(device, "up", layer), layer.gate, layer.up
+        grid = (tokens * top_k, ceil_div(layer.gate_up.w.shape[1], ROWS), 1)
+        params = _params(layer, layer.x, gate, hidden, layer.weight_input) | {
+            "up_bytes": up.w.address - gate.w.address if up else 0,
+            "gated": layer.gated,
+            "activation": device.manifest.enumerator("Activation", layer.activation),
+            "clamp": layer.clamp,
+            "gating": layer.gating,
+        }
+        warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
+        builder.launches.append(Launch(instance, grid, 32 * warps, 0, params))
+
+    instance, grid = _instance(device, "down", layer), (tokens, ceil_div(layer.hidden, ROWS), 1)
+    slots = min(max(top_k, 1), MAX_WARPS)
+    parts = _parts(device, instance, grid[0] * grid[1] * slots, layer.inner, MAX_WARPS // slots)
+    params = _params(layer, hidden, layer.down, layer.out, not layer.weight_input)
+    params |= {"parts": parts, "prefetch_bytes": KNOBS.get("prefetch", 1024)}
+    builder.launches.append(Launch(instance, grid, 32 * slots * parts, 0, params, dependent=KNOBS.get("pdl", True)))

@@ -1,0 +1,68 @@
+"""A checked expert layer, in the form that both of its plans take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.view import View
+
+
+@dataclass(frozen=True)
+class Projection:
+    w: View  # [experts, n, k]
+    scale: View | None  # [experts, n]
+    bias: View | None  # [experts, n]
+
+    def rows(self, start: int, count: int, step: int) -> "Projection":
+        scale, bias = (view and view.sliced(1, start, count, step) for view in (self.scale, self.bias))
+        return Projection(self.w.sliced(1, start, count, step), scale, bias)
+
+
+@dataclass(frozen=True)
+class Layer:
+    x: View  # [tokens, hidden]
+    ids: View  # [tokens, top_k]
+    weights: View  # [tokens, top_k]
+    gate_up: Projection
+    down: Projection
+    out: View
+    zero_rest: bool
+    valid_tokens: View | None
+    expert_map: View | None
+    first_expert: int
+    activation: str
+    clamp: dict[str, float]
+    gated: bool
+    interleaved: bool
+    weight_input: bool
+    fast_accum: bool
+
+    @property
+    def experts(self) -> int:
+        return self.down.w.shape[0]
+
+    @property
+    def hidden(self) -> int:
+        return self.down.w.shape[1]
+
+    @property
+    def inner(self) -> int:
+        return self.down.w.shape[2]
+
+    def half(self, up: bool) -> tuple[int, int, int]:
+        """The start, count and step of the gate or the up rows."""
+        return (int(up), self.inner, 2) if self.interleaved else (up * self.inner, self.inner, 1)
+
+    @property
+    def gate(self) -> Projection:
+        return self.gate_up.rows(*self.half(up=False))
+
+    @property
+    def up(self) -> Projection | None:
+        return self.gate_up.rows(*self.half(up=True)) if self.gated else None
+
+    @property
+    def gating(self) -> dict[str, Any]:
+        """A Gating of templates/common/params.h."""
+        start = self.half(up=True)[0] if self.gated else 0
+        views = {"w_scale_offset": self.gate_up.scale, "bias_offset": self.gate_up.bias}
+        return {name: start * view.strides[1] for name, view in views.items() if view}

@@ -1,0 +1,60 @@
+"""The expert layer as a module."""
+
+import torch
+from torch import Tensor
+
+from .._core.plan import views_of
+from .experts import check_weights, experts
+
+TENSORS = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias", "expert_map")
+OPTIONS = ("activation", "interleaved", "weight_input", "alpha", "limit", "first_expert", "fast_accum")
+
+
+class Experts(torch.nn.Module):
+    """A mixture-of-experts layer. `gemmsmith.moe.experts` describes the arguments.
+
+    It aliases the tensors and never changes or repacks them, so writing to them, as `load_state_dict` does, takes
+    effect at once, in captured graphs too. Parameters stay parameters and other tensors become buffers.
+    """
+
+    def __init__(
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_scale: Tensor | None = None,
+        down_scale: Tensor | None = None,
+        *,
+        activation: str = "silu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        interleaved: bool = False,
+        weight_input: bool = False,
+        alpha: float | None = None,
+        limit: float | None = None,
+        expert_map: Tensor | None = None,
+        first_expert: int = 0,
+        fast_accum: bool = True,
+    ) -> None:
+        super().__init__()
+        tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, expert_map)
+        options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
+        check_weights(*views_of(TENSORS, tensors), *options)
+        for name, tensor in zip(TENSORS, tensors, strict=True):
+            if isinstance(tensor, torch.nn.Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                # The map says where a layer runs, not what it has learnt.
+                self.register_buffer(name, tensor, persistent=name != "expert_map")
+        for name, option in zip(OPTIONS, options, strict=True):
+            setattr(self, name, option)
+
+    def forward(
+        self, x: Tensor, ids: Tensor, weights: Tensor, *, valid_tokens: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        stored = {name: getattr(self, name) for name in TENSORS + OPTIONS}
+        return experts(x, ids, weights, **stored, valid_tokens=valid_tokens, out=out)
+
+    def extra_repr(self) -> str:
+        down: Tensor = self.down  # type: ignore[assignment]
+        count, hidden, inner = down.shape
+        return f"experts={count}, hidden={hidden}, inner={inner}, dtype={down.dtype}, activation={self.activation}"
