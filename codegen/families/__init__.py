@@ -1,10 +1,13 @@
 """One module for each kernel family: its axes, its legality rules and its resources."""
 
 from ..spec import Instance
+from .combine import Combine
 from .direct import Direct
+from .route import Route
 from .rows import Rows
+from .sort import Sort
 from .wgmma import Wgmma
 
-__all__ = ["FAMILIES", "Direct", "Rows", "Wgmma"]
+__all__ = ["FAMILIES", "Combine", "Direct", "Route", "Rows", "Sort", "Wgmma"]
 
-FAMILIES: dict[str, type[Instance]] = {family.family: family for family in (Wgmma, Direct, Rows)}
+FAMILIES: dict[str, type[Instance]] = {family.family: family for family in (Wgmma, Direct, Rows, Route, Sort, Combine)}

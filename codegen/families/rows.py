@@ -12,32 +12,41 @@ class Rows(Instance):
     family = "rows"
     params = "RowParams"
 
-    dtype: str = "bf16"
-    out_dtype: str = "e4m3"
+    source: str = "quantize"  # which takes rows as they are; "gather" and "activate" compute them
+    dtype: str = "bf16"  # "any" is told at run time: 16 bits, or float32 too if not aligned
+    out_dtype: str = "e4m3"  # "any" is told at run time: 16 or 32 bits, not quantized
     packs: int = 2  # of 8 elements, that a thread keeps in registers
     aligned: bool = True  # else it takes any strides and width, an element at a time
 
     def objections(self) -> Iterator[str]:
-        yield from one_of("dtype", self.dtype, ("bf16", "f16", "f32"))
-        yield from one_of("out_dtype", self.out_dtype, ("e4m3", "e5m2"))
-        yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype == "f32" else (1, 2, 4, 8))
+        computed = self.source != "quantize"
+        yield from one_of("source", self.source, ("quantize", "gather", "activate"))
+        yield from one_of("dtype", self.dtype, ("any",) if computed else ("bf16", "f16", "f32"))
+        yield from one_of("out_dtype", self.out_dtype, ("e4m3", "e5m2", "any") if computed else ("e4m3", "e5m2"))
+        yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
 
     @property
     def name(self) -> str:
-        return f"sm90_quantize_{self.dtype}_{self.out_dtype}_p{self.packs}_{'aligned' if self.aligned else 'strided'}"
+        layout = "aligned" if self.aligned else "strided"
+        return f"sm90_{self.source}_{self.dtype}_{self.out_dtype}_p{self.packs}_{layout}"
 
     @property
     def threads(self) -> int:
         return 1024
 
     @property
+    def header(self) -> str:
+        return "rows/kernel.cuh" if self.source == "quantize" else "rows/sources.cuh"
+
+    @property
     def entry(self) -> str:
-        return "rows::quantize"
+        return f"rows::{self.source}"
 
     def config(self) -> dict[str, Any]:
+        types = {"in_type": self.dtype, "out_type": self.out_dtype}
         return {
-            "in_type": enumerator("Type", self.dtype),
-            "out_type": enumerator("Type", self.out_dtype),
+            **{name: enumerator("Type", dtype) for name, dtype in types.items() if dtype != "any"},
+            "quantized": self.out_dtype != "any",
             "packs": self.packs,
             "aligned": self.aligned,
         }

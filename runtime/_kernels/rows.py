@@ -1,11 +1,14 @@
-"""Chooses and launches templates/rows."""
+"""Chooses and launches templates/rows and templates/combine."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from .._core.device import Device
 from .._core.manifest import TYPE_NAMES, Instance
 from .._core.plan import Launch
 from .._core.view import View, ceil_div, round_up
+from .product import counts, vector
 
 PACK = 8
 WARP = 32
@@ -22,19 +25,28 @@ def rows(view: View) -> dict[str, Any]:
     return {"data": view.address, "row_stride": view.strides[0], "col_stride": view.strides[1]}
 
 
+def output(view: View) -> dict[str, Any]:
+    return {**rows(view), "type": view.dtype}
+
+
+def built(device: Device, family: str, suits: Callable[[Instance], bool], purpose: str) -> list[Instance]:
+    found = [instance for instance in device.instances if instance.family == family and suits(instance)]
+    if not found:
+        raise RuntimeError(f"this build has no {family} kernel for {purpose}; a full build has one")
+    return found
+
+
+def _having(device: Device, family: str, axes: dict[str, Any]) -> list[Instance]:
+    return built(device, family, lambda each: all(getattr(each, axis) == axes[axis] for axis in axes), str(axes))
+
+
 def _threads(instance: Instance, width: int) -> int:
     return min(round_up(ceil_div(max(width, 1), PACK * instance.packs), WARP), int(instance.threads))
 
 
 def choose(device: Device, count: int, width: int, **axes: Any) -> Instance:
     """Few rows are done soonest with a thread for every pack; many need more loads in flight from fewer threads."""
-    found = [
-        instance
-        for instance in device.instances
-        if instance.family == "rows" and all(getattr(instance, axis) == value for axis, value in axes.items())
-    ]
-    if not found:
-        raise RuntimeError(f"this build has no row kernel with {axes}; a full build has one")
+    found = _having(device, "rows", axes)
     wanted = 4 if count * width > device.sms * 2048 * PACK else 1
     holding = [each for each in found if each.packs * each.threads * PACK >= width]
     return min(holding or [max(found, key=lambda each: each.packs)], key=lambda each: abs(each.packs - wanted))
@@ -67,3 +79,124 @@ def quantize(
     instance = choose(device, *x.shape, **axes, **({"name": name} if name else {}))
     params = {"in": rows(x), "scale": scale.address, "scale_stride": scale.strides[0], **params}
     return launch(device, instance, q, params, follows)
+
+
+def _computed(
+    device: Device,
+    source: str,
+    inputs: list[View],
+    out: View,
+    out_scale: View | None,
+    params: dict[str, Any],
+    follows: bool,
+) -> Launch:
+    aligned = inputs[0].dtype.itemsize == 2 and is_aligned(*inputs, out)
+    out_dtype = TYPE_NAMES[out.dtype] if out_scale else "any"
+    instance = choose(device, *out.shape, source=source, out_dtype=out_dtype, aligned=aligned)
+    params = {"in": rows(inputs[0]), "in_type": inputs[0].dtype, "out_type": out.dtype, **params}
+    if out_scale:
+        params = {"scale": out_scale.address, "scale_stride": out_scale.strides[0], "amax_limit": math.inf, **params}
+    return launch(device, instance, out, params, follows)
+
+
+def gather(
+    device: Device,
+    x: View,
+    index: View,
+    out: View,
+    out_scale: View | None = None,
+    *,
+    factor: View | None = None,
+    limit: dict[str, Any] | None = None,
+    valid_rows: View | None = None,
+    zero_rest: bool = False,
+    follows: bool = False,
+) -> Launch:
+    """out[i] = x[index[i]] * factor[i], for at least one row. An FP8 `out` comes with `out_scale`."""
+    params = {
+        "index": vector(index.with_leading()),
+        "factor": vector(factor and factor.with_leading()),
+        "in_rows": x.shape[0],
+        "valid": counts(valid_rows),
+        "zero_rest": zero_rest,
+        **(limit or {}),
+    }
+    return _computed(device, "gather", [x], out, out_scale, params, follows)
+
+
+def activate(
+    device: Device,
+    gate: View,
+    up: View | None,
+    out: View,
+    out_scale: View | None = None,
+    *,
+    activation: str,
+    alpha: float = 0.0,
+    clamp: float = 0.0,
+    limit: dict[str, Any] | None = None,
+    valid_rows: View | None = None,
+    zero_rest: bool = False,
+    follows: bool = False,
+) -> Launch:
+    """out = activation(gate) * up, for at least one row. `alpha` and `clamp` are the constants of swiglu_clamped."""
+    params = {
+        "up": up and rows(up),
+        "activation": device.manifest.enumerator("Activation", activation),
+        "clamp": {"alpha": alpha, "limit": clamp},
+        "valid": counts(valid_rows),
+        "zero_rest": zero_rest,
+        **(limit or {}),
+    }
+    return _computed(device, "activate", [gate, up] if up else [gate], out, out_scale, params, follows)
+
+
+def _sum_rows(device: Device, y: View, out: View, terms: int, params: dict[str, Any], follows: bool) -> Launch:
+    """`terms` is how many rows of y a row of out is expected to receive."""
+    scatter, (count, width) = "sizes" in params, out.shape
+    found = _having(device, "combine", {"scatter": scatter, "aligned": is_aligned(y, out)})
+    instance = min(found, key=lambda each: (ceil_div(terms, each.slots), each.slots))
+    pieces = ceil_div(width, instance.packs * WARP * PACK)
+    warps = min(instance.threads // WARP, ceil_div(count * pieces, device.sms))
+    blocks = min(ceil_div(count * pieces, warps), MAX_BLOCKS)
+    if scatter or (params["valid"] and not params["out"]["zero_rest"]):
+        # Blocks loop over the pieces, so that none is started just to find that it has nothing to do.
+        blocks = min(blocks, device.sms * instance.min_blocks)
+    params = {"y": vector(y), "y_rows": y.shape[0], "rows": count, "width": width, "pieces": pieces, **params}
+    return Launch(instance, (blocks, 1, 1), warps * WARP, 0, params, dependent=follows)
+
+
+def combine(
+    device: Device,
+    y: View,
+    positions: View,
+    weights: View | None,
+    out: View,
+    *,
+    valid_tokens: View | None = None,
+    zero_rest: bool = False,
+    follows: bool = False,
+) -> Launch:
+    """out[t] = the sum over j of weights[t, j] * y[positions[t, j]]. `out` must not be empty."""
+    params = {
+        "positions": vector(positions),
+        "weights": vector(weights),
+        "top_k": positions.shape[1],
+        "valid": counts(valid_tokens),
+        "out": {**output(out), "zero_rest": zero_rest},
+    }
+    return _sum_rows(device, y, out, positions.shape[1], params, follows)
+
+
+def add_runs(
+    device: Device, y: View, order: View, weights: View | None, starts: View, sizes: View, out: View
+) -> Launch:
+    """Adds to out[t] the sizes[t] rows of y that `order` lists from starts[t]. It follows the sort that wrote them."""
+    params = {
+        "positions": vector(order.with_leading()),
+        "weights": vector(weights and weights.with_leading()),
+        "starts": starts.address,
+        "sizes": sizes.address,
+        "out": output(out),
+    }
+    return _sum_rows(device, y, out, ceil_div(y.shape[0], out.shape[0]), params, follows=True)

@@ -4,7 +4,7 @@
 
 #include "common/launch.cuh"
 #include "common/warp.cuh"
-#include "rows/pack.cuh"
+#include "rows/floats.cuh"
 
 namespace gemmsmith::rows {
 
@@ -47,17 +47,27 @@ struct Team {
   int turn_ = 0;
 };
 
-// `load(col)` gives the row's pack at that column.
-template <class C, class Load>
-GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load load) {
+struct AsLoaded {
+  template <class Loaded>
+  GS_DEVICE Loaded operator()(const Loaded& loaded) const {
+    return loaded;
+  }
+};
+
+// `finish(load(col))` gives the row's pack at that column. They are apart so that no branch lies between two loads.
+template <class C, class Load, class Finish = AsLoaded>
+GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load load, Finish finish = {}) {
   const int first = team.thread * kPack, step = team.threads * kPack;
-  decltype(load(0)) held[C::packs];
+  decltype(load(0)) loaded[C::packs];
+  decltype(finish(load(0))) held[C::packs];
 #pragma unroll
-  for (int i = 0; i < C::packs; ++i) held[i] = load(first + i * step);
+  for (int i = 0; i < C::packs; ++i) loaded[i] = load(first + i * step);
   const float limit = load_value(p.amax_limit_tensor, 0, p.amax_limit);
   uint32_t bits = 0;
 #pragma unroll 2
-  for (int col = first + C::packs * step; col < p.width; col += step) bits = max(bits, load(col).amax_bits());
+  for (int col = first + C::packs * step; col < p.width; col += step) bits = max(bits, finish(load(col)).amax_bits());
+#pragma unroll
+  for (int i = 0; i < C::packs; ++i) held[i] = finish(loaded[i]);
 #pragma unroll
   for (const auto& values : held) bits = max(bits, values.amax_bits());
 
@@ -70,7 +80,7 @@ GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load lo
 #pragma unroll
   for (int i = 0; i < C::packs; ++i) put(first + i * step, held[i]);
 #pragma unroll 1
-  for (int col = first + C::packs * step; col < p.width; col += step) put(col, load(col));
+  for (int col = first + C::packs * step; col < p.width; col += step) put(col, finish(load(col)));
   if (team.thread == 0) p.scale[row * p.scale_stride] = divide.divisor;
 }
 
@@ -89,8 +99,13 @@ GS_DEVICE void for_each_row(const RowParams& p, Work work) {
       work(team, row);
     } else if (p.zero_rest) {
 #pragma unroll 1
-      for (int col = team.thread * kPack; col < p.width; col += team.threads * kPack)
-        store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>{});
+      for (int col = team.thread * kPack; col < p.width; col += team.threads * kPack) {
+        if constexpr (C::quantized) {
+          store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>{});
+        } else {
+          store_floats<C::aligned>(p.out, p.out_type, row, col, p.width, {});
+        }
+      }
       if (team.thread == 0 && p.scale) p.scale[row * p.scale_stride] = 0.f;
     }
   }

@@ -23,6 +23,16 @@ struct RowParams {
   int64_t rows_per_count;  // zero if one count serves all rows
   bool warp_per_row;       // else a block takes a row
   bool zero_rest;          // clear the rows that are not valid
+
+  // The rest serves rows/sources.cuh.
+  Type in_type;
+  Type out_type;  // unless it is FP8
+  Vector index;   // the row of `in` that each row is gathered from
+  Vector factor;  // that each gathered row is multiplied by
+  int64_t in_rows;
+  Rows up;  // null data if the activation is not gated
+  Activation activation;
+  Clamp clamp;
 };
 
 }  // namespace gemmsmith

@@ -1,0 +1,33 @@
+"""The two kernels that sort token-expert pairs by expert."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..spec import Instance, one_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sort(Instance):
+    family = "sort"
+    params = "SortParams"
+
+    step: str = "place"  # which counts by itself where the pairs are few
+
+    def objections(self) -> Iterator[str]:
+        yield from one_of("step", self.step, ("count", "place"))
+
+    @property
+    def name(self) -> str:
+        return f"sm90_sort_{self.step}"
+
+    @property
+    def threads(self) -> int:
+        return 1024
+
+    @property
+    def entry(self) -> str:
+        return f"sort::{self.step}"
+
+    def config(self) -> dict[str, Any]:
+        return {"threads": self.threads}

@@ -1,0 +1,99 @@
+// Rows that are computed on the way: gathered and scaled, or activated. They are quantized or just rounded.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/index.cuh"
+#include "rows/floats.cuh"
+#include "rows/kernel.cuh"
+
+namespace gemmsmith::rows {
+
+// Aligned inputs have 16 bits, and stay packed until all of a thread's loads are under way.
+template <class C>
+GS_DEVICE auto load_input(const RowParams& p, const Rows& rows, int64_t row, int col, int width) {
+  if constexpr (C::aligned) {
+    return load_pack<Type::BF16, true>(rows, row, col, width);
+  } else {
+    return load_floats<false>(rows, p.in_type, row, col, width);
+  }
+}
+
+// `finish(load(col))` gives the row's floats at that column.
+template <class C, class Load, class Finish>
+GS_DEVICE void write_row(const RowParams& p, Team& team, int64_t row, Load load, Finish finish) {
+  if constexpr (C::quantized) {
+    quantize_row<C>(p, team, row, load, finish);
+  } else {
+    const int step = team.threads * kPack;
+#pragma unroll 1
+    for (int col = team.thread * kPack; col < p.width; col += C::packs * step) {
+      decltype(load(0)) loaded[C::packs];
+#pragma unroll
+      for (int i = 0; i < C::packs; ++i) loaded[i] = load(col + i * step);
+#pragma unroll
+      for (int i = 0; i < C::packs; ++i)
+        store_floats<C::aligned>(p.out, p.out_type, row, col + i * step, p.width, finish(loaded[i]));
+    }
+  }
+}
+
+template <class C>
+GS_DEVICE void gather(const RowParams& p) {
+  for_each_row<C>(p, [&](Team& team, int64_t row) {
+    const int64_t source = load_index(p.index, row * p.index.stride);
+    const uint32_t bits = load_bits(p.factor, row * p.factor.stride);
+    const bool exists = in_range(source, p.in_rows);
+    const float factor = exists ? decode(p.factor, bits, 1.f) : 1.f;
+    write_row<C>(
+        p, team, row, [&](int col) { return load_input<C>(p, p.in, exists ? source : 0, col, exists ? p.width : 0); },
+        [&](const auto& loaded) {
+          const Floats values = to_floats(p.in_type, loaded);
+          return Floats::of([&](int i) { return __fmul_rn(values[i], factor); });
+        });
+  });
+}
+
+template <class Loaded>
+struct GateAndUp {
+  Loaded gate, up;
+};
+
+// One branch serves a whole pack.
+GS_DEVICE Floats activate_pack(const RowParams& p, const Floats& gate, const Floats& up) {
+  const auto with = [&](Activation kind) {
+    const float neutral = kind == Activation::SwigluClamped ? 0.f : 1.f;
+    return Floats::of([&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i], p.up.data ? up[i] : neutral); });
+  };
+  switch (p.activation) {
+    case Activation::Silu:
+      return with(Activation::Silu);
+    case Activation::Gelu:
+      return with(Activation::Gelu);
+    case Activation::GeluTanh:
+      return with(Activation::GeluTanh);
+    case Activation::Relu:
+      return with(Activation::Relu);
+    case Activation::Relu2:
+      return with(Activation::Relu2);
+    default:
+      return with(Activation::SwigluClamped);
+  }
+}
+
+template <class C>
+GS_DEVICE void activate(const RowParams& p) {
+  using Loaded = GateAndUp<decltype(load_input<C>(p, p.in, 0, 0, 0))>;
+  for_each_row<C>(p, [&](Team& team, int64_t row) {
+    write_row<C>(
+        p, team, row,
+        [&](int col) {
+          return Loaded{load_input<C>(p, p.in, row, col, p.width),
+                        load_input<C>(p, p.up, row, col, p.up.data ? p.width : 0)};
+        },
+        [&](const Loaded& loaded) {
+          return activate_pack(p, to_floats(p.in_type, loaded.gate), to_floats(p.in_type, loaded.up));
+        });
+  });
+}
+
+}  // namespace gemmsmith::rows
