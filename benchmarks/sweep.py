@@ -16,7 +16,10 @@ import torch
 import gemmsmith
 from gemmsmith._core.device import card
 from gemmsmith._core.manifest import TYPE_NAMES
-from gemmsmith._core.plan import call
+from gemmsmith._core.plan import Builder, Plan, call
+from gemmsmith._core.view import View
+from gemmsmith._kernels import chain
+from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import linear
 from gemmsmith._select.choose import candidates
 from gemmsmith._select.query import Query
@@ -50,9 +53,27 @@ def _sizes(rows: int, groups: int) -> torch.Tensor:
     return torch.multinomial(popularity, rows, replacement=rows > groups // 4).bincount(minlength=groups).cuda()
 
 
+def _plan_first_gemm(x: View, ones: View, w: View, sizes: View, tokens: View, out: View, instance: str) -> Plan:
+    """An expert's first GEMM is no operator, so it is planned here, alone."""
+    builder = Builder(card(0), (x, ones, w, sizes, tokens, out), _plan_first_gemm, (instance,))
+    fp8, (experts, rows, hidden) = w.dtype.itemsize == 1, w.shape
+    gate_up = Projection(w, ones.reshaped(w.shape[:2], (0, 1)) if fp8 else None, None)
+    down = Projection(w.reshaped((experts, hidden, rows // 2), w.strides), None, None)
+    layer = Layer(x, tokens, ones, gate_up, down, out)
+    chain.first_gemm(builder, layer, (x, ones if fp8 else None), sizes, tokens, None, out, instance)
+    return builder.finish(out)
+
+
+def _first_gemm(q: Query, turn: int, ones: torch.Tensor, out: torch.Tensor) -> Callable[..., Any]:
+    x = _operand((max(q.m // 4, 1), q.k), q.dtype, True, -1)
+    w = _operand((q.count, 2 * q.n, q.k), q.dtype, q.layout[1] == "t", turn)
+    tensors = (x, ones, w, _sizes(q.m, q.count), torch.randint(len(x), (q.m,), dtype=torch.int32, device="cuda"), out)
+    return lambda instance: call(_plan_first_gemm, tensors, (instance,))
+
+
 def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
     """Calls that take `instance=`, each on other weights and counts."""
-    ones = torch.ones(max(q.count * max(q.m, q.n), q.m), device="cuda")
+    ones = torch.ones(2 * q.count * max(q.m, q.n), device="cuda")
     out_dtype = torch.bfloat16 if q.dtype in ("e4m3", "e5m2") else DTYPES[q.dtype]
     batch = (q.count,) if q.groups in ("padded", "k_grouped") else ()
     out = torch.empty(*batch, q.m, q.n, device="cuda", dtype=out_dtype)
@@ -60,6 +81,8 @@ def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
         dy, x = (_operand((q.k, width), q.dtype, True, -1 - i) for i, width in enumerate((q.m, q.n)))
         wgrad = partial(gemmsmith.grouped_gemm_wgrad, dy, x, out=out)
         return [partial(wgrad, group_sizes=_sizes(q.k, q.count)) for _ in range(launches)]
+    if q.activation != "none":
+        return [_first_gemm(q, turn, ones, out) for turn in range(launches)]
     x = _operand((*batch, q.m, q.k), q.dtype, q.layout[0] == "n", -1).clone()
     w_shape = (q.n, q.k) if q.groups == "dense" else (q.count, q.n, q.k)
     x_scale, w_scale = (ones[: math.prod(shape[:-1])].view(shape[:-1]) for shape in (x.shape, w_shape))
@@ -142,6 +165,11 @@ def _padded(dtype: str) -> Query:
     return query._replace(groups="padded", m=max(query.m // query.count, 1))
 
 
+def _expert(dtype: str) -> Query:
+    query = _stacked(dtype)
+    return query._replace(n=query.n // 2, k=max(query.k, 1024), activation="silu", gated=True)
+
+
 def _wgrad() -> Query:
     query = _stacked("bf16")
     return Query("k_grouped", query.count, query.n, query.k, _size(1024, 65536), "bf16", "bf16", "tn")
@@ -155,6 +183,7 @@ KINDS: dict[str, Callable[[], Query]] = {
     "grouped-bf16": lambda: _stacked("bf16", random.choice(["nt", "nt", "nn"])),
     "padded": lambda: _padded(random.choice(["e4m3", "bf16"])),
     "wgrad": _wgrad,
+    "experts": lambda: _expert(random.choice(["e4m3", "bf16"])),
 }
 
 
@@ -162,7 +191,7 @@ def queries(kind: str) -> Iterator[Query]:
     """Random shapes that fit the pool and take no more than about two milliseconds."""
     while True:
         q = KINDS[kind]()
-        weights = q.count * q.n * (q.m if q.groups == "k_grouped" else q.k) * q.w_bytes
+        weights = q.count * q.n * (q.m if q.groups == "k_grouped" else q.k) * q.w_bytes * (1 + q.gated)
         work = q.m * q.n * q.k * q.w_bytes * (q.count if q.groups == "padded" else 1)
         if weights <= POOL_BYTES // 2 and work <= 1.5e12 and q.m * q.k * q.w_bytes <= POOL_BYTES // 4:
             yield q

@@ -7,7 +7,7 @@ float32, because that is the only sort that accepts every call.
 from collections.abc import Iterator
 from functools import partial
 
-from .families import Decode, Direct, Rows, Wgmma
+from .families import Combine, Decode, Direct, Route, Rows, Sort, Wgmma
 from .spec import Instance, each
 
 HALVES = ["bf16", "f16"]
@@ -121,6 +121,18 @@ def quantizers() -> Iterator[Instance]:
     yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=["e4m3", "e5m2"], packs=2, aligned=False)
 
 
+def moe_stages() -> Iterator[Instance]:
+    yield from each(Route, experts=[32, 128, 256, 512, 1024])
+    yield from each(Sort, step=["count", "place"])
+    yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))
+    yield from (Combine(scatter=True, slots=slots, packs=packs) for slots, packs in ((2, 2), (8, 1)))
+    yield from each(Combine, scatter=[False, True], slots=1, packs=1, aligned=False)
+    computed = partial(each, Rows, dtype="any", out_dtype=["e4m3", "any"])
+    yield from computed(source="gather", packs=[1, 4])
+    yield from computed(source="activate", packs=[1, 2])
+    yield from computed(source=["gather", "activate"], packs=1, aligned=False)
+
+
 def shipped() -> list[Instance]:
-    parts = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, quantizers)
+    parts = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, quantizers, moe_stages)
     return [instance for part in parts for instance in part()]

@@ -3,8 +3,19 @@
 from . import moe
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
+from ._ops.module import Experts
 from ._ops.quantize import quantize_rowwise
 from ._ops.route import route
 from ._select.explain import explain
 
-__all__ = ["explain", "gemm", "grouped_gemm", "grouped_gemm_wgrad", "linear", "moe", "quantize_rowwise", "route"]
+__all__ = [
+    "Experts",
+    "explain",
+    "gemm",
+    "grouped_gemm",
+    "grouped_gemm_wgrad",
+    "linear",
+    "moe",
+    "quantize_rowwise",
+    "route",
+]

@@ -1,8 +1,9 @@
-"""The stages of a mixture-of-experts layer, for those who build their own."""
+"""A mixture-of-experts layer as a function, and its stages for those who build their own."""
 
 from ._ops.combine import combine, scatter_add
+from ._ops.experts import experts
 from ._ops.route import route
 from ._ops.row_stages import activate, gather
 from ._ops.sort_pairs import SortedPairs, sort_pairs
 
-__all__ = ["SortedPairs", "activate", "combine", "gather", "route", "scatter_add", "sort_pairs"]
+__all__ = ["SortedPairs", "activate", "combine", "experts", "gather", "route", "scatter_add", "sort_pairs"]

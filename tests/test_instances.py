@@ -24,13 +24,17 @@ from support import (
     integers,
     operand,
     poison,
+    relative_error,
     untouched,
 )
 
 import gemmsmith as gs
+from gemmsmith._core.device import card
 from gemmsmith._core.manifest import TYPE_NAMES, shipped
-from gemmsmith._core.plan import call
-from gemmsmith._ops import linear, quantize
+from gemmsmith._core.plan import Builder, call
+from gemmsmith._kernels import chain
+from gemmsmith._kernels.layer import Layer, Projection
+from gemmsmith._ops import experts, linear, moe_reference, quantize
 from gemmsmith._select.choose import is_accurate
 
 pytestmark = pytest.mark.gpu
@@ -230,3 +234,82 @@ def test_quantized_bytes_equal_the_reference(instance):
             assert_same_bits(actual, expected)
         check_q()
         check_scale()
+
+
+def run_layer(path, x, ids, weights, stored, activation="silu", weight_input=False, out=None):
+    tensors = (x, ids, weights, *stored, None, None, out)
+    return call(experts.plan, tensors, (activation, False, weight_input, None, None, 0, True, path))
+
+
+def layer_case(x_dtype, w_dtype, tokens, hidden, inner, gated=True, count=5, top_k=3):
+    """A layer with biases and with ids out of range, whose first expert is in most tokens' choice."""
+    x = laid_out(operand((tokens, hidden), x_dtype, "cuda")[0], True)
+    gate_up, gate_up_scale = operand((count, (1 + gated) * inner, hidden), w_dtype, "cuda")
+    down, down_scale = operand((count, hidden, inner), w_dtype, "cuda")
+    biases = [torch.randn(each.shape[:2], device="cuda").to(x_dtype) for each in (gate_up, down)]
+    ids = torch.randint(-1, count + 1, (tokens, top_k), device="cuda")
+    ids[tokens // 8 :, 0] = 0
+    scales = (gate_up_scale * 3 * hidden**-0.5, down_scale * inner**-0.5)
+    stored = (laid_out(gate_up, True), laid_out(down, True), *scales, *biases)
+    return x, ids, torch.rand(tokens, top_k, device="cuda"), stored
+
+
+def expected_layer(x, ids, weights, stored, activation, weight_input):
+    gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias = stored
+
+    answer = torch.zeros_like(x, dtype=torch.float64)
+    for e in range(len(down)):
+        token, slot = (ids == e).nonzero(as_tuple=True)
+        weight = weights[token, slot, None].double()
+        both = expected_gemm(
+            x[token].double() * (weight if weight_input else 1), gate_up[e], None, gate_up_scale[e], gate_up_bias[e]
+        )
+        gate, up = both.chunk(2, -1) if gate_up.shape[1] > down.shape[2] else (both, None)
+        hidden = moe_reference.activate(gate, up, activation, 1.702, 7.0).double()
+        y = expected_gemm(hidden, down[e], None, down_scale[e], down_bias[e])
+        answer.index_add_(0, token, y if weight_input else y * weight)
+    return answer
+
+
+@instances(lambda each: each.family == "wgmma" and each.activation != "none")
+def test_first_gemm_of_experts(instance):
+    """Alone, so that the rounding of later stages hides nothing."""
+    dtype, groups, tokens, k = DTYPES[instance.dtype], 7, 300, 9 * instance.tile_k + 16
+    rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + 24
+    fp8, width = dtype.itemsize == 1, (1 + instance.gated) * inner
+
+    def plan(x, x_scale, w, w_scale, bias, sizes, index, weights, out, name):
+        builder = Builder(card(0), (x, x_scale, w, w_scale, bias, sizes, index, weights, out), plan, (name,))
+        down = Projection(w.reshaped((groups, x.shape[1], inner), w.strides), None, None)
+        options = {"activation": instance.activation, "gated": instance.gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
+        layer = Layer(x, index, weights, Projection(w, w_scale, bias), down, out, **options)
+        chain.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
+        return builder.finish(out)
+
+    cases = [(k, False, pattern) for pattern in size_patterns(groups, rows)[2:]]
+    for k, positive, pattern in [*cases, *[(16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)]:
+        x, w, x_scale, w_scale = operands(instance, (tokens, k), (groups, width, k), operand, positive=positive)
+        w_scale, bias = w_scale * 4 / (k if positive else k**0.5), torch.randn(groups, width, device="cuda")
+        index = torch.randint(tokens, (rows,), dtype=torch.int32, device="cuda")
+        sizes, weights = counts(pattern, "cuda"), torch.rand(rows, device="cuda") + 0.5
+        out, check_guards = guarded((rows, inner), BF16 if fp8 else dtype, "cuda", pad=8)
+        call(plan, (x, x_scale, w, w_scale, bias, sizes, index, weights, out), (instance.name,))
+        both, used = expected_grouped(
+            x.float()[index], w, x_scale[index] * weights, w_scale, group_sizes=sizes, bias=bias
+        )
+        gate, up = both.chunk(2, -1) if instance.gated else (both, None)
+        answer = moe_reference.activate(gate, up, instance.activation, 1.702, 7.0)
+        assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
+        assert untouched(out[~used])
+        check_guards()
+
+
+@instances(lambda each: each.family == "decode" and each.stage == "up")
+@pytest.mark.parametrize(("gated", "weight_input", "top_k"), [(True, False, 3), (False, True, 1), (True, True, 19)])
+def test_decode_layer(instance, gated, weight_input, top_k):
+    for tokens, hidden, inner in ((1, 2064, 48), (5, 80, 4112)):
+        case = layer_case(DTYPES[instance.dtype], DTYPES[instance.w_dtype], tokens, hidden, inner, gated, top_k=top_k)
+        out, check_guards = guarded((tokens, hidden), F32, "cuda", pad=3)
+        run_layer("decode", *case, "gelu", weight_input, out)
+        assert relative_error(out, expected_layer(*case, "gelu", weight_input)) < ACCURATE
+        check_guards()

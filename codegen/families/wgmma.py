@@ -226,7 +226,7 @@ class Wgmma(Instance):
         w_dtype = derived.pop("w_dtype")
         del derived["min_blocks"]
         # Three warp groups start with 168 registers a thread; large tiles take some from the producer.
-        producer_registers = 40 if self.groups == "dense" else 56
+        producer_registers = 40 if self.groups == "dense" else 56 if self.sum_registers > 128 else 88
         rebalance = self.consumers == 2 and self.sum_registers > 96
         transposed = (not self.x_k_major, not self.w_k_major)[:: -1 if self.swap else 1]
         return {

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::RowParams) == 152);
+static_assert(sizeof(gemmsmith::RowParams) == 272);
 static_assert(offsetof(gemmsmith::RowParams, in.data) == 0);
 static_assert(offsetof(gemmsmith::RowParams, in.row_stride) == 8);
 static_assert(offsetof(gemmsmith::RowParams, in.col_stride) == 16);
@@ -27,3 +27,20 @@ static_assert(offsetof(gemmsmith::RowParams, valid.cumulative) == 132);
 static_assert(offsetof(gemmsmith::RowParams, rows_per_count) == 136);
 static_assert(offsetof(gemmsmith::RowParams, warp_per_row) == 144);
 static_assert(offsetof(gemmsmith::RowParams, zero_rest) == 145);
+static_assert(offsetof(gemmsmith::RowParams, in_type) == 148);
+static_assert(offsetof(gemmsmith::RowParams, out_type) == 152);
+static_assert(offsetof(gemmsmith::RowParams, index.data) == 160);
+static_assert(offsetof(gemmsmith::RowParams, index.stride) == 168);
+static_assert(offsetof(gemmsmith::RowParams, index.group_stride) == 176);
+static_assert(offsetof(gemmsmith::RowParams, index.type) == 184);
+static_assert(offsetof(gemmsmith::RowParams, factor.data) == 192);
+static_assert(offsetof(gemmsmith::RowParams, factor.stride) == 200);
+static_assert(offsetof(gemmsmith::RowParams, factor.group_stride) == 208);
+static_assert(offsetof(gemmsmith::RowParams, factor.type) == 216);
+static_assert(offsetof(gemmsmith::RowParams, in_rows) == 224);
+static_assert(offsetof(gemmsmith::RowParams, up.data) == 232);
+static_assert(offsetof(gemmsmith::RowParams, up.row_stride) == 240);
+static_assert(offsetof(gemmsmith::RowParams, up.col_stride) == 248);
+static_assert(offsetof(gemmsmith::RowParams, activation) == 256);
+static_assert(offsetof(gemmsmith::RowParams, clamp.alpha) == 260);
+static_assert(offsetof(gemmsmith::RowParams, clamp.limit) == 264);

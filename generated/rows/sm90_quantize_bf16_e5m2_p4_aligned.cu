@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto in_type = Type::BF16;
   static constexpr auto out_type = Type::E5M2;
+  static constexpr auto quantized = true;
   static constexpr auto packs = 4;
   static constexpr auto aligned = true;
 };

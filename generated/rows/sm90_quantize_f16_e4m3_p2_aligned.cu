@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto in_type = Type::F16;
   static constexpr auto out_type = Type::E4M3;
+  static constexpr auto quantized = true;
   static constexpr auto packs = 2;
   static constexpr auto aligned = true;
 };

@@ -30,8 +30,8 @@ struct Config {
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 232416;
-  static constexpr auto producer_registers = 56;
-  static constexpr auto consumer_registers = 224;
+  static constexpr auto producer_registers = 88;
+  static constexpr auto consumer_registers = 208;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
   static constexpr char mma_flags[] = "1, 1";
 };

@@ -1,6 +1,6 @@
 """A checked expert layer, in the form that both of its plans take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.view import View
@@ -25,16 +25,16 @@ class Layer:
     gate_up: Projection
     down: Projection
     out: View
-    zero_rest: bool
-    valid_tokens: View | None
-    expert_map: View | None
-    first_expert: int
-    activation: str
-    clamp: dict[str, float]
-    gated: bool
-    interleaved: bool
-    weight_input: bool
-    fast_accum: bool
+    zero_rest: bool = False
+    valid_tokens: View | None = None
+    expert_map: View | None = None
+    first_expert: int = 0
+    activation: str = "silu"
+    clamp: dict[str, float] = field(default_factory=dict)  # a Clamp of templates/common/params.h
+    gated: bool = True
+    interleaved: bool = False
+    weight_input: bool = False
+    fast_accum: bool = True
 
     @property
     def experts(self) -> int:

@@ -45,11 +45,10 @@ def _threads(instance: Instance, width: int) -> int:
 
 
 def choose(device: Device, count: int, width: int, **axes: Any) -> Instance:
-    """Few rows are done soonest with a thread for every pack; many need more loads in flight from fewer threads."""
-    found = _having(device, "rows", axes)
-    wanted = 4 if count * width > device.sms * 2048 * PACK else 1
-    holding = [each for each in found if each.packs * each.threads * PACK >= width]
-    return min(holding or [max(found, key=lambda each: each.packs)], key=lambda each: abs(each.packs - wanted))
+    """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight."""
+    found = sorted(_having(device, "rows", axes), key=lambda each: each.packs)
+    packs, threads = (4, 256) if count * width > device.sms * 2048 * PACK else (2, 512)
+    return next((each for each in found if each.packs >= packs and each.packs * threads * PACK >= width), found[-1])
 
 
 def launch(device: Device, instance: Instance, out: View, params: dict[str, Any], follows: bool = False) -> Launch:

@@ -11,7 +11,7 @@ from .._core.view import View
 from .._kernels import chain, decode
 from .._kernels.layer import Layer, Projection
 from .._select.cost import decode_pays
-from . import checks, reference
+from . import checks, moe_checks, moe_reference, reference
 from .experts_reference import run_experts
 from .product import Copies
 
@@ -111,8 +111,8 @@ def check_weights(
         checks.flag(name, value)
     if interleaved and not gated:
         raise ValueError(f"interleaved needs gate and up rows, but gate_up {list(gate_up.shape)} has only one kind")
-    clamp = checks.activation(activation, alpha, limit)
-    checks.expert_range(expert_map, first_expert)
+    alpha, limit = moe_checks.activation(activation, alpha, limit)
+    moe_checks.local_experts(expert_map, first_expert)
 
     def projection(name: str, w: View, scale: View | None, bias: View | None) -> Projection:
         checks.bias(f"{name}_bias", bias, w.shape[:2])
@@ -124,7 +124,7 @@ def check_weights(
         "expert_map": expert_map,
         "first_expert": first_expert,
         "activation": activation,
-        "clamp": clamp,
+        "clamp": {"alpha": alpha, "limit": limit},
         "gated": gated,
         "interleaved": interleaved,
         "weight_input": weight_input,
@@ -182,9 +182,8 @@ def plan(
     if x.device.type == "cpu":
 
         def compute(*tensors: Any) -> Tensor:
-            valid, out = tensors[-2:]
-            used = None if valid is None else reference.valid_mask(x.shape[:1], valid)
-            return reference.deliver(run_experts(layer, *tensors[:-2], used), used, out, dtype)
+            used = moe_reference.used_rows(x.shape[0], tensors[-2])
+            return reference.deliver(run_experts(layer, *tensors[:-1]), used, tensors[-1], dtype)
 
         return on_cpu(compute)
 

@@ -40,7 +40,7 @@ def quantize_rowwise(x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | N
     return (values / scale[..., None]).clamp(-largest, largest).to(dtype), scale
 
 
-def _per_row(scale: Tensor | None, rows: tuple[int, ...]) -> Tensor | None:
+def per_row(scale: Tensor | None, rows: tuple[int, ...]) -> Tensor | None:
     if scale is None:
         return None
     if scale.numel() == 1:
@@ -57,9 +57,9 @@ def gemm(
     precision: torch.dtype = torch.float32,
 ) -> Tensor:
     result = x.to(precision) @ w.to(precision).T
-    if (x_scale := _per_row(x_scale, x.shape[:-1])) is not None:
+    if (x_scale := per_row(x_scale, x.shape[:-1])) is not None:
         result *= x_scale[..., None]
-    if (w_scale := _per_row(w_scale, w.shape[:-1])) is not None:
+    if (w_scale := per_row(w_scale, w.shape[:-1])) is not None:
         result *= w_scale
     return result if bias is None else result + bias
 
@@ -92,7 +92,7 @@ def grouped_gemm(
     else:
         valid = [rows] * len(w) if sizes is None else sizes.clamp(0, rows).tolist()
         parts = [(group, slice(size)) for group, size in enumerate(valid)]
-    x_scale, w_scale = _per_row(x_scale, x.shape[:-1]), _per_row(w_scale, w.shape[:-1])
+    x_scale, w_scale = per_row(x_scale, x.shape[:-1]), per_row(w_scale, w.shape[:-1])
     result = torch.zeros(*x.shape[:-1], w.shape[1], dtype=precision, device=x.device)
     used = torch.zeros(x.shape[:-1], dtype=torch.bool, device=x.device)
     for group, part in enumerate(parts):

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/index.cuh"
 #include "common/launch.cuh"
 #include "common/output.cuh"
 #include "decode/params.h"
@@ -14,16 +15,11 @@ namespace gemmsmith::experts {
 
 constexpr int kMaxWarps = 16, kRows = 16;
 
-GS_DEVICE int64_t load_integer(const Vector& vector, int64_t at) {
-  return vector.type == Type::I64 ? static_cast<const int64_t*>(vector.data)[at]
-                                  : static_cast<const int32_t*>(vector.data)[at];
-}
-
 // The slot's local expert, or -1 if it adds nothing.
 GS_DEVICE int expert_of(const Choices& c, int token, int slot) {
-  uint64_t id = load_integer(c.ids, position(c.ids, token, slot));
+  uint64_t id = load_index(c.ids, position(c.ids, token, slot));
   if (c.expert_map.data) {
-    id = id < c.map_size ? load_integer(c.expert_map, id * c.expert_map.stride) : -1;
+    id = id < c.map_size ? load_index(c.expert_map, id * c.expert_map.stride) : -1;
   } else {
     id -= c.first_expert;
   }

@@ -1,0 +1,43 @@
+"""The expert layer in plain PyTorch, for CPU tensors."""
+
+import torch
+from torch import Tensor
+
+from .._kernels.layer import Layer
+from . import moe_reference, reference
+from .checks import E4M3
+
+
+def _project(x: Tensor, expert: int, w: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    x_scale = None
+    if w.dtype == E4M3:
+        x, x_scale = reference.quantize_rowwise(x, E4M3)
+    factors = (None if each is None else each[expert] for each in (reference.per_row(scale, w.shape[:2]), bias))
+    return reference.gemm(x, w[expert], x_scale, next(factors), next(factors))
+
+
+def run_experts(
+    layer: Layer,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_scale: Tensor | None,
+    down_scale: Tensor | None,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    expert_map: Tensor | None,
+    valid_tokens: Tensor | None,
+) -> Tensor:
+    local = moe_reference.local_ids(ids, layer.experts, expert_map, layer.first_expert, valid_tokens)
+    result = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    for expert in local[local < layer.experts].unique().tolist():
+        token, slot = (local == expert).nonzero(as_tuple=True)
+        rows, weight = x[token].float(), weights[token, slot, None].float()
+        both = _project(rows * weight if layer.weight_input else rows, expert, gate_up, gate_up_scale, gate_up_bias)
+        gate, up = (both[:, start::step][:, :count] for start, count, step in map(layer.half, (False, True)))
+        hidden = moe_reference.activate(gate, up if layer.gated else None, layer.activation, *layer.clamp.values())
+        y = _project(hidden, expert, down, down_scale, down_bias)
+        result.index_add_(0, token, y if layer.weight_input else y * weight)
+    return result
