@@ -9,7 +9,7 @@ import torch
 
 from .cases import Cases
 from .contenders import mslk, ours, pytorch, vllm
-from .problems import dense, grouped, moe, quantize
+from .problems import dense, grouped, moe, padding, quantize, stages
 from .problems.base import BF16, FP8, Inputs, Problem
 from .timing import Call
 
@@ -68,4 +68,20 @@ SUITES: dict[str, Suite[Any]] = {
         partial(moe.layer, dtype=FP8), ours.moe, {"vllm-triton": vllm.triton_moe, "vllm-cutlass": vllm.cutlass_moe}
     ),
     "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
+    "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),
+    "gather": Suite(partial(stages.problems, make=stages.gather), ours.gather, {"mslk": mslk.gather}),
+    "gather-fp8": Suite(
+        partial(stages.problems, make=stages.gather, fp8=True),
+        partial(ours.gather, out_dtype=FP8),
+        {"mslk": partial(mslk.gather, fp8=True)},
+    ),
+    "activate": Suite(partial(stages.problems, make=stages.gated), ours.activate, {"mslk": mslk.activate}),
+    "activate-fp8": Suite(
+        partial(stages.problems, make=stages.gated, fp8=True),
+        partial(ours.activate, out_dtype=FP8),
+        {"mslk": partial(mslk.activate, fp8=True)},
+    ),
+    "combine": Suite(partial(stages.problems, make=stages.scatter), ours.combine, {"mslk": mslk.scatter_add}),
+    "scatter-add": Suite(partial(stages.problems, make=stages.scatter), ours.scatter_add, {"mslk": mslk.scatter_add}),
+    "padding": Suite(padding.problems, ours.padding, {"unpadded": partial(ours.padding, padded=False)}),
 }

@@ -21,7 +21,15 @@ from benchmarks.suites import SUITES, Suite, two_steps
 TINY = Cases(
     {
         "dense": {"rows": [4, 20], "layers": {"narrow": [64, 256], "wide": [256, 128]}},
-        "moe": {"tokens": [2, 20], "skewed_tokens": [20], "gradient_tokens": [6], "layers": {"tiny": [8, 2, 128, 64]}},
+        "moe": {
+            "tokens": [2, 20],
+            "skewed_tokens": [20],
+            "gradient_tokens": [6],
+            "padded_tokens": [64],
+            "layers": {"tiny": [8, 2, 128, 64]},
+        },
+        "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
+        "sort": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "quantize": {"rows": [4, 20], "widths": [256]},
     },
     device="cpu",
@@ -50,6 +58,13 @@ def test_torch_solves_the_16_bit_problems(suite):
     for problem in SUITES[suite].problems(TINY):
         inputs = problem.inputs[0]
         assert relative_error(SUITES[suite].peers["torch"](inputs)(), problem.solve(inputs)) < problem.tolerance
+
+
+def test_padded_problems_have_the_answer_of_their_valid_part():
+    for problem in SUITES["padding"].problems(TINY):
+        inputs = problem.inputs[0]
+        assert len(inputs.padded[0]) == 8 * len(inputs.exact[0])
+        assert relative_error(SUITES["padding"].peers["unpadded"](inputs)(), problem.solve(inputs)) < problem.tolerance
 
 
 def test_a_linear_layer_in_two_steps():

@@ -7,6 +7,7 @@ import torch
 
 from ..problems.dense import Gemm
 from ..problems.grouped import Grouped, Wgrad
+from ..problems.stages import Gated, Gather, Scatter, Scores
 from ..timing import Call
 from . import load
 
@@ -36,3 +37,30 @@ def dgrad(p: Grouped) -> Call:
 
 def wgrad(p: Wgrad) -> Call:
     return partial(_operators().bf16bf16bf16_grouped_wgrad, p.dy, p.x, p.sizes)
+
+
+def sort(p: Scores) -> Call:
+    shuffle, experts = load("mslk.moe").index_shuffling, p.logits.shape[1]
+    return lambda: shuffle(p.logits, None, None, None, p.top_k)[0][:experts]
+
+
+def gather(p: Gather, fp8: bool = False) -> Call:
+    module = load("mslk.moe")
+    function = module.gather_scale_quant_dense_tokens if fp8 else module.gather_scale_dense_tokens
+    return partial(function, p.x, p.tokens, p.experts, p.scores)
+
+
+def activate(p: Gated, fp8: bool = False) -> Call:
+    module = load("mslk.moe")
+    return partial(module.silu_mul_quant if fp8 else module.silu_mul, *p.gate_up.chunk(2, 1))
+
+
+def scatter_add(p: Scatter) -> Call:
+    add = load("mslk.moe").scatter_add_dense_tokens
+
+    def call() -> torch.Tensor:
+        out = p.zeros()
+        add(out, p.y, p.tokens)
+        return out
+
+    return call

@@ -1,6 +1,8 @@
 """gemmsmith, through its public API."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,6 +11,8 @@ import gemmsmith as gs
 from ..problems.dense import Gemm, Linear
 from ..problems.grouped import Grouped, Wgrad
 from ..problems.moe import Moe
+from ..problems.padding import FACTOR, Padded
+from ..problems.stages import Gated, Gather, Scatter, Scores
 from ..timing import Call
 
 
@@ -35,3 +39,54 @@ def wgrad(p: Wgrad) -> Call:
 def moe(p: Moe) -> Call:
     experts = gs.Experts(p.gate_up, p.down, p.gate_up_scale, p.down_scale, activation="silu")
     return partial(experts, p.x, p.ids, p.weights)
+
+
+def sort(p: Scores) -> Call:
+    return lambda: gs.moe.sort_pairs(gs.route(p.logits, p.top_k)[0], p.logits.shape[1]).sizes
+
+
+def gather(p: Gather, out_dtype: torch.dtype | None = None) -> Call:
+    return partial(gs.moe.gather, p.x, p.tokens, p.weights, out_dtype=out_dtype)
+
+
+def activate(p: Gated, out_dtype: torch.dtype | None = None) -> Call:
+    return partial(gs.moe.activate, *p.gate_up.chunk(2, 1), out_dtype=out_dtype)
+
+
+def combine(p: Scatter) -> Call:
+    return partial(gs.moe.combine, p.y, p.positions)
+
+
+def scatter_add(p: Scatter) -> Call:
+    return lambda: gs.moe.scatter_add(p.y, p.tokens, out=p.zeros())
+
+
+# For each stage: its call, the name of its count, and the field whose length the count is.
+COUNTED: dict[str, tuple[Callable[[Any], Any], str, str]] = {
+    "layer": (moe, "valid_tokens", "x"),
+    "route": (lambda p: partial(gs.route, *p), "valid_tokens", "logits"),
+    "sort": (lambda p: partial(gs.moe.sort_pairs, *p), "valid_tokens", "ids"),
+    "gather": (gather, "valid_rows", "tokens"),
+    "activate": (activate, "valid_rows", "gate_up"),
+    "combine": (combine, "valid_tokens", "positions"),
+    "scatter-add": (lambda p: partial(gs.moe.scatter_add, p.y, p.tokens, out=p.zeros()), "valid_rows", "tokens"),
+}
+
+
+def padding(p: Padded, padded: bool = True) -> Call:
+    """The stage with `out=`, on the padded inputs with their count or on the exact ones with none."""
+    adapter, keyword, field = COUNTED[p.stage]
+    stage, counted = adapter(p.padded if padded else p.exact), getattr(p.exact, field)
+    count = {keyword: torch.tensor([len(counted)], device=counted.device)} if padded else {}
+    out = stage()
+    checked = out.sizes if p.stage == "sort" else out[1] if p.stage == "route" else out
+    if padded and p.stage != "sort":
+        checked = checked[: len(checked) // FACTOR]
+
+    def call() -> Any:
+        if p.stage == "scatter-add":
+            checked.zero_()
+        stage(out=out, **count)
+        return checked
+
+    return call
