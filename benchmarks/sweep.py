@@ -66,25 +66,32 @@ def _plan_first_gemm(x: View, ones: View, w: View, sizes: View, tokens: View, ou
 
 def _first_gemm(q: Query, turn: int, ones: torch.Tensor, out: torch.Tensor) -> Callable[..., Any]:
     x = _operand((max(q.m // 4, 1), q.k), q.dtype, True, -1)
-    w = _operand((q.count, 2 * q.n, q.k), q.dtype, q.layout[1] == "t", turn)
-    tensors = (x, ones, w, _sizes(q.m, q.count), torch.randint(len(x), (q.m,), dtype=torch.int32, device="cuda"), out)
+    w = _operand((q.group_count, 2 * q.n, q.k), q.dtype, q.layout[1] == "t", turn)
+    tensors = (
+        x,
+        ones,
+        w,
+        _sizes(q.m, q.group_count),
+        torch.randint(len(x), (q.m,), dtype=torch.int32, device="cuda"),
+        out,
+    )
     return lambda instance: call(_plan_first_gemm, tensors, (instance,))
 
 
 def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
     """Calls that take `instance=`, each on other weights and counts."""
-    ones = torch.ones(2 * q.count * max(q.m, q.n), device="cuda")
+    ones = torch.ones(2 * q.group_count * max(q.m, q.n), device="cuda")
     out_dtype = torch.bfloat16 if q.dtype in ("e4m3", "e5m2") else DTYPES[q.dtype]
-    batch = (q.count,) if q.groups in ("padded", "k_grouped") else ()
+    batch = (q.group_count,) if q.groups in ("padded", "k_grouped") else ()
     out = torch.empty(*batch, q.m, q.n, device="cuda", dtype=out_dtype)
     if q.groups == "k_grouped":
         dy, x = (_operand((q.k, width), q.dtype, True, -1 - i) for i, width in enumerate((q.m, q.n)))
         wgrad = partial(gemmsmith.grouped_gemm_wgrad, dy, x, out=out)
-        return [partial(wgrad, group_sizes=_sizes(q.k, q.count)) for _ in range(launches)]
+        return [partial(wgrad, group_sizes=_sizes(q.k, q.group_count)) for _ in range(launches)]
     if q.activation != "none":
         return [_first_gemm(q, turn, ones, out) for turn in range(launches)]
     x = _operand((*batch, q.m, q.k), q.dtype, q.layout[0] == "n", -1).clone()
-    w_shape = (q.n, q.k) if q.groups == "dense" else (q.count, q.n, q.k)
+    w_shape = (q.n, q.k) if q.groups == "dense" else (q.group_count, q.n, q.k)
     x_scale, w_scale = (ones[: math.prod(shape[:-1])].view(shape[:-1]) for shape in (x.shape, w_shape))
     weights = [_operand(w_shape, q.w_dtype, q.layout[1] == "t", turn) for turn in range(launches)]
     if x.dtype.itemsize > weights[0].dtype.itemsize:
@@ -97,7 +104,7 @@ def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
     if q.groups == "dense":
         return [partial(gemmsmith.gemm, x, w, *scales, out=out) for w in weights]
     grouped = partial(gemmsmith.grouped_gemm, x, out=out)
-    return [partial(grouped, w, *scales, group_sizes=None if batch else _sizes(q.m, q.count)) for w in weights]
+    return [partial(grouped, w, *scales, group_sizes=None if batch else _sizes(q.m, q.group_count)) for w in weights]
 
 
 def race(entrants: dict[str, list[Call]]) -> dict[str, float]:
@@ -117,7 +124,7 @@ def race(entrants: dict[str, list[Call]]) -> dict[str, float]:
     spans: dict[str, list[tuple[Any, Any]]] = {name: [] for name in graphs}
     for _ in range(ROUNDS + 1):
         for name in random.sample(list(graphs), len(graphs)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             cold.sum()
             start.record()
             graphs[name].replay()
@@ -162,7 +169,7 @@ def _stacked(dtype: str, layout: str = "nt") -> Query:
 
 def _padded(dtype: str) -> Query:
     query = _stacked(dtype)
-    return query._replace(groups="padded", m=max(query.m // query.count, 1))
+    return query._replace(groups="padded", m=max(query.m // query.group_count, 1))
 
 
 def _expert(dtype: str) -> Query:
@@ -172,7 +179,7 @@ def _expert(dtype: str) -> Query:
 
 def _wgrad() -> Query:
     query = _stacked("bf16")
-    return Query("k_grouped", query.count, query.n, query.k, _size(1024, 65536), "bf16", "bf16", "tn")
+    return Query("k_grouped", query.group_count, query.n, query.k, _size(1024, 65536), "bf16", "bf16", "tn")
 
 
 KINDS: dict[str, Callable[[], Query]] = {
@@ -191,8 +198,8 @@ def queries(kind: str) -> Iterator[Query]:
     """Random shapes that fit the pool and take no more than about two milliseconds."""
     while True:
         q = KINDS[kind]()
-        weights = q.count * q.n * (q.m if q.groups == "k_grouped" else q.k) * q.w_bytes * (1 + q.gated)
-        work = q.m * q.n * q.k * q.w_bytes * (q.count if q.groups == "padded" else 1)
+        weights = q.group_count * q.n * (q.m if q.groups == "k_grouped" else q.k) * q.w_bytes * (1 + q.gated)
+        work = q.m * q.n * q.k * q.w_bytes * (q.group_count if q.groups == "padded" else 1)
         if weights <= POOL_BYTES // 2 and work <= 1.5e12 and q.m * q.k * q.w_bytes <= POOL_BYTES // 4:
             yield q
 

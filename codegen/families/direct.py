@@ -6,7 +6,7 @@ from typing import Any
 
 from ..spec import BYTES, Instance, enumerator, one_of, weight_type
 
-MAX_LOAD_REGISTERS = 96
+MAX_LOAD_REGISTERS = 80
 
 
 @dataclass(frozen=True, kw_only=True)

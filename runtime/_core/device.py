@@ -61,7 +61,7 @@ def card(index: int) -> Device:
         raise RuntimeError(f"there are no kernels for {properties.name} ({plain}): {advice}")
 
     # Clusters cannot span the chip's partitions, whose sizes differ from card to card.
-    shared_bytes = properties.shared_memory_per_block_optin
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     probe = library().kernel(next(iter(manifest.instances)), arch, index, shared_bytes - 4096)
     clusters = [
         library().resident_clusters(probe, index, 32, shared_bytes - 4096, size) for size in range(2, MAX_CLUSTER + 1)

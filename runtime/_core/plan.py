@@ -145,7 +145,7 @@ class Builder:
         from .._binding import TensorMap
 
         device, manifest, launches = self.device, self.device.manifest, []
-        for each in self.launches:
+        for position, each in enumerate(self.launches):
             instance = each.instance
             kernel = library().kernel(instance.name, device.arch, device.index, instance.shared_bytes)
             params, addresses = manifest.pack(instance.params, each.params)
@@ -153,7 +153,7 @@ class Builder:
                 TensorMap(manifest.offset(instance.params, f"{name}.opaque"), **arguments)
                 for name, arguments in each.maps.items()
             ]
-            dependent = each.dependent and bool(launches)
+            dependent = each.dependent and position > 0
             launches.append(
                 NativeLaunch(
                     kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps
@@ -175,7 +175,7 @@ class Builder:
         aside = through_temporary(self._planner, self._options, *given)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         # The allocator of torch.compile's generated code takes a third of the time of torch.empty.
-        allocate_here = torch._C._dynamo.guards._empty_strided_cuda
+        allocate_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
         def run(tensors: Tensors, pointers: list[int]) -> Any:
             for out, other in pairs:

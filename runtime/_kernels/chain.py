@@ -55,7 +55,7 @@ def fuses(builder: Builder, layer: Layer) -> bool:
     """Whether one kernel can gather, multiply and activate."""
     dtype, gate, up = layer.gate_up.w.dtype, layer.gate, layer.up
     stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
-    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, up=up and up.w)
+    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, up=up.w if up else None)
     query = product.query(layer.fast_accum, None, layer.activation)._replace(layout="n" + product.operand_layout[1])
     return (
         layer.hidden * dtype.itemsize % ALIGNMENT == 0
@@ -76,7 +76,7 @@ def first_gemm(
 ) -> None:
     # After a quantizer the counts are two kernels old, so they can be read early.
     product = _product(layer.gate, x, sizes, _padded(out), early_weights=x[1] is not None)
-    product.up = layer.up and layer.up.w
+    product.up = layer.up.w if layer.up else None
     product.extra = {
         "clamp": layer.clamp,
         "gating": layer.gating,

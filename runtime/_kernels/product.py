@@ -80,7 +80,7 @@ class Product:
     def query(self, fast_accum: bool, max_sms: int | None, activation: str = "none") -> Query:
         return Query(
             groups=self.layout,
-            count=self.groups,
+            group_count=self.groups,
             m=self.m,
             n=self.n,
             k=self.k,

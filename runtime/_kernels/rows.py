@@ -75,7 +75,7 @@ def quantize(
 ) -> Launch:
     """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
     axes = {"dtype": TYPE_NAMES[x.dtype], "out_dtype": TYPE_NAMES[q.dtype], "aligned": is_aligned(x, q)}
-    instance = choose(device, *x.shape, **axes, **({"name": name} if name else {}))
+    instance = choose(device, x.shape[0], x.shape[1], **axes | ({"name": name} if name else {}))
     params = {"in": rows(x), "scale": scale.address, "scale_stride": scale.strides[0], **params}
     return launch(device, instance, q, params, follows)
 

@@ -148,7 +148,7 @@ def _decodes(layer: Layer) -> bool:
     if not layer.ids.numel or not layer.experts:
         return True  # it writes the zeros without reading any weights
     expert_bytes = (layer.gate_up.w.numel + layer.down.w.numel) // layer.experts * layer.down.w.dtype.itemsize
-    return decode.serves(layer) and decode_pays(*layer.ids.shape, layer.experts, expert_bytes)
+    return decode.serves(layer) and decode_pays(layer.ids.shape[0], layer.ids.shape[1], layer.experts, expert_bytes)
 
 
 def plan(

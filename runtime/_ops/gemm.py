@@ -155,7 +155,9 @@ def _plan(
         return after_copying(planner, options, copies)
     if not on_gpu:
         choose(
-            query._replace(m=max(query.m, 1), n=max(query.n, 1), count=max(query.count, 1)), builder.device, instance
+            query._replace(m=max(query.m, 1), n=max(query.n, 1), group_count=max(query.group_count, 1)),
+            builder.device,
+            instance,
         )
         return on_cpu(compute)
     if not product.groups:  # no row is in a group, and there are no weights to describe to a kernel

@@ -30,10 +30,10 @@ def strips(query: Query, rows: int) -> tuple[float, float]:
     if query.groups != "stacked":
         return query.most_strips(rows), 0.0
     active, mean = query.active_groups, query.rows_per_group
-    if query.count == 1 or mean == 1:
+    if query.group_count == 1 or mean == 1:
         return active * math.ceil(mean / rows), 0.0
     expected = active * sum(max(mean * share / rows + 0.5, 1) for share in SPREAD) / len(SPREAD)
-    return expected, 0.5 * math.sqrt(max(expected - active * active / query.count, 0))
+    return expected, 0.5 * math.sqrt(max(expected - active * active / query.group_count, 0))
 
 
 def _rounds(work: float, doubt: float, at_once: float) -> float:
@@ -42,9 +42,9 @@ def _rounds(work: float, doubt: float, at_once: float) -> float:
 
 def _memory(query: Query) -> tuple[float, float, float]:
     """The megabytes of x, of w and of the result."""
-    padded = query.count if query.groups in ("padded", "k_grouped") else 1
+    padded = query.group_count if query.groups in ("padded", "k_grouped") else 1
     weights = 1 if query.groups == "k_grouped" else query.active_groups * (1 + query.gated)
-    x_rows = query.m * (query.count if query.groups == "padded" else 1)
+    x_rows = query.m * (query.group_count if query.groups == "padded" else 1)
     x_bytes = 1 if query.dtype in ("e4m3", "e5m2") else 2
     return (
         x_rows * query.k * x_bytes / 1e6,
@@ -68,7 +68,7 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         step = instance.row_step
         width = min(max(rows + step / 2, step) if query.groups == "stacked" else math.ceil(rows / step) * step, tile_m)
     if query.groups == "k_grouped":
-        blocks = query.k / query.count / instance.tile_k + 0.5
+        blocks = query.k / query.group_count / instance.tile_k + 0.5
     else:
         blocks = ceil_div(ceil_div(query.k, instance.tile_k), splits)
     steps, area = waves * blocks, width * tile_n / 32768
@@ -138,13 +138,13 @@ def direct_work(instance: Instance, warps: int, query: Query, device: Device) ->
     rounds += 0.5 * (math.ceil(rounds) - rounds)
     passes = ceil_div(ceil_div(query.k, instance.tile_k), warps)
     x, w, out = _memory(query)
-    row_bytes = x / query.m / (query.count if query.groups == "padded" else 1)
+    row_bytes = x / query.m / (query.group_count if query.groups == "padded" else 1)
     grouped = query.groups != "dense"
     launched = query.most_strips(tile_m) * columns / device.sms
     return {
         "passes": rounds * passes,
         "rounds": rounds * (1 + (rows * tile_n / 32 / warps > 1)),
-        "searches": grouped * max(launched / resident, 1) * ceil_div(query.count, 256),
+        "searches": grouped * max(launched / resident, 1) * ceil_div(query.group_count, 256),
         "warps": launched * warps * (1 + 2 * grouped),
         "issue": per_sm * passes * warps * instance.tile_k * query.w_bytes * (tile_n + tile_m) / 1e6,
         "w_fill": per_sm * tile_n * query.k * query.w_bytes / 1e6,

@@ -78,7 +78,7 @@ def explain(
     for choice in candidates(query, target):
         ranked.setdefault(choice.instance.name, choice)
 
-    table = [("instance", "predicted µs", "K splits", "tiles", "SMs filled", "sums")]
+    table: list[tuple[str, ...]] = [("instance", "predicted µs", "K splits", "tiles", "SMs filled", "sums")]
     table += [_row(choice, query, target) for choice in list(ranked.values())[: RIVALS + 1]]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [

@@ -1,5 +1,6 @@
 """All that the choice of a GEMM instance may depend on. The host knows it without reading the device."""
 
+import math
 from typing import NamedTuple
 
 from .._core.device import Device
@@ -8,7 +9,7 @@ from .._core.view import ceil_div
 
 class Query(NamedTuple):
     groups: str  # dense, stacked, padded or k_grouped
-    count: int  # of groups
+    group_count: int
     m: int  # stacked: of all groups together
     n: int
     k: int  # k_grouped: of all groups together
@@ -29,10 +30,10 @@ class Query(NamedTuple):
     def active_groups(self) -> float:
         """How many groups to expect rows in. A token's few choices are all different; many fall at random."""
         if self.groups != "stacked":
-            return self.count
-        if 4 * self.m <= self.count:
+            return self.group_count
+        if 4 * self.m <= self.group_count:
             return self.m
-        return self.count * (1 - (1 - 1 / self.count) ** (0.9 * self.m + 0.1))
+        return self.group_count * (1 - math.pow(1 - 1 / self.group_count, 0.9 * self.m + 0.1))
 
     @property
     def rows_per_group(self) -> float:
@@ -41,8 +42,8 @@ class Query(NamedTuple):
     def most_strips(self, rows: int) -> int:
         """How many runs of up to `rows` rows the groups can make, whatever the counts."""
         if self.groups != "stacked":
-            return self.count * ceil_div(self.m, rows)
-        groups = min(self.count, self.m)
+            return self.group_count * ceil_div(self.m, rows)
+        groups = min(self.group_count, self.m)
         return groups + (self.m - groups) // rows
 
     def resident_clusters(self, device: Device, size: int) -> int:

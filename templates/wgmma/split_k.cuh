@@ -1,4 +1,4 @@
-// The way out of a split-K cluster. Each block owns a share of the tile's rows: it receives every block's partial
+// The way out of a split-K cluster. Each block owns a share of the tile's rows: it receives the other blocks' partial
 // sums of them, adds those in the order of ranks, and stores.
 #pragma once
 
@@ -32,10 +32,10 @@ GS_DEVICE void reduce_cluster(const WgmmaParams& p, Shared<C>& shared, const typ
   if (elected()) {
 #pragma unroll 1
     for (int owner = warp; owner < p.splits; owner += kThreads / kWarp)
-      if (rows_of(owner))
+      if (owner != rank && rows_of(owner))
         send_to_block(owner, inbox + rank * share * kPitch, outbox + owner * share * kPitch, rows_of(owner) * kPitch,
                       arrived);
-    if (warp == 0) arrived.arrive_expecting(p.splits * rows_of(rank) * kPitch);
+    if (warp == 0) arrived.arrive_expecting((p.splits - 1) * rows_of(rank) * kPitch);
   }
   arrived.wait(0);
   cluster_arrive();
@@ -47,7 +47,8 @@ GS_DEVICE void reduce_cluster(const WgmmaParams& p, Shared<C>& shared, const typ
                   float4 sum = {};
 #pragma unroll 2
                   for (int source = 0; source < p.splits; ++source) {
-                    const float4 part = load_shared(inbox + (source * share + row - begin) * kPitch + col * 4);
+                    const uint32_t from = source == rank ? outbox : inbox + (source - rank) * share * kPitch;
+                    const float4 part = load_shared(from + row * kPitch + col * 4);
                     sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
                   }
                   return sum;
