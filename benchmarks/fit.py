@@ -52,14 +52,14 @@ def fit(sweep: Sweep, start: dict[str, Any], steps: int) -> dict[str, Any]:
     for family, rows in samples.items():
         names = sorted({row[1] for row in rows})
         families[family] = (
-            {key: torch.tensor([float(row[0][key]) for row in rows]).double() for key in rows[0][0]},
+            {key: torch.tensor([float(row[0][key]) for row in rows]) for key in rows[0][0]},
             names,
             torch.tensor([names.index(row[1]) for row in rows]),
-            torch.tensor(list(start[family]["rates"].values())).double().log().requires_grad_(),
-            torch.zeros(len(names), 2, dtype=torch.float64, requires_grad=True),
+            torch.tensor(list(start[family]["rates"].values())).log().requires_grad_(),
+            torch.zeros(len(names), 2, requires_grad=True),
         )
     shapes, measured, behind = (torch.tensor([row[i] for rows in samples.values() for row in rows]) for i in (2, 3, 4))
-    weights = 1 / (1 + 2 * behind.double().log() / NEAR)
+    weights = 1 / (1 + 2 * behind.log() / NEAR)
     totals = weights.new_zeros(len(sweep)).index_add_(0, shapes, weights)
     shares = weights / totals[shapes]
 

@@ -24,40 +24,37 @@ def tiles(rows: int, *widths: int) -> list[tuple[int, int]]:
 
 
 def dense_fp8() -> Iterator[Instance]:
-    yield from direct(tile=[(8, 16), (16, 16), (16, 32)])
+    yield from direct(tile=[(8, 16), (16, 16)])
     yield from direct(tile=(8, 16), unroll=4)
     yield from direct(tile=[(8, 16), (16, 16), (16, 32)], dtype=HALVES, fp8_weights=True)
-    yield from direct(tile=[(32, 16), (32, 32)], dtype="bf16", fp8_weights=True, unroll=1)
+    yield from direct(tile=(32, 32), dtype=HALVES, fp8_weights=True, unroll=1)
 
     # Promotion is free where memory is the limit.
     yield from split_k(tile=(32, 64), swap=True, promote=True, max_stages=8)
-    yield from split_k(tile=[(32, 128), (64, 128)], swap=True, promote=True)
     yield from split_k(tile=[(64, 64), *tiles(128, 64, 128)], promote=True)
     yield from cooperative(tile=tiles(64, 64, 128), swap=True, promote=True)
     yield from cooperative(tile=tiles(128, 48, 64, 80, 112), promote=True)
     yield from cooperative(tile=tiles(128, 96, 128, 160, 192), cluster=SHARE_W, promote=True)
     yield from cooperative(tile=tiles(256, 112, 128), cluster=SHARE_X, promote=True)
 
-    yield from split_k(tile=[*tiles(64, 32, 64, 128), *tiles(128, 64, 96, 128)])
-    yield from split_k(tile=(64, 64), max_stages=5)
+    yield from split_k(tile=[*tiles(64, 32, 64), (128, 64)])
     yield from cooperative(tile=tiles(64, 16, 32, 48, 64, 80, 96, 128))
-    yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 112, 128, 144, 160, 256))
-    yield from cooperative(tile=tiles(128, 96, 112, 128, 176, 192, 208, 224, 256), cluster=SHARE_W)
-    yield from cooperative(tile=(256, 160), cluster=SHARE_X)
+    yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 112, 144, 160))
+    yield from cooperative(tile=tiles(128, 112, 128, 208, 224, 256), cluster=SHARE_W)
     yield from cooperative(tile=(256, 128), cluster=SHARE_X, swap=True)
-    yield from pingpong(tile=tiles(128, 80, 128))
-    yield from pingpong(tile=tiles(128, 112, 128, 144, 160, 176, 192), cluster=SHARE_W)
+    yield from pingpong(tile=(128, 128))
+    yield from pingpong(tile=tiles(128, 128, 144, 160, 176, 192), cluster=SHARE_W)
     yield from pingpong(tile=(128, 128), swap=True)
     yield from pingpong(tile=(192, 128), cluster=SHARE_X, swap=True)
 
     yield from direct(tile=(16, 16), dtype="e5m2")
-    yield from cooperative(tile=[(64, 64), (128, 128)], dtype="e5m2", promote=True)
+    yield from cooperative(tile=tiles(128, 64, 128), dtype="e5m2", promote=True)
     yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype="e5m2")
 
 
 def dense_16_bit() -> Iterator[Instance]:
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES)
-    yield from split_k(tile=(64, 128), swap=True, dtype=HALVES, layout=["nt", "nn"])
+    yield from split_k(tile=(64, 64), dtype=HALVES, layout=["nt", "nn"])
     yield from cooperative(tile=[(64, 64), (128, 64)], dtype=HALVES, layout=["nt", "nn", "tn"])
     yield from cooperative(tile=(128, 96), dtype=HALVES)
     yield from cooperative(tile=(128, 256), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
@@ -68,9 +65,8 @@ def dense_16_bit() -> Iterator[Instance]:
 def stacked() -> Iterator[Instance]:
     narrowing = partial(each, Wgmma, groups="stacked", swap=True)
     yield from direct(groups="stacked", tile=(8, 16), unroll=4, dtype=["e4m3", *HALVES])
-    yield from direct(groups="stacked", tile=tiles(8, 16, 32))
+    yield from direct(groups="stacked", tile=(8, 16))
     yield from narrowing(tile=[(32, 64), (32, 128), (128, 128), (128, 256)], promote=True)
-    yield from narrowing(tile=(64, 128), schedule="split_k", promote=True)
     yield from narrowing(tile=[(64, 128), (128, 128), (192, 128)], schedule="pingpong")
     yield from narrowing(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
     yield from narrowing(tile=[(128, 256), (256, 128)])
@@ -81,7 +77,6 @@ def stacked() -> Iterator[Instance]:
     yield from halves(tile=(128, 128), schedule="pingpong")
     yield from halves(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
     yield from halves(tile=(128, 256), cluster=SHARE_X, swap=False)
-    yield from halves(tile=(256, 128), cluster=SHARE_X, dtype="bf16", layout="nt")
     yield from halves(tile=(128, 256), cluster=SHARE_W, dtype="bf16", layout="nt")
 
 
@@ -103,15 +98,18 @@ def experts() -> Iterator[Instance]:
     """An expert's first GEMM. What has no instance here runs as a gather, a grouped GEMM and an activation."""
     first = partial(each, Wgmma, groups="stacked", swap=True, activation="silu", gated=True)
     yield from first(tile=(64, 128), schedule="pingpong", promote=True)
-    yield from first(tile=(128, 256), promote=True)
-    yield from first(tile=[(128, 128), (192, 128)], schedule="pingpong", dtype=["e4m3", "bf16"])
-    yield from first(tile=[(128, 256), (192, 256)], dtype=["e4m3", "bf16"])
+    yield from first(tile=(128, 256), promote=True, lanes=4)
+    yield from first(tile=(128, 128), schedule="pingpong", dtype=["e4m3", "bf16"], lanes=[4, 8])
+    yield from first(tile=(192, 128), schedule="pingpong", dtype=["e4m3", "bf16"], lanes=4)
+    yield from first(tile=(128, 256), dtype=["e4m3", "bf16"], lanes=[4, 8])
+    yield from first(tile=(192, 256), dtype=["e4m3", "bf16"], lanes=4)
     yield from first(tile=(128, 256), cluster=SHARE_W, dtype=["e4m3", "bf16"])
     yield from first(tile=(128, 256), dtype="f16")
     yield from first(tile=(128, 256), dtype=HALVES, layout="nn")
 
-    yield from each(Decode, stage=["up", "down"], dtype=HALVES, fp8_weights=[False, True], unroll=2)
-    yield from each(Decode, stage=["up", "down"], fp8_weights=[False, True], unroll=4)
+    yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=[False, True], unroll=2)
+    yield from each(Decode, stage="down", dtype=HALVES, fp8_weights=True, unroll=2)
+    yield from each(Decode, stage="down", dtype=HALVES, unroll=4)
 
 
 def quantizers() -> Iterator[Instance]:

@@ -8,11 +8,12 @@ from .._core.plan import Builder, Launch
 from .._core.view import ALIGNMENT, View, ceil_div
 from .layer import Layer, Projection
 from .product import counts, operand, output, vector
+from .rows import built
 
 ROWS = 16
 MAX_WARPS = 16
 MAX_GRID_ROWS = 65535
-KNOBS: dict[str, Any] = {}
+MAX_TRIPS = 4
 
 
 def serves(layer: Layer) -> bool:
@@ -23,22 +24,15 @@ def serves(layer: Layer) -> bool:
 
 def _instance(device: Device, stage: str, layer: Layer) -> Instance:
     wanted = (stage, TYPE_NAMES[layer.x.dtype], TYPE_NAMES[layer.down.w.dtype])
-    for instance in device.instances:
-        if (
-            instance.family == "decode"
-            and (instance.stage, instance.dtype, instance.w_dtype) == wanted
-            and instance.unroll == KNOBS.get(stage + "_unroll", 2)
-        ):
-            return instance
-    raise RuntimeError(f"this build has no decode kernel for {wanted}; `pip install .` builds the full catalog")
+    return built(device, "decode", lambda each: (each.stage, each.dtype, each.w_dtype) == wanted, str(wanted))[0]
 
 
 def _parts(device: Device, instance: Instance, dots: int, k: int, most: int) -> int:
-    """How many warps share one dot product: enough to fill the card, while each keeps some work."""
-    if forced := KNOBS.get(instance.stage + "_parts"):
-        return min(forced, most)
-    parts = 1
-    while 2 * parts <= min(most, ceil_div(k, instance.tile_k)) and dots * parts < device.sms * instance.resident_warps:
+    """How many warps share one dot product: enough to fill the card, and to leave each only a few trips to memory."""
+    steps, parts = ceil_div(k, instance.tile_k), 1
+    while 2 * parts <= min(most, steps) and (
+        2 * parts * dots <= device.sms * instance.resident_warps or steps > MAX_TRIPS * parts
+    ):
         parts *= 2
     return parts
 
@@ -86,6 +80,5 @@ def plan(builder: Builder, layer: Layer) -> None:
     instance, grid = _instance(device, "down", layer), (tokens, ceil_div(layer.hidden, ROWS), 1)
     slots = min(max(top_k, 1), MAX_WARPS)
     parts = _parts(device, instance, grid[0] * grid[1] * slots, layer.inner, MAX_WARPS // slots)
-    params = _params(layer, hidden, layer.down, layer.out, not layer.weight_input)
-    params |= {"parts": parts, "prefetch_bytes": KNOBS.get("prefetch", 1024)}
-    builder.launches.append(Launch(instance, grid, 32 * slots * parts, 0, params, dependent=KNOBS.get("pdl", True)))
+    params = _params(layer, hidden, layer.down, layer.out, not layer.weight_input) | {"parts": parts}
+    builder.launches.append(Launch(instance, grid, 32 * slots * parts, 0, params, dependent=True))

@@ -92,6 +92,7 @@ class Product:
             max_sms=max_sms,
             activation=activation,
             gated=self.up is not None,
+            follows=self.follows,
         )
 
     @property

@@ -12,8 +12,7 @@ from .product import Product
 CLIP, WRAP = 2**30, 2**34  # see templates/wgmma/tma.cuh
 CHUNK = 64
 BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
-STREAM = True
-PROMOTION = 256
+L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
 
 
 def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) 
         "strides": strides,
         "box": [cols, rows, *[1] * (len(dims) - 2)],
         "swizzle": 128 if cols * size == 128 else 0,
-        "l2_promotion": PROMOTION,
+        "l2_promotion": L2_PROMOTION,
     }
 
 
@@ -49,13 +48,18 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
     split_k, clipped = instance.schedule == "split_k", product.layout == "k_grouped"
     tma_store = product.tma_store and not split_k
 
-    maps = {}
-    if product.k:
-        for name, view in (("w", product.w), ("up", product.up)):
-            if view:
-                maps[name] = _operand_map(view, instance.layout[1] == "t", clipped, instance.w_box, instance.tile_k)
-        if instance.activation == "none":
-            maps["x"] = _operand_map(product.x, instance.layout[0] == "n", clipped, instance.x_box, instance.tile_k)
+    maps, edges = {}, {}
+    operands = (
+        ("x", product.x if instance.activation == "none" else None, instance.layout[0] == "n", instance.x_box),
+        ("w", product.w, instance.layout[1] == "t", instance.w_box),
+        ("up", product.up, instance.layout[1] == "t", instance.w_box),
+    )
+    for name, view, k_major, box_rows in operands:
+        if view and product.k:
+            maps[name] = _operand_map(view, k_major, clipped, box_rows, instance.tile_k)
+            if k_major and not instance.gated and (edge_rows := view.shape[1] % box_rows):
+                maps[f"{name}_edge"] = _operand_map(view, k_major, clipped, edge_rows, instance.tile_k)
+                edges[f"{name}_edge_rows"] = edge_rows
     if tma_store:
         maps["out"] = _output_map(product.out, CHUNK)
         if instance.tile_cols % CHUNK:
@@ -80,7 +84,8 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
             "splits": choice.splits,
             "tma_store": tma_store,
             "early_weights": product.early_weights,
-            "stream_weights": STREAM and query.rows_per_group <= strip_rows and not clipped,
+            "stream_weights": query.rows_per_group <= strip_rows and not clipped,
+            **edges,
             **product.extra,
         },
     )

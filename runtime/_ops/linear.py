@@ -90,7 +90,7 @@ def plan(
     fused = Product("dense", 1, flat_x.with_leading(), w.with_leading(), flat_out.with_leading(), None, *factors)
     fused_query = fused.query(fast_accum, None)
     chain_query = fused_query._replace(
-        dtype="e4m3", layout="nt", tma_store=dtype.itemsize == 2 and fused.aligned_output
+        dtype="e4m3", layout="nt", follows=True, tma_store=dtype.itemsize == 2 and fused.aligned_output
     )
     if instance is not None:
         fuse = device.manifest.instances[instance.partition("/")[0]].dtype != "e4m3"

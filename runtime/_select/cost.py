@@ -21,6 +21,7 @@ CALIBRATION = Path(__file__).with_name("calibration.json")
 
 # A trained router's experts differ in popularity: these are the eighths of a log-normal spread of 0.45 about one.
 SPREAD = (0.46, 0.62, 0.73, 0.85, 0.98, 1.14, 1.37, 1.85)
+LATE_START_MICROS = 2.0  # lost by a kernel that cannot start while the one before it runs
 L2_BYTES = 24e6  # that one operand can count on
 
 
@@ -168,7 +169,8 @@ def direct_micros(w: Mapping[str, Any], r: Mapping[str, Any], speed: Any, offset
 
 
 def _soft_max(sharpness: Any, *values: Any) -> Any:
-    return sum((value + 1e-3) ** sharpness for value in values) ** (1 / sharpness)
+    total = sum(values) + 1e-3
+    return total * sum((value / total + 1e-3) ** sharpness for value in values) ** (1 / sharpness)
 
 
 class Model(NamedTuple):
@@ -195,6 +197,8 @@ def predict(
     """Microseconds. An instance that was never measured is taken to be a little slower than its family."""
     model, fitted = MODELS[instance.family], (rates or calibration())[instance.family]
     speed, offset = fitted["instances"].get(twin(instance.name), (1.02, 0.0))
+    if query.follows and instance.family == "direct":
+        offset += LATE_START_MICROS
     return float(model.micros(model.work(instance, splits, query, device), fitted["rates"], speed, offset))
 
 

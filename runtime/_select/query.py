@@ -21,6 +21,7 @@ class Query(NamedTuple):
     max_sms: int | None = None
     activation: str = "none"
     gated: bool = False
+    follows: bool = False  # another kernel of the same call comes just before
 
     @property
     def w_bytes(self) -> int:

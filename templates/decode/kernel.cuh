@@ -79,7 +79,6 @@ GS_DEVICE void down(const DecodeParams& p) {
   const bool valid = token < read_count(c.valid, 0, c.tokens);
   // All 8 tokens of the instruction are the same, so every lane of a quad holds its two rows' sums.
   const int row = warp::lane() / 4 + warp::lane() % 2 * 8, col = lesser<int>(blockIdx.y * kRows + row, p.n - 1);
-  const int bytes = p.k * kBytes<C::w_type>;
 
   float total = 0.f;
 #pragma unroll 1
@@ -96,14 +95,7 @@ GS_DEVICE void down(const DecodeParams& p) {
     const Vector& vector = warp::lane() % 4 < 2 ? p.w_scale : p.bias;
     const uint32_t weight = load_bits(c.weights, position(c.weights, token, slot));
     const uint32_t factor = load_bits(vector, position(vector, expert, col));
-    dot.run(bytes, part, p.parts, [&] {
-    // Keeps memory busy while the first kernel ends.
-#pragma unroll 1
-      for (int at = p.parts * dot.kStepBytes + (2 * part + warp::lane() % 4 / 2) * 128;
-           at < lesser(bytes, p.prefetch_bytes); at += p.parts * 256)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((warp::lane() % 2 ? dot.w[1] : dot.w[0]) + at));
-      wait_for_previous_kernel();
-    });
+    dot.run(p.k * kBytes<C::w_type>, part, p.parts, [] { wait_for_previous_kernel(); });
     const float sum = warp::lane() % 2 ? dot.sums[0][0][2] : dot.sums[0][0][0];
     const bool is_scale = warp::lane() % 4 < 2;
     total += decode(c.weights, weight, 1.f) * (is_scale ? sum : part == 0) * decode(vector, factor, is_scale);

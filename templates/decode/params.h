@@ -25,7 +25,6 @@ struct DecodeParams {
   int32_t n;
   int32_t k;
   int32_t parts;  // warps that share out the K of one slot
-  int32_t prefetch_bytes;
   bool gated;
   Activation activation;
   Clamp clamp;

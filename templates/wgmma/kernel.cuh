@@ -6,6 +6,7 @@
 
 #include "wgmma/factors.cuh"
 #include "wgmma/float_epilogue.cuh"
+#include "wgmma/gather.cuh"
 #include "wgmma/loader.cuh"
 #include "wgmma/mainloop.cuh"
 #include "wgmma/split_k.cuh"
@@ -23,6 +24,8 @@ GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared, int worker) {
     if constexpr (!C::gather) prefetch(p.x);
     if constexpr (C::gated) prefetch(p.up);
   }
+  if (worker == 2 && p.x_edge_rows) prefetch(p.x_edge);
+  if (worker == 2 && p.w_edge_rows) prefetch(p.w_edge);
   shared.stage_ring.init(1 + kGatherers * kWarp, kTileWarps * S::cluster, kWorkers - 1 - worker, kWorkers);
   shared.tile_ring.init(1, 4 * C::consumers + 1 + kGatherers, kWorkers - 1 - worker, kWorkers);
   if (worker == 1) shared.factor_ring.init(kFactorArrivals, kTileWarps, 0, 1);
@@ -44,7 +47,7 @@ GS_DEVICE void produce(const WgmmaParams& p, Shared<C>& shared) {
   using S = Shape<C>;
   const uint32_t rank = S::cluster > 1 || S::split_k ? cluster_rank() : 0;
   Scheduler<C> scheduler;
-  Loader<C> loader(p, shared, rank);
+  Slot<C::stages> stage;
   Slot<kTileSlots> slot;
   if (!p.early_weights) wait_for_previous_kernel();
   const uint32_t first = S::split_k ? cluster_index() : blockIdx.x / S::cluster;
@@ -61,9 +64,11 @@ GS_DEVICE void produce(const WgmmaParams& p, Shared<C>& shared) {
       shared.tile_ring.full[slot.index].arrive();
     }
     if (tile.rows < 0) break;
-    loader.load(tile, p.early_weights && unit == first ? loader.load_early(tile) : 0);
+    Loader<C>(p, shared, rank, tile).run(stage, p.early_weights && unit == first);
   }
-  loader.drain();
+  // A block must outlive the arrivals that the rest of its cluster sends to it.
+  if constexpr (S::cluster > 1)
+    for (int i = 0; i < C::stages; ++i, stage.next()) shared.stage_ring.wait_empty(stage);
 }
 
 template <class C>

@@ -20,6 +20,8 @@ struct WgmmaParams {
   Problem problem;
   int32_t band;         // strips that the scheduler walks together
   int32_t splits;       // blocks of a cluster that share out K
+  int32_t x_edge_rows;  // of the box of x_edge, or zero if there is no such map
+  int32_t w_edge_rows;
   bool tma_store;       // the output maps are valid
   bool early_weights;   // the kernel before writes neither w nor the counts
   bool stream_weights;  // w is read once, so it should not displace anything in L2
@@ -28,6 +30,8 @@ struct WgmmaParams {
   Gather gather;
   TensorMap x;
   TensorMap w;
+  TensorMap x_edge;
+  TensorMap w_edge;
   TensorMap up;
   TensorMap out;
   TensorMap out_tail;  // for the columns that remain of a tile after its chunks of 64

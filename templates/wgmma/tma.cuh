@@ -50,7 +50,7 @@ GS_DEVICE void store_box(const TensorMap& map, uint32_t from, int group, int row
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Copies from this block's shared memory to that of block `rank`, and counts the bytes on its barrier.
+// Copies from this block's shared memory to that of another, and counts the bytes on its barrier.
 GS_DEVICE void send_to_block(uint32_t rank, uint32_t to, uint32_t from, uint32_t bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    address_in(rank, to)),

@@ -6,11 +6,11 @@ using namespace gemmsmith;
 
 struct Config {
   static constexpr auto groups = Groups::Dense;
-  static constexpr auto x_type = Type::E4M3;
+  static constexpr auto x_type = Type::BF16;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 64;
-  static constexpr auto tile_n = 128;
+  static constexpr auto tile_n = 64;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::SplitK;
@@ -19,24 +19,24 @@ struct Config {
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;
-  static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 128;
+  static constexpr auto tile_k = 64;
+  static constexpr auto tile_cols = 64;
   static constexpr auto row_step = 64;
   static constexpr auto x_box = 64;
-  static constexpr auto w_box = 128;
-  static constexpr auto stages = 7;
+  static constexpr auto w_box = 64;
+  static constexpr auto stages = 12;
   static constexpr auto consumers = 1;
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 256;
-  static constexpr auto shared_bytes = 213008;
+  static constexpr auto shared_bytes = 218720;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
-  static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
-  static constexpr char mma_flags[] = "1, 1";
+  static constexpr char mma_types[] = "k16.f32.bf16.bf16";
+  static constexpr char mma_flags[] = "1, 1, 0, 0";
 };
 
 extern "C" __global__ void __launch_bounds__(256, 1)
-    sm90_dense_e4m3_nt_t64x128x128_split_k(const __grid_constant__ WgmmaParams params) {
+    sm90_dense_bf16_nt_t64x64x64_split_k(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

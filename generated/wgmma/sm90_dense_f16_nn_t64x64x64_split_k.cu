@@ -10,33 +10,33 @@ struct Config {
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = false;
   static constexpr auto tile_m = 64;
-  static constexpr auto tile_n = 128;
+  static constexpr auto tile_n = 64;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::SplitK;
-  static constexpr auto swap = true;
+  static constexpr auto swap = false;
   static constexpr auto promote = false;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;
   static constexpr auto tile_k = 64;
-  static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 16;
-  static constexpr auto x_box = 32;
+  static constexpr auto tile_cols = 64;
+  static constexpr auto row_step = 64;
+  static constexpr auto x_box = 64;
   static constexpr auto w_box = 64;
-  static constexpr auto stages = 7;
-  static constexpr auto consumers = 2;
+  static constexpr auto stages = 12;
+  static constexpr auto consumers = 1;
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
-  static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 211856;
+  static constexpr auto threads = 256;
+  static constexpr auto shared_bytes = 218720;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k16.f32.f16.f16";
-  static constexpr char mma_flags[] = "1, 1, 1, 0";
+  static constexpr char mma_flags[] = "1, 1, 0, 1";
 };
 
-extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_dense_f16_nn_t64x128x64_split_k_swapped(const __grid_constant__ WgmmaParams params) {
+extern "C" __global__ void __launch_bounds__(256, 1)
+    sm90_dense_f16_nn_t64x64x64_split_k(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

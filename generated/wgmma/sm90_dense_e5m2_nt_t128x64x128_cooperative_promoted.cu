@@ -9,7 +9,7 @@ struct Config {
   static constexpr auto x_type = Type::E5M2;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 64;
+  static constexpr auto tile_m = 128;
   static constexpr auto tile_n = 64;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
@@ -21,22 +21,22 @@ struct Config {
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 64;
-  static constexpr auto row_step = 64;
-  static constexpr auto x_box = 64;
+  static constexpr auto row_step = 128;
+  static constexpr auto x_box = 128;
   static constexpr auto w_box = 64;
-  static constexpr auto stages = 13;
-  static constexpr auto consumers = 1;
+  static constexpr auto stages = 8;
+  static constexpr auto consumers = 2;
   static constexpr auto store_buffers = 2;
   static constexpr auto factor_slots = 2;
-  static constexpr auto threads = 256;
-  static constexpr auto shared_bytes = 231552;
+  static constexpr auto threads = 384;
+  static constexpr auto shared_bytes = 231984;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k32.f32.e5m2.e4m3";
   static constexpr char mma_flags[] = "1, 1";
 };
 
-extern "C" __global__ void __launch_bounds__(256, 1)
-    sm90_dense_e5m2_nt_t64x64x128_cooperative_promoted(const __grid_constant__ WgmmaParams params) {
+extern "C" __global__ void __launch_bounds__(384, 1)
+    sm90_dense_e5m2_nt_t128x64x128_cooperative_promoted(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

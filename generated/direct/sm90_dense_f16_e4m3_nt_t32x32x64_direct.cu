@@ -5,16 +5,16 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Stacked;
-  static constexpr auto x_type = Type::E4M3;
+  static constexpr auto groups = Groups::Dense;
+  static constexpr auto x_type = Type::F16;
   static constexpr auto w_type = Type::E4M3;
-  static constexpr auto tile_m = 8;
+  static constexpr auto tile_m = 32;
   static constexpr auto tile_n = 32;
-  static constexpr auto unroll = 2;
-  static constexpr auto warp_shared_bytes = 1152;
+  static constexpr auto unroll = 1;
+  static constexpr auto warp_shared_bytes = 4608;
 };
 
 extern "C" __global__ void __launch_bounds__(512, 1)
-    sm90_stacked_e4m3_nt_t8x32x128_direct(const __grid_constant__ DirectParams params) {
+    sm90_dense_f16_e4m3_nt_t32x32x64_direct(const __grid_constant__ DirectParams params) {
   direct::run<Config>(params);
 }

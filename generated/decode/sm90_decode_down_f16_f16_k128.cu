@@ -5,14 +5,14 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto x_type = Type::BF16;
-  static constexpr auto w_type = Type::E4M3;
+  static constexpr auto x_type = Type::F16;
+  static constexpr auto w_type = Type::F16;
   static constexpr auto tile_m = 8;
   static constexpr auto tile_n = 16;
   static constexpr auto unroll = 4;
 };
 
 extern "C" __global__ void __launch_bounds__(512, 1)
-    sm90_decode_up_bf16_e4m3_k256(const __grid_constant__ DecodeParams params) {
-  experts::up<Config>(params);
+    sm90_decode_down_f16_f16_k128(const __grid_constant__ DecodeParams params) {
+  experts::down<Config>(params);
 }
