@@ -18,12 +18,12 @@ struct Terms {
 };
 
 struct Term {
-  int64_t position;
+  IndexBits position;
   uint32_t weight;
 };
 
 GS_DEVICE Term load_term(const CombineParams& p, const Terms& terms, int index) {
-  if (index >= terms.count) return {-1, 0};
+  if (index >= terms.count) return {};
   return {load_index(p.positions, position(p.positions, terms.row, terms.first + index)),
           load_bits(p.weights, position(p.weights, terms.row, terms.first + index))};
 }
@@ -45,7 +45,8 @@ GS_DEVICE void sum_piece(const CombineParams& p, int row, int piece, const Terms
 #pragma unroll 1
   for (int first = 0; first < terms.count; first += C::slots) {
     if (first && first % kWarp == 0) term = load_term(p, terms, first + warp::lane());
-    const int own = in_range(term.position, p.y_rows) ? term.position : -1;
+    const int64_t wanted = decode(p.positions, term.position);
+    const int own = in_range(wanted, p.y_rows) ? wanted : -1;
     rows::Halves values[C::slots][C::packs];
 #pragma unroll
     for (int slot = 0; slot < C::slots; ++slot) {

@@ -85,7 +85,16 @@ template <bool Aligned, Type type>
 GS_DEVICE void store_pack(const Rows& rows, int64_t row, int col, int width, const Pack<type>& values) {
   auto* to = static_cast<typename Unsigned<kBytes<type>>::type*>(rows.data) + row * rows.row_stride;
   if constexpr (Aligned) {
-    if (col < width) *reinterpret_cast<Pack<type>*>(to + col) = values;
+    if (col >= width) return;
+    if constexpr (kBytes<type> == 1) {
+      *reinterpret_cast<Pack<type>*>(to + col) = values;
+    } else {
+      // An intrinsic, because the compiler would merge the stores for two types into narrow ones that they share.
+#pragma unroll
+      for (int i = 0; i < values.kWords; i += 4)
+        __stwb(reinterpret_cast<uint4*>(to + col) + i / 4,
+               uint4{values.words[i], values.words[i + 1], values.words[i + 2], values.words[i + 3]});
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < kPack; ++i)

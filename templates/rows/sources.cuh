@@ -40,8 +40,9 @@ GS_DEVICE void write_row(const RowParams& p, Team& team, int64_t row, Load load,
 template <class C>
 GS_DEVICE void gather(const RowParams& p) {
   for_each_row<C>(p, [&](Team& team, int64_t row) {
-    const int64_t source = load_index(p.index, row * p.index.stride);
+    const IndexBits index = load_index(p.index, row * p.index.stride);
     const uint32_t bits = load_bits(p.factor, row * p.factor.stride);
+    const int64_t source = decode(p.index, index);
     const bool exists = in_range(source, p.in_rows);
     const float factor = exists ? decode(p.factor, bits, 1.f) : 1.f;
     write_row<C>(

@@ -28,15 +28,19 @@ GS_DEVICE int64_t position(const Vector& values, uint32_t pair, uint32_t top_k) 
   return pair / top_k * values.group_stride + pair % top_k * values.stride;
 }
 
-GS_DEVICE int64_t load_id(const SortParams& p, uint32_t pair, uint32_t end) {
-  return pair < end ? load_index(p.ids, p.flat_ids ? pair * p.ids.stride : position(p.ids, pair, p.top_k)) : -1;
+GS_DEVICE IndexBits load_id(const SortParams& p, uint32_t pair, uint32_t end) {
+  return pair < end ? load_index(p.ids, p.flat_ids ? pair * p.ids.stride : position(p.ids, pair, p.top_k))
+                    : IndexBits{};
 }
 
-GS_DEVICE int64_t look_up(const SortParams& p, int64_t id) {
-  return in_range(id, p.map_size) ? load_index(p.expert_map, id * p.expert_map.stride) : -1;
+GS_DEVICE IndexBits look_up(const SortParams& p, IndexBits bits) {
+  const int64_t id = decode(p.ids, bits);
+  return in_range(id, p.map_size) ? load_index(p.expert_map, id * p.expert_map.stride) : IndexBits{};
 }
 
-GS_DEVICE int bin_of(const SortParams& p, int64_t id) {
+// `bits` come from the map if there is one, and else from the ids.
+GS_DEVICE int bin_of(const SortParams& p, IndexBits bits) {
+  const int64_t id = decode(p.mapped ? p.expert_map : p.ids, bits);
   const int64_t expert = uint64_t(id) - uint64_t(p.first_expert);
   if (!in_range(expert, p.experts)) return kDropped;
   const int bin = int(expert) - first_of_window(p) + 1;
@@ -49,12 +53,12 @@ GS_DEVICE void count_pairs(const SortParams& p, uint32_t begin, uint32_t end, Ad
   constexpr int kInFlight = 4;
 #pragma unroll 1
   for (uint32_t first = begin + threadIdx.x; first < end; first += kInFlight * blockDim.x) {
-    int64_t ids[kInFlight];
+    IndexBits ids[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) ids[i] = load_id(p, first + i * blockDim.x, end);
     if (p.mapped) {
 #pragma unroll
-      for (int64_t& id : ids) id = look_up(p, id);
+      for (IndexBits& id : ids) id = look_up(p, id);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)

@@ -94,7 +94,7 @@ struct Tally {
 };
 
 struct Pair {
-  int64_t id;
+  IndexBits id;
   uint32_t weight;
 };
 
