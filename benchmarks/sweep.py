@@ -97,7 +97,7 @@ def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
     if x.dtype.itemsize > weights[0].dtype.itemsize:
 
         def fused(w: torch.Tensor, instance: str | None = None) -> Any:
-            return call(linear.plan, (x, w, w_scale, None, None, out), (None, True, instance))
+            return call(linear.plan, (x, w, w_scale, None, None, None, out), (None, True, instance))
 
         return [partial(fused, w) for w in weights]
     scales = (x_scale, w_scale) if x.dtype.itemsize == 1 else (None, None)

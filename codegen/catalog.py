@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from .families import Combine, Decode, Direct, Route, Rows, Sort, Wgmma
-from .spec import Instance, each
+from .spec import ACTIVATIONS, Instance, each
 
 HALVES = ["bf16", "f16"]
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
@@ -105,6 +105,13 @@ def experts() -> Iterator[Instance]:
     yield from first(tile=(192, 256), dtype=["e4m3", "bf16"], lanes=4)
     yield from first(tile=(128, 256), cluster=SHARE_W, dtype=["e4m3", "bf16"])
     yield from first(tile=(128, 256), dtype="f16")
+    others = [activation for activation in ACTIVATIONS if activation != "silu"]
+    yield from first(tile=(128, 256), activation=others, promote=True, lanes=4)
+    yield from first(tile=(128, 256), activation=others, dtype=HALVES)
+    yield from first(tile=(128, 256), activation="swiglu_clamped", dtype=HALVES, layout="nn")  # as gpt-oss lies
+    plain = partial(first, tile=(128, 128), gated=False, activation=list(ACTIVATIONS))
+    yield from plain(promote=True)
+    yield from plain(schedule="pingpong", dtype=HALVES)
     yield from first(tile=(128, 256), dtype=HALVES, layout="nn")
 
     yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=[False, True], unroll=2)

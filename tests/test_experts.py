@@ -86,6 +86,28 @@ def test_promoted_accumulation(device):
     assert_close(moe.experts(*inputs, **w, fast_accum=False), expected_layer(*inputs, **w), FP8_ERROR)
 
 
+@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize("weight_input", [False, True])
+def test_static_input_scales(device, weight_input, tokens):
+    """The scales are small enough to clip, so that a path which ignored one would be far off."""
+    w, (x, ids, weights) = problem(tokens, device, True)
+    ids, weights = ids[:, :1].fill_(2), weights[:, :1].double()
+    first, second = (torch.tensor(scale, device=device) for scale in (2.0**-10, 2.0**-14))
+
+    def project(rows, scale, name):
+        q = (rows / scale).clamp(-448, 448).to(E4M3).double() * scale
+        return q @ (w[name][2].double() * w[f"{name}_scale"][2, :, None]).T
+
+    gate, up = project(x * (weights if weight_input else 1), first, "gate_up").chunk(2, 1)
+    answer = project(torch.nn.functional.silu(gate) * up, second, "down") * (1 if weight_input else weights)
+    scales = {"gate_up_input_scale": first, "down_input_scale": second}
+    layer = gs.Experts(**w, **scales, weight_input=weight_input)
+    assert relative_error(layer(x, ids, weights.float()), answer) < FP8_ERROR / 2
+    for name in scales:
+        without = moe.experts(x, ids, weights.float(), **w, **scales | {name: None}, weight_input=weight_input)
+        assert relative_error(without, answer) > FP8_ERROR
+
+
 @pytest.mark.parametrize("constants", [{}, {"alpha": 0.7, "limit": 3.0}], ids=["gpt-oss", "own"])
 def test_the_clamp_acts(device, constants):
     w, (x, ids, weights) = problem(100, device, False)
@@ -276,6 +298,7 @@ REFUSALS = {
     "down-dtype": ({"down": lambda a: a["down"].to(F32)}, TypeError, "down"),
     "scale-shape": ({"down_scale": lambda a: a["down_scale"][:, :5]}, ValueError, "down_scale"),
     "bias-shape": ({"down_bias": lambda a: a["x"][0]}, ValueError, "down_bias"),
+    "input_scale-shape": ({"down_input_scale": lambda a: a["down_scale"]}, ValueError, "down_input_scale"),
     "activation": ({"activation": "tanh"}, ValueError, "activation"),
     "alpha-unused": ({"alpha": 1.0}, ValueError, "alpha"),
     "limit-unused": ({"limit": 7.0}, ValueError, "limit"),

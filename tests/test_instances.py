@@ -98,7 +98,7 @@ def fuses_quantizing(instance):
 def run_dense(instance, x, w, x_scale, w_scale, bias, out, /, **keywords):
     """Returns the result and the float64 answer."""
     if fuses_quantizing(instance):
-        y = call(linear.plan, (x, w, w_scale, bias, None, out), (None, True, keywords["instance"]))
+        y = call(linear.plan, (x, w, w_scale, bias, None, None, out), (None, True, keywords["instance"]))
         return y, expected_gemm(x, w, None, w_scale, bias)
     y = gs.gemm(x, w, x_scale, w_scale, bias=bias, out=out, **keywords)
     return y, expected_gemm(x, w, x_scale, w_scale, bias)
@@ -237,7 +237,7 @@ def test_quantized_bytes_equal_the_reference(instance):
 
 
 def run_layer(path, x, ids, weights, stored, activation="silu", weight_input=False, out=None):
-    tensors = (x, ids, weights, *stored, None, None, out)
+    tensors = (x, ids, weights, *stored, None, None, None, None, out)
     return call(experts.plan, tensors, (activation, False, weight_input, None, None, 0, True, path))
 
 

@@ -57,6 +57,18 @@ def test_accuracy(device, dtype, fast_accum, shape):
     assert_accurate(y, x, w, w_scale, bias, margin=tolerance(E4M3, fast_accum))
 
 
+@pytest.mark.parametrize("m", [2, 130])
+@pytest.mark.parametrize("scale_dtype", [F32, BF16], ids=label)
+def test_a_static_scale_serves_every_row(device, scale_dtype, m):
+    x, (w, w_scale) = torch.randn(m, 512, device=device).to(BF16), operand((256, 512), E4M3, device)
+    scale = torch.tensor([0.003], device=device).to(scale_dtype)  # clips a fifth of the values
+    q = (x.float() / scale.float()).clamp(-448, 448).to(E4M3)
+    y = gs.linear(x, w, w_scale, input_scale=scale)
+    assert relative_error(y, expected_gemm(q, w, scale.float().expand(m), w_scale, None)) < tolerance(E4M3)
+    with pytest.raises(ValueError, match=r"input_scale.*scale_ub"):
+        gs.linear(x, w, w_scale, input_scale=scale, scale_ub=1.0)
+
+
 @pytest.mark.parametrize("m", [3, 12, 130])
 def test_each_row_is_accurate_whatever_its_magnitude(device, m):
     x, (w, w_scale) = operand((m, 512), BF16, device)[0], operand((256, 512), E4M3, device)

@@ -27,6 +27,7 @@ static_assert(offsetof(gemmsmith::RowParams, valid.cumulative) == 132);
 static_assert(offsetof(gemmsmith::RowParams, rows_per_count) == 136);
 static_assert(offsetof(gemmsmith::RowParams, warp_per_row) == 144);
 static_assert(offsetof(gemmsmith::RowParams, zero_rest) == 145);
+static_assert(offsetof(gemmsmith::RowParams, limit_is_scale) == 146);
 static_assert(offsetof(gemmsmith::RowParams, in_type) == 148);
 static_assert(offsetof(gemmsmith::RowParams, out_type) == 152);
 static_assert(offsetof(gemmsmith::RowParams, index.data) == 160);

@@ -1,7 +1,5 @@
 """Plans an expert layer for many tokens: sort, first GEMM, second GEMM, combine."""
 
-import math
-
 import torch
 
 from .._core.plan import Builder
@@ -45,9 +43,9 @@ def _rows(builder: Builder, shape: tuple[int, int], dtype: torch.dtype) -> Rows:
     return builder.scratch(shape, dtype), builder.scratch(shape[:1], torch.float32) if dtype == E4M3 else None
 
 
-def _quantize(builder: Builder, x: View, to: Rows, valid: View | None) -> None:
+def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None) -> None:
     assert to[1]
-    params = {"amax_limit": math.inf, "valid": counts(valid)}
+    params = {**rows.scaling(reader.input_scale), "valid": counts(valid)}
     builder.launches.append(rows.quantize(builder.device, x, to[0], to[1], params, follows=True))
 
 
@@ -60,6 +58,8 @@ def fuses(builder: Builder, layer: Layer) -> bool:
     return (
         layer.hidden * dtype.itemsize % ALIGNMENT == 0
         and (not up or up.w.runs_along(2 if query.layout == "nt" else 1))
+        # A static scale is meant for the weighted rows, and this kernel weighs them after they are quantized.
+        and not (layer.weight_input and gate.input_scale)
         and has_kind(query, builder.device)
     )
 
@@ -96,9 +96,9 @@ def _fused(
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
     x = _rows(builder, (layer.x.shape[0], layer.hidden), E4M3)
     hidden = builder.scratch(out[0].shape, _between(layer))
-    _quantize(builder, layer.x, x, layer.valid_tokens)
+    _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens)
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
-    return _quantize(builder, hidden, out, total)
+    return _quantize(builder, hidden, out, layer.down, total)
 
 
 def _unfused(
@@ -107,10 +107,17 @@ def _unfused(
     device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
     x = _rows(builder, (pairs, layer.hidden), w.dtype)
     both = builder.scratch((pairs, w.shape[1]), _between(layer))
-    builder.launches.append(rows.gather(device, layer.x, tokens, *x, factor=weights, valid_rows=total, follows=True))
+    limit = rows.scaling(layer.gate_up.input_scale)
+    builder.launches.append(
+        rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
+    )
     _add(builder, layer, _product(layer.gate_up, x, sizes, _padded(both), early_weights=True))
     gate, up = both.sliced(1, *layer.half(up=False)), both.sliced(1, *layer.half(up=True)) if layer.gated else None
-    constants = {"alpha": layer.clamp["alpha"], "clamp": layer.clamp["limit"]}
+    constants = {
+        "alpha": layer.clamp["alpha"],
+        "clamp": layer.clamp["limit"],
+        "limit": rows.scaling(layer.down.input_scale),
+    }
     builder.launches.append(
         rows.activate(device, gate, up, *out, activation=layer.activation, **constants, valid_rows=total, follows=True)  # type: ignore[arg-type]
     )

@@ -17,6 +17,8 @@ MAX_TRIPS = 4
 
 
 def serves(layer: Layer) -> bool:
+    if layer.gate_up.input_scale or layer.down.input_scale:
+        return False  # it never quantizes
     return max(layer.hidden, 2 * layer.inner) <= ROWS * MAX_GRID_ROWS and all(
         w.runs_along(2) and w.shape[2] * w.dtype.itemsize % ALIGNMENT == 0 for w in (layer.gate_up.w, layer.down.w)
     )

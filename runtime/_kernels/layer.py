@@ -11,10 +11,11 @@ class Projection:
     w: View  # [experts, n, k]
     scale: View | None  # [experts, n]
     bias: View | None  # [experts, n]
+    input_scale: View | None = None  # static, of one element
 
     def rows(self, start: int, count: int, step: int) -> "Projection":
         scale, bias = (view and view.sliced(1, start, count, step) for view in (self.scale, self.bias))
-        return Projection(self.w.sliced(1, start, count, step), scale, bias)
+        return Projection(self.w.sliced(1, start, count, step), scale, bias, self.input_scale)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,13 @@ def output(view: View) -> dict[str, Any]:
     return {**rows(view), "type": view.dtype}
 
 
+def scaling(static_scale: View | None) -> dict[str, Any]:
+    """The parameters that quantize with this one scale, or with each row's own."""
+    if static_scale is None:
+        return {"amax_limit": math.inf}
+    return {"amax_limit_tensor": {"data": static_scale.address, "type": static_scale.dtype}, "limit_is_scale": True}
+
+
 def built(device: Device, family: str, suits: Callable[[Instance], bool], purpose: str) -> list[Instance]:
     found = [instance for instance in device.instances if instance.family == family and suits(instance)]
     if not found:

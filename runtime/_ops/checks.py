@@ -111,6 +111,15 @@ def one_count(name: str, view: View | None) -> None:
             raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
 
 
+def input_scale(name: str, view: View | None, w: View) -> None:
+    if view is not None:
+        dtype_in(name, view.dtype, FLOATS)
+        if view.numel != 1:
+            raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
+        if w.dtype.itemsize != 1:
+            raise ValueError(f"{name} needs FP8 weights, because inputs to {w.dtype} weights are not quantized")
+
+
 def split_limit(scale_ub: Any) -> tuple[Any, Any]:
     """scale_ub as a tensor argument and as an option; one of them is None."""
     return (scale_ub, None) if isinstance(scale_ub, torch.Tensor) else (None, scale_ub)

@@ -31,6 +31,8 @@ def experts(
     activation: str = "silu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_input_scale: Tensor | None = None,
+    down_input_scale: Tensor | None = None,
     interleaved: bool = False,
     weight_input: bool = False,
     alpha: float | None = None,
@@ -54,6 +56,7 @@ def experts(
         gate_up_scale, down_scale: one for each row, one for each expert, or one in all.
         activation: silu, gelu, gelu_tanh, relu, relu2 or swiglu_clamped (gpt-oss).
         gate_up_bias, down_bias: one for each row of each expert.
+        gate_up_input_scale, down_input_scale: static scales of one element, as `input_scale` is for `linear`.
         interleaved: the gate is in the even rows of `gate_up` and the up projection in the odd ones.
         weight_input: the routing weight scales the expert's input, as in Llama 4, and not its output.
         alpha, limit: the constants of swiglu_clamped; by default 1.702 and 7.
@@ -74,6 +77,8 @@ def experts(
             down_scale,
             gate_up_bias,
             down_bias,
+            gate_up_input_scale,
+            down_input_scale,
             expert_map,
             valid_tokens,
             out,
@@ -90,6 +95,8 @@ def check_weights(
     down_scale: View | None,
     gate_up_bias: View | None,
     down_bias: View | None,
+    gate_up_input_scale: View | None,
+    down_input_scale: View | None,
     expert_map: View | None,
     *options: Any,
 ) -> dict[str, Any]:
@@ -114,13 +121,14 @@ def check_weights(
     alpha, limit = moe_checks.activation(activation, alpha, limit)
     moe_checks.local_experts(expert_map, first_expert)
 
-    def projection(name: str, w: View, scale: View | None, bias: View | None) -> Projection:
+    def projection(name: str, w: View, scale: View | None, bias: View | None, input_scale: View | None) -> Projection:
+        checks.input_scale(f"{name}_input_scale", input_scale, w)
         checks.bias(f"{name}_bias", bias, w.shape[:2])
-        return Projection(w, checks.scale(f"{name}_scale", scale, w.shape[:2], per_group=True), bias)
+        return Projection(w, checks.scale(f"{name}_scale", scale, w.shape[:2], per_group=True), bias, input_scale)
 
     return {
-        "gate_up": projection("gate_up", gate_up, gate_up_scale, gate_up_bias),
-        "down": projection("down", down, down_scale, down_bias),
+        "gate_up": projection("gate_up", gate_up, gate_up_scale, gate_up_bias, gate_up_input_scale),
+        "down": projection("down", down, down_scale, down_bias, down_input_scale),
         "expert_map": expert_map,
         "first_expert": first_expert,
         "activation": activation,
@@ -161,13 +169,16 @@ def plan(
     down_scale: View | None,
     gate_up_bias: View | None,
     down_bias: View | None,
+    gate_up_input_scale: View | None,
+    down_input_scale: View | None,
     expert_map: View | None,
     valid_tokens: View | None,
     out: View | None,
     *options: Any,
 ) -> Plan:
     """The last option, for tests and sweeps, is None or forces the "decode" or the "chain" path."""
-    stored = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, expert_map)
+    input_scales = (gate_up_input_scale, down_input_scale)
+    stored = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
     fields = check_weights(*stored, *options[:-1])
     checks.required("x", x, checks.HALVES if down.dtype == checks.E4M3 else (down.dtype,), "[T, H]")
     checks.shaped("x", x, (x.shape[0], down.shape[1]))

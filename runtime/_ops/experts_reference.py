@@ -8,10 +8,12 @@ from . import moe_reference, reference
 from .checks import E4M3
 
 
-def _project(x: Tensor, expert: int, w: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+def _project(
+    x: Tensor, expert: int, w: Tensor, scale: Tensor | None, bias: Tensor | None, input_scale: Tensor | None
+) -> Tensor:
     x_scale = None
     if w.dtype == E4M3:
-        x, x_scale = reference.quantize_rowwise(x, E4M3)
+        x, x_scale = reference.quantize_input(x, E4M3, input_scale)
     factors = (None if each is None else each[expert] for each in (reference.per_row(scale, w.shape[:2]), bias))
     return reference.gemm(x, w[expert], x_scale, next(factors), next(factors))
 
@@ -27,6 +29,8 @@ def run_experts(
     down_scale: Tensor | None,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_input_scale: Tensor | None,
+    down_input_scale: Tensor | None,
     expert_map: Tensor | None,
     valid_tokens: Tensor | None,
 ) -> Tensor:
@@ -35,9 +39,10 @@ def run_experts(
     for expert in local[local < layer.experts].unique().tolist():
         token, slot = (local == expert).nonzero(as_tuple=True)
         rows, weight = x[token].float(), weights[token, slot, None].float()
-        both = _project(rows * weight if layer.weight_input else rows, expert, gate_up, gate_up_scale, gate_up_bias)
+        rows = rows * weight if layer.weight_input else rows
+        both = _project(rows, expert, gate_up, gate_up_scale, gate_up_bias, gate_up_input_scale)
         gate, up = (both[:, start::step][:, :count] for start, count, step in map(layer.half, (False, True)))
         hidden = moe_reference.activate(gate, up if layer.gated else None, layer.activation, *layer.clamp.values())
-        y = _project(hidden, expert, down, down_scale, down_bias)
+        y = _project(hidden, expert, down, down_scale, down_bias, down_input_scale)
         result.index_add_(0, token, y if layer.weight_input else y * weight)
     return result

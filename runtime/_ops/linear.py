@@ -24,6 +24,7 @@ def linear(
     *,
     bias: Tensor | None = None,
     scale_ub: Tensor | float | None = None,
+    input_scale: Tensor | None = None,
     out: Tensor | None = None,
     fast_accum: bool = True,
 ) -> Tensor:
@@ -36,9 +37,10 @@ def linear(
         w: `[N, K]` in e4m3.
         w_scale: one for each row of `w`, or one in all.
         scale_ub: as for `quantize_rowwise`; with it `x` is always quantized.
+        input_scale: one positive scale that every row is quantized with, as static checkpoints hold it.
     """
     limit, number = checks.split_limit(scale_ub)
-    y: Tensor = call(plan, (x, w, w_scale, bias, limit, out), (number, fast_accum, None))
+    y: Tensor = call(plan, (x, w, w_scale, bias, limit, input_scale, out), (number, fast_accum, None))
     return y
 
 
@@ -48,12 +50,13 @@ def plan(
     w_scale: View | None,
     bias: View | None,
     scale_ub: View | None,
+    input_scale: View | None,
     out: View | None,
     number: float | None,
     fast_accum: bool,
     instance: str | None,
 ) -> Plan:
-    views, options = (x, w, w_scale, bias, scale_ub, out), (number, fast_accum, instance)
+    views, options = (x, w, w_scale, bias, scale_ub, input_scale, out), (number, fast_accum, instance)
     checks.required("x", x, checks.HALVES, "[..., K]")
     checks.required("w", w, (checks.E4M3,), "[N, K]")
     if x.shape[-1] != w.shape[1]:
@@ -63,14 +66,28 @@ def plan(
     w_scale = checks.scale("w_scale", w_scale, (n,))
     checks.bias("bias", bias, (n,))
     limit = checks.amax_limit(scale_ub, number)
+    checks.input_scale("input_scale", input_scale, w)
+    bounded = scale_ub is not None or number is not None
+    if input_scale:
+        if bounded:
+            raise ValueError("input_scale fixes the scale, so scale_ub cannot also bound it")
+        limit = rows.scaling(input_scale)
     checks.flag("fast_accum", fast_accum)
     shape = (*x.shape[:-1], n)
     dtype = checks.result_dtype(out, None, shape, x.dtype)
 
     if x.device.type == "cpu":
 
-        def compute(x: Tensor, w: Tensor, w_scale: Tensor, bias: Tensor, limit: Tensor | None, out: Tensor) -> Tensor:
-            q, scale = reference.quantize_rowwise(x, checks.E4M3, number if limit is None else limit)
+        def compute(
+            x: Tensor,
+            w: Tensor,
+            w_scale: Tensor,
+            bias: Tensor,
+            limit: Tensor | None,
+            static: Tensor | None,
+            out: Tensor,
+        ) -> Tensor:
+            q, scale = reference.quantize_input(x, checks.E4M3, static, number if limit is None else limit)
             return reference.deliver(reference.gemm(q, w, scale, w_scale, bias), None, out, dtype)
 
         return on_cpu(compute)
@@ -95,7 +112,7 @@ def plan(
     if instance is not None:
         fuse = device.manifest.instances[instance.partition("/")[0]].dtype != "e4m3"
     else:
-        alone = best(fused_query, device) if scale_ub is None and number is None else None
+        alone = None if bounded or input_scale else best(fused_query, device)
         fuse = alone is not None and alone.micros <= choose(chain_query, device).micros + quantize_micros(m, k)
     if fuse:
         add(builder, fused, fused_query, instance)

@@ -6,7 +6,17 @@ from torch import Tensor
 from .._core.plan import views_of
 from .experts import check_weights, experts
 
-TENSORS = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias", "expert_map")
+TENSORS = (
+    "gate_up",
+    "down",
+    "gate_up_scale",
+    "down_scale",
+    "gate_up_bias",
+    "down_bias",
+    "gate_up_input_scale",
+    "down_input_scale",
+    "expert_map",
+)
 OPTIONS = ("activation", "interleaved", "weight_input", "alpha", "limit", "first_expert", "fast_accum")
 
 
@@ -27,6 +37,8 @@ class Experts(torch.nn.Module):
         activation: str = "silu",
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        gate_up_input_scale: Tensor | None = None,
+        down_input_scale: Tensor | None = None,
         interleaved: bool = False,
         weight_input: bool = False,
         alpha: float | None = None,
@@ -36,7 +48,8 @@ class Experts(torch.nn.Module):
         fast_accum: bool = True,
     ) -> None:
         super().__init__()
-        tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, expert_map)
+        input_scales = (gate_up_input_scale, down_input_scale)
+        tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
         options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
         check_weights(*views_of(TENSORS, tensors), *options)
         for name, tensor in zip(TENSORS, tensors, strict=True):

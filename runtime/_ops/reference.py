@@ -40,6 +40,15 @@ def quantize_rowwise(x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | N
     return (values / scale[..., None]).clamp(-largest, largest).to(dtype), scale
 
 
+def quantize_input(
+    x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, scale_ub: Tensor | float | None = None
+) -> tuple[Tensor, Tensor]:
+    if static_scale is None:
+        return quantize_rowwise(x, dtype, scale_ub)
+    scale, largest = static_scale.float().reshape(1), torch.finfo(dtype).max
+    return (x.float() / scale).clamp(-largest, largest).to(dtype), scale
+
+
 def per_row(scale: Tensor | None, rows: tuple[int, ...]) -> Tensor | None:
     if scale is None:
         return None

@@ -73,7 +73,8 @@ GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load lo
 
   float amax = __uint_as_float(team.largest(bits));
   amax = amax > limit ? limit : amax;  // written so that NaN stays
-  const Divider divide(__fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>));
+  const float own_scale = __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>);
+  const Divider divide(p.limit_is_scale ? limit : own_scale);
   const auto put = [&](int col, const auto& values) {
     store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>::of([&](int i) { return divide(values[i]); }));
   };
