@@ -17,9 +17,9 @@ constexpr int kMaxWarps = 16, kRows = 16;
 
 // The slot's local expert, or -1 if it adds nothing.
 GS_DEVICE int expert_of(const Choices& c, int token, int slot) {
-  uint64_t id = load_index(c.ids, position(c.ids, token, slot));
+  uint64_t id = decode(c.ids, load_index(c.ids, position(c.ids, token, slot)));
   if (c.expert_map.data) {
-    id = id < c.map_size ? load_index(c.expert_map, id * c.expert_map.stride) : -1;
+    id = id < c.map_size ? decode(c.expert_map, load_index(c.expert_map, id * c.expert_map.stride)) : -1;
   } else {
     id -= c.first_expert;
   }
