@@ -15,6 +15,15 @@ BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
 
 
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+
+
+def _eviction(product: Product, query: Query, strip_rows: int) -> dict[str, int]:
+    """What is touched only once should not displace anything in L2."""
+    once = query.rows_per_group <= strip_rows and query.groups != "k_grouped"
+    return {"x_policy": EVICT_NORMAL, "w_policy": EVICT_FIRST if once else EVICT_NORMAL, "out_policy": EVICT_NORMAL}
+
+
 def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) -> dict[str, Any]:
     size = view.dtype.itemsize
     return {
@@ -84,7 +93,7 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
             "splits": choice.splits,
             "tma_store": tma_store,
             "early_weights": product.early_weights,
-            "stream_weights": query.rows_per_group <= strip_rows and not clipped,
+            **_eviction(product, query, strip_rows),
             **edges,
             **product.extra,
         },

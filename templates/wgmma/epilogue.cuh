@@ -119,7 +119,8 @@ class TmaEpilogue {
     if (is_sender()) wait_for_stores<C::store_buffers - 2>();
     sync_threads(1 + consumer_, kWarpGroup);
     const int group = C::groups == Groups::Stacked ? 0 : tile.group;
-    if (is_sender()) store_box(map, buffer, group, tile.row + row, lesser(tile.rows - row, kSlab), tile.col + col);
+    if (is_sender())
+      store_box(map, buffer, group, tile.row + row, lesser(tile.rows - row, kSlab), tile.col + col, p_.out_policy);
     buffer_.next();
   }
 

@@ -86,8 +86,7 @@ class Loader {
       const TensorMap& map = C::gated ? (box % 2 ? p_.up : p_.w) : box == w_.edge ? p_.w_edge : p_.w;
       const int3 at = coordinates<C::w_k_major>(block, tile_.col + box / kHalves * C::w_box, tile_.group);
       const uint32_t to = shared_.stage(stage) + S::w_offset + box * C::w_box * kRowBytes;
-      load_box<kClipped, (C::cluster_m > 1)>(map, at, {to, full.address(), sharers},
-                                             p_.stream_weights ? kEvictFirst : kEvictNormal);
+      load_box<kClipped, (C::cluster_m > 1)>(map, at, {to, full.address(), sharers}, p_.w_policy);
     }
   }
 
@@ -102,7 +101,7 @@ class Loader {
       const int3 at = coordinates<C::x_k_major>(block, tile_.row + box * C::x_box, group);
       const uint32_t to = shared_.stage(stage) + S::x_offset + box * C::x_box * kRowBytes;
       load_box<kClipped, (C::cluster_n > 1)>(box == x_.edge ? p_.x_edge : p_.x, at,
-                                             {to, shared_.stage_ring.full[stage].address(), sharers}, kEvictNormal);
+                                             {to, shared_.stage_ring.full[stage].address(), sharers}, p_.x_policy);
     }
   }
 

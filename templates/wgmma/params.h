@@ -22,9 +22,11 @@ struct WgmmaParams {
   int32_t splits;       // blocks of a cluster that share out K
   int32_t x_edge_rows;  // of the box of x_edge, or zero if there is no such map
   int32_t w_edge_rows;
-  bool tma_store;       // the output maps are valid
-  bool early_weights;   // the kernel before writes neither w nor the counts
-  bool stream_weights;  // w is read once, so it should not displace anything in L2
+  bool tma_store;      // the output maps are valid
+  bool early_weights;  // the kernel before writes neither w nor the counts
+  int64_t x_policy;    // of eviction from L2, as createpolicy encodes it
+  int64_t w_policy;
+  int64_t out_policy;
   Clamp clamp;
   Gating gating;
   Gather gather;

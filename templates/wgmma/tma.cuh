@@ -14,9 +14,6 @@ namespace gemmsmith::wgmma {
 
 constexpr int kClip = 1 << 30;
 
-// L2 eviction policies, as createpolicy encodes them.
-constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
-
 GS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // A box lands in this block's shared memory or, with Multicast, at the same place in every block of `mask`.
@@ -43,10 +40,12 @@ GS_DEVICE void load_box(const TensorMap& map, int3 at, Destination to, uint64_t 
 #undef GS_LOAD_BOX
 
 // Stores the first `valid` rows of a box through a clipped map.
-GS_DEVICE void store_box(const TensorMap& map, uint32_t from, int group, int row, int valid, int col) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
-               "r"(from), "r"(col), "r"(kClip - valid), "r"(row + valid), "r"(group), "r"(kClip)
-               : "memory");
+GS_DEVICE void store_box(const TensorMap& map, uint32_t from, int group, int row, int valid, int col, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5, %6}], [%1], %7;" ::
+          "l"(&map),
+      "r"(from), "r"(col), "r"(kClip - valid), "r"(row + valid), "r"(group), "r"(kClip), "l"(policy)
+      : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
