@@ -132,9 +132,10 @@ def _report(title: str, results: Iterable[tuple[Query, str, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="*", default=[SWEEP])
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--validate", action="store_true", help="write nothing; report regret on layers left out")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # the tensors are too small to share out
     sweep, start = read(arguments.sweeps), cost.calibration()
     if arguments.validate:
         results: list[tuple[Query, str, float]] = []

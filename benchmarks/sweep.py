@@ -163,8 +163,9 @@ def _dense(dtype: str, w_dtype: str, high: int = 16384, layout: str = "nt") -> Q
 
 
 def _stacked(dtype: str, layout: str = "nt") -> Query:
-    groups, rows = random.choice([8, 16, 32, 64, 128, 256]), _rows(8192) * random.choice([1, 2, 4, 8])
-    return Query("stacked", groups, rows, _size(512, 16384, 256), _size(256, 8192, 256), dtype, dtype, layout)
+    groups = random.choice([8, 16, 32, 64, 128, 256])
+    rows = random.choice([_rows(8192) * random.choice([1, 2, 4, 8]), groups * _size(24, 2048)])
+    return Query("stacked", groups, rows, _size(384, 16384, 256), _size(256, 8192, 256), dtype, dtype, layout)
 
 
 def _padded(dtype: str) -> Query:
@@ -200,7 +201,7 @@ def queries(kind: str) -> Iterator[Query]:
         q = KINDS[kind]()
         weights = q.group_count * q.n * (q.m if q.groups == "k_grouped" else q.k) * q.w_bytes * (1 + q.gated)
         work = q.m * q.n * q.k * q.w_bytes * (q.group_count if q.groups == "padded" else 1)
-        if weights <= POOL_BYTES // 2 and work <= 1.5e12 and q.m * q.k * q.w_bytes <= POOL_BYTES // 4:
+        if weights <= POOL_BYTES // 2 and work <= 1.5e12 and q.m * max(q.k, q.n) * q.w_bytes <= POOL_BYTES // 4:
             yield q
 
 

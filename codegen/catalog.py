@@ -69,7 +69,8 @@ def stacked() -> Iterator[Instance]:
     yield from narrowing(tile=[(32, 64), (32, 128), (128, 128), (128, 256)], promote=True)
     yield from narrowing(tile=[(64, 128), (128, 128), (192, 128)], schedule="pingpong")
     yield from narrowing(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
-    yield from narrowing(tile=[(128, 256), (256, 128)])
+    yield from narrowing(tile=(128, 256), cluster=[(1, 1), SHARE_W])
+    yield from narrowing(tile=(256, 128), cluster=[(1, 1), SHARE_X])
     yield from narrowing(tile=(128, 128), dtype="e5m2", promote=True)
 
     halves = partial(narrowing, dtype=HALVES, layout=["nt", "nn"])
@@ -77,7 +78,8 @@ def stacked() -> Iterator[Instance]:
     yield from halves(tile=(128, 128), schedule="pingpong")
     yield from halves(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
     yield from halves(tile=(128, 256), cluster=SHARE_X, swap=False)
-    yield from halves(tile=(128, 256), cluster=SHARE_W, dtype="bf16", layout="nt")
+    yield from halves(tile=(128, 256), cluster=SHARE_W, layout="nt")
+    yield from halves(tile=(256, 128), cluster=[(1, 1), SHARE_X], layout="nt")
 
 
 def padded() -> Iterator[Instance]:
@@ -98,17 +100,12 @@ def experts() -> Iterator[Instance]:
     """An expert's first GEMM. What has no instance here runs as a gather, a grouped GEMM and an activation."""
     first = partial(each, Wgmma, groups="stacked", swap=True, activation="silu", gated=True)
     yield from first(tile=(64, 128), schedule="pingpong", promote=True)
-    yield from first(tile=(128, 256), promote=True, lanes=4)
-    yield from first(tile=(128, 128), schedule="pingpong", dtype=["e4m3", "bf16"], lanes=[4, 8])
-    yield from first(tile=(192, 128), schedule="pingpong", dtype=["e4m3", "bf16"], lanes=4)
-    yield from first(tile=(128, 256), dtype=["e4m3", "bf16"], lanes=[4, 8])
-    yield from first(tile=(192, 256), dtype=["e4m3", "bf16"], lanes=4)
-    yield from first(tile=(128, 256), cluster=SHARE_W, dtype=["e4m3", "bf16"])
-    yield from first(tile=(128, 256), dtype="f16")
-    others = [activation for activation in ACTIVATIONS if activation != "silu"]
-    yield from first(tile=(128, 256), activation=others, promote=True, lanes=4)
-    yield from first(tile=(128, 256), activation=others, dtype=HALVES)
-    yield from first(tile=(128, 256), activation="swiglu_clamped", dtype=HALVES, layout="nn")  # as gpt-oss lies
+    yield from first(tile=(128, 128), schedule="pingpong", dtype=["e4m3", *HALVES])
+    yield from first(tile=(128, 256))
+    yield from first(tile=(128, 256), cluster=SHARE_W, dtype=["e4m3", *HALVES])
+    yield from first(tile=(96, 256), activation=list(ACTIVATIONS), promote=True)
+    yield from first(tile=(128, 256), activation=list(ACTIVATIONS), dtype=HALVES)
+    yield from first(tile=(128, 256), activation=["silu", "swiglu_clamped"], dtype=HALVES, layout="nn")
     plain = partial(first, tile=(128, 128), gated=False, activation=list(ACTIVATIONS))
     yield from plain(promote=True)
     yield from plain(schedule="pingpong", dtype=HALVES)

@@ -32,7 +32,6 @@ class Wgmma(Instance):
     activation: str = "none"  # any other makes this an expert's first GEMM, which also gathers its tokens
     gated: bool = False
     max_stages: int = MAX_STAGES
-    lanes: int = 8
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
@@ -92,7 +91,6 @@ class Wgmma(Instance):
             self.promote and "promoted",
             self.gated and "gated",
             self.gather and self.activation,
-            self.lanes != 8 and "l4",
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
         ]
         return "_".join(part for part in parts if part)
@@ -246,7 +244,6 @@ class Wgmma(Instance):
             "activation": enumerator("Activation", self.activation),
             "gated": self.gated,
             "gather": self.gather,
-            **({"gather_lanes": self.lanes} if self.gather else {}),
             **derived,
             "store_buffers": store_buffers,
             "factor_slots": factor_slots,

@@ -19,7 +19,6 @@ struct Config {
   static constexpr auto activation = Activation::Silu;
   static constexpr auto gated = true;
   static constexpr auto gather = true;
-  static constexpr auto gather_lanes = 8;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 64;
   static constexpr auto row_step = 16;

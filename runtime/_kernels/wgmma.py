@@ -13,15 +13,18 @@ CLIP, WRAP = 2**30, 2**34  # see templates/wgmma/tma.cuh
 CHUNK = 64
 BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
-
-
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
-def _eviction(product: Product, query: Query, strip_rows: int) -> dict[str, int]:
-    """What is touched only once should not displace anything in L2."""
-    once = query.rows_per_group <= strip_rows and query.groups != "k_grouped"
-    return {"x_policy": EVICT_NORMAL, "w_policy": EVICT_FIRST if once else EVICT_NORMAL, "out_policy": EVICT_NORMAL}
+def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
+    """Weights that pass only once should not displace anything in L2.
+
+    With groups, x and the result pass as quickly. At a higher rank they would fill L2, and push out weights that a
+    group's second strip is about to read.
+    """
+    w = EVICT_FIRST if query.rows_per_group <= strip_rows and query.groups != "k_grouped" else EVICT_NORMAL
+    others = EVICT_NORMAL if query.groups == "dense" else w
+    return {"x_policy": others, "w_policy": w, "out_policy": others}
 
 
 def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) -> dict[str, Any]:
@@ -93,7 +96,7 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
             "splits": choice.splits,
             "tma_store": tma_store,
             "early_weights": product.early_weights,
-            **_eviction(product, query, strip_rows),
+            **_eviction(query, strip_rows),
             **edges,
             **product.extra,
         },

@@ -78,6 +78,8 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
     x, w, out = _memory(query)
     # An operand too large for L2 is read again by each wave; a wave covers about a square of the result.
     reread = tiles / (at_once * size) * math.sqrt(at_once * size * width * tile_n) * blocks * 256 / 1e6
+    shared = x * (1 - 1 / columns) + w * max(1 - query.active_groups / count, 0)
+    l2 = tiles * splits * blocks * (fetched / cluster_n + tile_n / cluster_m) * 128 / 1e6
     return {
         "steps": steps,
         "promoted_steps": steps
@@ -98,7 +100,12 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         "split": math.log2(2 * splits) * split_k,
         "cluster": float(cluster_m * cluster_n > 1),
         "search": float(query.groups != "dense"),
-        "l2": tiles * splits * blocks * (fetched / cluster_n + tile_n / cluster_m) * 128 / 1e6,
+        "gather": steps * width / 128 * (query.activation != "none"),
+        "l2": l2,
+        # Neighbouring SMs that ask for the same line are served together, but those of a split-K cluster never do.
+        "split_l2": l2 * (splits > 1),
+        # Groups make tiles unequal, so those that share an operand drift apart, and long ones no longer meet in L2.
+        "drift": (query.groups == "stacked") * shared * min(blocks * area / 100, 1) * (1 - 1 / waves),
         "read": x + w,
         "reread": max(reread - x - w, 0) * min(x / query.active_groups / (L2_BYTES / 1e6), 1),
         "write": out,
@@ -117,14 +124,15 @@ def wgmma_micros(w: Mapping[str, Any], r: Mapping[str, Any], speed: Any, offset:
         cost("operands"),
         cost("fill"),
         cost("fetch"),
+        cost("gather"),
         cost("steps", "promoted_steps"),
     )
     sm = speed * _soft_max(r["sharp_loop"], loop, cost("hidden_store")) + cost("tiles", "store")
-    memory = cost("read", "reread", "write", "tail")
+    memory = cost("read", "reread", "drift", "write", "tail")
     # The power cap bites only once a kernel runs long.
     energy = speed * cost("energy") + w["l2"] * r["l2_energy"] + memory * r["memory_energy"]
     power = energy * energy / (energy + r["power_onset"])
-    limit = _soft_max(r["sharp"], sm, cost("l2"), memory, power)
+    limit = _soft_max(r["sharp"], sm, cost("l2", "split_l2"), memory, power)
     return r["launch"] + offset + cost("last_store", "reduce", "split", "cluster", "search") + limit
 
 
@@ -153,6 +161,7 @@ def direct_work(instance: Instance, warps: int, query: Query, device: Device) ->
         "l2": blocks * tile_n * query.k * query.w_bytes / 1e6,
         "x_l2": blocks * rows * row_bytes,
         "read": x + w + out,
+        "short_runs": w * (128 / (warps * instance.tile_k * query.w_bytes)) ** 2,  # memory likes long runs of a row
         "last_block": passes * (per_sm > resident),
         "reduce": math.log2(warps) + 1,
         "search": float(grouped),
@@ -164,7 +173,7 @@ def direct_micros(w: Mapping[str, Any], r: Mapping[str, Any], speed: Any, offset
         return sum(w[name] * r[name] for name in names)
 
     busy = (speed * cost("passes", "rounds", "searches"), cost("issue", "warps"), cost("w_fill", "x_fill"))
-    limit = _soft_max(r["sharp"], *busy, cost("l2", "x_l2"), cost("read"))
+    limit = _soft_max(r["sharp"], *busy, cost("l2", "x_l2"), cost("read", "short_runs"))
     return r["launch"] + offset + cost("last_block", "reduce", "search") + limit
 
 

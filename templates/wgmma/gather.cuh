@@ -9,8 +9,8 @@ namespace gemmsmith::wgmma {
 template <class C>
 GS_DEVICE void gather_tokens(const WgmmaParams& p, Shared<C>& shared, int thread) {
   // Every row keeps its address in registers of its own: a copy holds on to its registers for so long that sharing
-  // them would make each copy wait for the last. A wide tile has room for that only with fewer lanes to a row.
-  constexpr int kLanes = C::gather_lanes, kPieces = 8 / kLanes;
+  // them would make each copy wait for the last. Fewer lanes to a row would save registers, but run 5 to 15% slower.
+  constexpr int kLanes = kRowBytes / 16;
   constexpr int kRowsAtOnce = kGatherWarps * kWarp / kLanes, kPasses = C::tile_m / kRowsAtOnce;
   static_assert(kRowsAtOnce % 8 == 0, "a thread's rows must share their swizzle");
   const int row = thread / kLanes, piece = thread % kLanes;
@@ -28,16 +28,16 @@ GS_DEVICE void gather_tokens(const WgmmaParams& p, Shared<C>& shared, int thread
 #pragma unroll 1
     for (int left = tile.k_size * kBytes<C::x_type>; left > 0; left -= kRowBytes, slot.next()) {
       shared.stage_ring.wait_empty(slot);
+      // What lies past K or the tile's rows is filled with zeros. All SMs reading one spare token would queue for it.
+      const int rows = piece * 16 < left ? tile.rows - row : 0;
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
-        if (i * kRowsAtOnce % 32 == 0 && i * kRowsAtOnce >= tile.rows) break;
-#pragma unroll
-        for (int j = 0; j < kPieces; ++j)  // a piece past the end of K is filled with zeros
-          asm volatile(
-              "{.reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}" ::"r"(
-                  shared.stage(slot.index) + (offset ^ j * kLanes * 16) + i * kRowsAtOnce * kRowBytes),
-              "l"(from[i] + j * kLanes * 16), "r"(int((piece + j * kLanes) * 16 >= left))
-              : "memory");
+        if (i * kRowsAtOnce % 16 == 0 && i * kRowsAtOnce >= tile.rows) break;
+        asm volatile(
+            "{.reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}" ::"r"(
+                shared.stage(slot.index) + offset + i * kRowsAtOnce * kRowBytes),
+            "l"(from[i]), "r"(int(i * kRowsAtOnce >= rows))
+            : "memory");
       }
       shared.stage_ring.full[slot.index].arrive_after_copies();
 #pragma unroll

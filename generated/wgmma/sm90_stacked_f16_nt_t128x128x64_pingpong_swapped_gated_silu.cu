@@ -6,38 +6,37 @@ using namespace gemmsmith;
 
 struct Config {
   static constexpr auto groups = Groups::Stacked;
-  static constexpr auto x_type = Type::E4M3;
+  static constexpr auto x_type = Type::F16;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 192;
-  static constexpr auto tile_n = 256;
+  static constexpr auto tile_m = 128;
+  static constexpr auto tile_n = 128;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
-  static constexpr auto schedule = Schedule::Cooperative;
+  static constexpr auto schedule = Schedule::Pingpong;
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto activation = Activation::Silu;
   static constexpr auto gated = true;
   static constexpr auto gather = true;
-  static constexpr auto gather_lanes = 4;
-  static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 32;
+  static constexpr auto tile_k = 64;
+  static constexpr auto tile_cols = 64;
+  static constexpr auto row_step = 16;
   static constexpr auto x_box = 32;
   static constexpr auto w_box = 64;
-  static constexpr auto stages = 3;
+  static constexpr auto stages = 5;
   static constexpr auto consumers = 2;
   static constexpr auto store_buffers = 3;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 227296;
-  static constexpr auto producer_registers = 56;
-  static constexpr auto consumer_registers = 224;
-  static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
-  static constexpr char mma_flags[] = "1, 1";
+  static constexpr auto shared_bytes = 216576;
+  static constexpr auto producer_registers = 88;
+  static constexpr auto consumer_registers = 208;
+  static constexpr char mma_types[] = "k16.f32.f16.f16";
+  static constexpr char mma_flags[] = "1, 1, 0, 0";
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_stacked_e4m3_nt_t192x256x128_cooperative_swapped_gated_silu_l4(const __grid_constant__ WgmmaParams params) {
+    sm90_stacked_f16_nt_t128x128x64_pingpong_swapped_gated_silu(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

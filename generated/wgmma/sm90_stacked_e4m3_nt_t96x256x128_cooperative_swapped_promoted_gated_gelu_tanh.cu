@@ -9,17 +9,16 @@ struct Config {
   static constexpr auto x_type = Type::E4M3;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 128;
+  static constexpr auto tile_m = 96;
   static constexpr auto tile_n = 256;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = true;
   static constexpr auto promote = true;
-  static constexpr auto activation = Activation::Relu;
+  static constexpr auto activation = Activation::GeluTanh;
   static constexpr auto gated = true;
   static constexpr auto gather = true;
-  static constexpr auto gather_lanes = 4;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 128;
   static constexpr auto row_step = 16;
@@ -28,9 +27,9 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto store_buffers = 2;
-  static constexpr auto factor_slots = 1;
+  static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 232416;
+  static constexpr auto shared_bytes = 218352;
   static constexpr auto producer_registers = 56;
   static constexpr auto consumer_registers = 224;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
@@ -38,6 +37,6 @@ struct Config {
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_stacked_e4m3_nt_t128x256x128_cooperative_swapped_promoted_gated_relu_l4(const __grid_constant__ WgmmaParams params) {
+    sm90_stacked_e4m3_nt_t96x256x128_cooperative_swapped_promoted_gated_gelu_tanh(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
