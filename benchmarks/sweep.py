@@ -26,6 +26,8 @@ from gemmsmith._select.query import Query
 
 ROUNDS = 5
 GRAPH_MICROS = 150
+# With more rows than this the tensor cores reach the power cap, as in a real prefill, but only after a while.
+HOT_ROWS, HOT_GRAPH_MICROS, HEATING_MICROS = 128, 400, 60_000
 POOL_BYTES = 2**32
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
@@ -107,7 +109,7 @@ def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
     return [partial(grouped, w, *scales, group_sizes=None if batch else _sizes(q.m, q.group_count)) for w in weights]
 
 
-def race(entrants: dict[str, list[Call]]) -> dict[str, float]:
+def race(entrants: dict[str, list[Call]], untimed_rounds: int) -> dict[str, float]:
     """Microseconds a call. Each entrant's calls form a short graph, replayed on a cold cache in shuffled turns."""
     cell, cold = torch.zeros(1, device="cuda"), _pool(torch.bfloat16)[-(2**26) :].view(torch.int64)
     launches = len(next(iter(entrants.values())))
@@ -122,7 +124,7 @@ def race(entrants: dict[str, list[Call]]) -> dict[str, float]:
                 cell.add_(1)  # keeps calls from overlapping; the nameless entrant measures it
             graph.capture_end()
     spans: dict[str, list[tuple[Any, Any]]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS + 1):
+    for _ in range(untimed_rounds + ROUNDS):
         for name in random.sample(list(graphs), len(graphs)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             cold.sum()
@@ -131,7 +133,9 @@ def race(entrants: dict[str, list[Call]]) -> dict[str, float]:
             end.record()
             spans[name].append((start, end))
     torch.cuda.synchronize()
-    micros = {name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs[1:]) for name, pairs in spans.items()}
+    micros = {
+        name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs[-ROUNDS:]) for name, pairs in spans.items()
+    }
     return {name: round((micros[name] - micros[""]) / launches, 2) for name in entrants}
 
 
@@ -140,10 +144,14 @@ def sweep(query: Query, margin: float) -> dict[str, float]:
     choices = candidates(query, card(0))
     if not choices:
         return {}
-    launches = min(max(round(GRAPH_MICROS / choices[0].micros), 2), 12)
+    hot = query.rows_per_group > HOT_ROWS
+    launches = min(max(round((HOT_GRAPH_MICROS if hot else GRAPH_MICROS) / choices[0].micros), 2), 24)
     steps = calls(query, launches)
     names = [f"{each.instance.name}/{each.splits}" for each in choices if each.micros < margin * choices[0].micros + 1]
-    return race({name: [partial(step, instance=name) for step in steps] for name in names})
+    untimed = (
+        math.ceil(HEATING_MICROS / (len(names) * max(launches * choices[0].micros, HOT_GRAPH_MICROS))) if hot else 1
+    )
+    return race({name: [partial(step, instance=name) for step in steps] for name in names}, untimed)
 
 
 def _size(low: int, high: int, step: int = 1) -> int:

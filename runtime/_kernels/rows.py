@@ -66,7 +66,7 @@ def launch(device: Device, instance: Instance, out: View, params: dict[str, Any]
     blocks = min(ceil_div(count, per_block), MAX_BLOCKS)
     if params.get("valid") and not params.get("zero_rest"):
         # Blocks loop over the rows, so that none is started just to find that its row is padding.
-        blocks = min(blocks, device.sms * min(2048 // (threads * per_block), 32))
+        blocks = min(blocks, device.sms * min(2048 // (threads * per_block), 16))
     params = {**params, "out": rows(out), "rows": count, "width": width, "warp_per_row": warp_per_row}
     return Launch(instance, (blocks, 1, 1), threads * per_block, 0, params, dependent=follows)
 

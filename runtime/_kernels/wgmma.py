@@ -13,6 +13,7 @@ CLIP, WRAP = 2**30, 2**34  # see templates/wgmma/tma.cuh
 CHUNK = 64
 BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
+STREAMED_ROWS = 128  # of an average group
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
@@ -20,9 +21,10 @@ def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     """Weights that pass only once should not displace anything in L2.
 
     With groups, x and the result pass as quickly. At a higher rank they would fill L2, and push out weights that a
-    group's second strip is about to read.
+    group's second strip is about to read. Larger groups share too much between their tiles for any of it to go early.
     """
-    w = EVICT_FIRST if query.rows_per_group <= strip_rows and query.groups != "k_grouped" else EVICT_NORMAL
+    most_rows = {"stacked": min(strip_rows, STREAMED_ROWS), "k_grouped": 0}.get(query.groups, strip_rows)
+    w = EVICT_FIRST if query.rows_per_group <= most_rows else EVICT_NORMAL
     others = EVICT_NORMAL if query.groups == "dense" else w
     return {"x_policy": others, "w_policy": w, "out_policy": others}
 

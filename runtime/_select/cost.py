@@ -78,6 +78,7 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
     x, w, out = _memory(query)
     # An operand too large for L2 is read again by each wave; a wave covers about a square of the result.
     reread = tiles / (at_once * size) * math.sqrt(at_once * size * width * tile_n) * blocks * 256 / 1e6
+    uneven = (query.groups == "stacked") * min(tile_m * cluster_m / query.rows_per_group, 1)
     shared = x * (1 - 1 / columns) + w * max(1 - query.active_groups / count, 0)
     l2 = tiles * splits * blocks * (fetched / cluster_n + tile_n / cluster_m) * 128 / 1e6
     return {
@@ -105,7 +106,7 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         # Neighbouring SMs that ask for the same line are served together, but those of a split-K cluster never do.
         "split_l2": l2 * (splits > 1),
         # Groups make tiles unequal, so those that share an operand drift apart, and long ones no longer meet in L2.
-        "drift": (query.groups == "stacked") * shared * min(blocks * area / 100, 1) * (1 - 1 / waves),
+        "drift": shared * uneven * min(blocks * tile_m * tile_n / 32768 / 100, 1.3) ** 2 * (1 - 1 / waves),
         "read": x + w,
         "reread": max(reread - x - w, 0) * min(x / query.active_groups / (L2_BYTES / 1e6), 1),
         "write": out,
