@@ -46,7 +46,7 @@ def _variants(family: str | None, axes: dict[str, Any]) -> list[Instance]:
     ]
     if found:
         return found
-    kind = FAMILIES[family or "wgmma"]
+    kind = FAMILIES[family or ("wgmma" if axes.get("platform", "sm90") == "sm90" else "tiled")]
     if unknown := axes.keys() - {field.name for field in fields(kind)}:
         raise ValueError(f"the {kind.family} family has no axis {', '.join(sorted(unknown))}")
     return [kind(**axes)]
@@ -90,9 +90,8 @@ def _generate(instances: list[Instance], arguments: argparse.Namespace) -> None:
 def _build(instances: list[Instance], arguments: argparse.Namespace) -> None:
     _generate(instances, arguments)
     out = arguments.out
-    print(
-        build(out or GENERATED, archs=arguments.archs, dest=out, build_dir=out and out / "build", jobs=arguments.jobs)
-    )
+    options = {"archs": arguments.archs, "dest": out, "build_dir": out and out / "build", "jobs": arguments.jobs}
+    print(*build(out or GENERATED, **options), sep="\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -115,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     generating.set_defaults(run=_generate)
     building = commands.add_parser("build", parents=[common], help="generate, then compile the kernel library")
     building.add_argument("--out", type=Path, help="the folder for sources and library, instead of the package")
-    building.add_argument("--archs", nargs="+", help="default: GEMMSMITH_ARCHS, else the local GPUs, else sm_90a")
+    building.add_argument("--archs", nargs="+", help="names or `all`; default: GEMMSMITH_ARCHS, else the local GPUs, else sm_90a")
     building.add_argument("--jobs", type=int)
     building.set_defaults(run=_build)
     return parser

@@ -1,4 +1,4 @@
-"""Compiles generated instances into the kernel library, and the Python binding that loads it."""
+"""Compiles generated instances into a kernel library for each vendor, and the Python binding that loads them."""
 
 import hashlib
 import json
@@ -13,18 +13,24 @@ import jinja2
 
 from .build_archs import choose_archs
 from .build_graph import Graph, open_graph
-from .toolchain import BuildError, Compiler, find_cxx, find_nvcc, find_pybind11, inspect_python
+from .platforms import source_arch, vendor_of
+from .toolchain import BuildError, Compiler, find_clang, find_cxx, find_nvcc, find_pybind11, inspect_python
 
-__all__ = ["LIBRARY_NAME", "BuildError", "build", "build_binding"]
-
-LIBRARY_NAME = "libgemmsmith_cuda.so"
+__all__ = ["BuildError", "build", "build_binding"]
 
 _ROOT = Path(__file__).resolve().parent.parent
 _TEMPLATES = _ROOT / "templates"
 # Once installed, this package lies inside the runtime package instead of beside it.
 _RUNTIME = _ROOT / "runtime" if (_ROOT / "runtime").is_dir() else _ROOT
 
-_KERNEL_FLAGS = ("-cubin", "-std=c++20", "-O3", "-Xptxas=-v", "-Itemplates", "-Igenerated/include")
+_KERNEL_FLAGS = ("-std=c++20", "-O3", "-Itemplates", "-Igenerated/include")
+_CUDA_FLAGS = ("-cubin", "-Xptxas=-v", "-Itemplates/cuda")
+# The kernels use only the compiler's builtins, so any ROCm, or a plain clang, builds them.
+_HIP_FLAGS = (
+    *("-xhip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-Itemplates/hip"),
+    *("-fno-strict-aliasing", "-ffp-contract=off", "-Wno-c++11-narrowing", "-Rpass-analysis=kernel-resource-usage"),
+    "-fno-caret-diagnostics",
+)
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
 
 
@@ -36,22 +42,25 @@ def build(
     build_dir: Path | None = None,
     dest: Path | None = None,
     jobs: int | None = None,
-) -> Path:
-    """Builds the instances in `generated`, or those called `names`, and returns the path of the library.
+) -> list[Path]:
+    """Builds the instances in `generated`, or those called `names`, and returns the paths of the libraries.
 
-    The library and the binding replace those in `dest` only after everything has compiled. ptxas's report on each
-    kernel, with its register count, is left in `build_dir`/cubins.
+    The libraries and the binding replace those in `dest` only after everything has compiled. The compiler's report on
+    each kernel, with its register count, is left in `build_dir`/cubins.
     """
     manifest = _select(Path(generated), archs, names)
-    nvcc, cxx = find_nvcc(), find_cxx()
-    manifest["compiler"] = nvcc.version
+    vendors = sorted({vendor_of(arch) for instance in manifest["instances"] for arch in instance["archs"]})
+    compilers, cxx = {vendor: find_nvcc() if vendor == "cuda" else find_clang() for vendor in vendors}, find_cxx()
     with open_graph(Path(build_dir or _ROOT / "build")) as graph:
         graph.link("generated", Path(generated))
         binding, binding_name = _add_binding(graph, cxx, sys.executable)
-        library = _add_library(graph, nvcc, cxx, manifest)
+        libraries = {vendor: _add_library(graph, vendor, compilers[vendor], cxx, manifest) for vendor in vendors}
         graph.run(jobs)
         _publish(graph.directory / binding, Path(dest or _RUNTIME) / binding_name)
-        return _publish(graph.directory / library, Path(dest or _RUNTIME) / LIBRARY_NAME)
+        return [
+            _publish(graph.directory / library, Path(dest or _RUNTIME) / f"libgemmsmith_{vendor}.so")
+            for vendor, library in libraries.items()
+        ]
 
 
 def build_binding(
@@ -64,6 +73,15 @@ def build_binding(
         return _publish(graph.directory / binding, Path(dest or _RUNTIME) / name)
 
 
+def _built_for(manifest: dict[str, Any], archs: Sequence[str]) -> list[dict[str, Any]]:
+    """The instances that serve any of `archs`, each naming only those."""
+    return [
+        {**instance, "archs": served}
+        for instance in manifest["instances"]
+        if (served := [arch for arch in archs if source_arch(arch) in instance["archs"]])
+    ]
+
+
 def _select(generated: Path, archs: Sequence[str] | None, names: Collection[str] | None) -> dict[str, Any]:
     """The manifest, cut down to the instances and architectures to build."""
     path = generated / "manifest.json"
@@ -72,11 +90,7 @@ def _select(generated: Path, archs: Sequence[str] | None, names: Collection[str]
     except (OSError, ValueError) as error:
         raise BuildError(f"cannot read {path}; run the generator first ({error})") from None
     chosen = choose_archs(archs, {arch for instance in manifest["instances"] for arch in instance["archs"]})
-    instances = [
-        {**instance, "archs": shared}
-        for instance in manifest["instances"]
-        if (names is None or instance["name"] in names) and (shared := [a for a in instance["archs"] if a in chosen])
-    ]
+    instances = [each for each in _built_for(manifest, chosen) if names is None or each["name"] in names]
     if unknown := sorted(set(names or ()) - {instance["name"] for instance in instances}):
         raise BuildError(f"{path} has no instance for {', '.join(chosen)} named {', '.join(unknown)}")
     if not instances:
@@ -103,27 +117,30 @@ def _add_binding(graph: Graph, cxx: Compiler, executable: str | Path) -> tuple[P
     return output, name
 
 
-def _add_library(graph: Graph, nvcc: Compiler, cxx: Compiler, manifest: dict[str, Any]) -> Path:
+def _add_library(graph: Graph, vendor: str, compiler: Compiler, cxx: Compiler, manifest: dict[str, Any]) -> Path:
+    archs = [arch for arch in manifest["archs"] if vendor_of(arch) == vendor]
+    instances = [instance for instance in manifest["instances"] if vendor_of(instance["archs"][0]) == vendor]
     images = [
-        {"name": instance["name"], "arch": arch, "cubin": _add_cubin(graph, nvcc, instance, arch)}
-        for instance in manifest["instances"]
+        {"name": instance["name"], "arch": arch, "cubin": _add_kernel(graph, compiler, instance, arch)}
+        for instance in instances
         for arch in instance["archs"]
     ]
     # nvcc passes a .cpp file to the host compiler, and knows where its own cuda.h lies.
+    host, flags = (compiler, [f"-Xcompiler={','.join(_HOST_FLAGS)}"]) if vendor == "cuda" else (cxx, list(_HOST_FLAGS))
     launcher = graph.add(
-        "host/library.o",
+        f"host/{vendor}.o",
         "templates/host/library.cpp",
-        nvcc,
-        ["-c", "-std=c++20", "-O2", f"-Xcompiler={','.join(_HOST_FLAGS)}", "-Itemplates"],
+        host,
+        ["-c", "-std=c++20", "-O2", *flags, "-Itemplates", f"-Itemplates/host/{vendor}"],
         versions=[cxx.identity],
     )
-    manifest_text = json.dumps(manifest)
+    manifest_text = json.dumps({**manifest, "instances": instances, "archs": archs, "compiler": compiler.version})
     template = jinja2.Template((_TEMPLATES / "host/images.cpp.j2").read_text(), trim_blocks=True)
-    (graph.directory / "manifest.json").write_text(manifest_text)
-    (graph.directory / "images.cpp").write_text(template.render(images=images))
+    (graph.directory / f"{vendor}.json").write_text(manifest_text)
+    (graph.directory / f"{vendor}.cpp").write_text(template.render(manifest=f"{vendor}.json", images=images))
     return graph.add(
-        f"host/{LIBRARY_NAME}",
-        "images.cpp",
+        f"host/libgemmsmith_{vendor}.so",
+        f"{vendor}.cpp",
         cxx,
         ["-shared", "-std=c++20", *_HOST_FLAGS, "-Itemplates", str(launcher), "-pthread", "-ldl"],
         inputs=[launcher, *(image["cubin"] for image in images)],
@@ -131,10 +148,14 @@ def _add_library(graph: Graph, nvcc: Compiler, cxx: Compiler, manifest: dict[str
     )
 
 
-def _add_cubin(graph: Graph, nvcc: Compiler, instance: dict[str, Any], arch: str) -> Path:
-    gencode = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
-    target = f"cubins/{arch}/{instance['name']}.cubin"
-    return graph.add(target, f"generated/{instance['file']}", nvcc, [*_KERNEL_FLAGS, gencode])
+def _add_kernel(graph: Graph, compiler: Compiler, instance: dict[str, Any], arch: str) -> Path:
+    if vendor_of(arch) == "hip":
+        suffix, flags = "hsaco", [*_HIP_FLAGS, f"--offload-arch={arch}"]
+    else:
+        virtual = source_arch(arch).replace("sm_", "compute_")
+        suffix, flags = "cubin", [*_CUDA_FLAGS, f"-gencode=arch={virtual},code={arch.rpartition('@')[2]}"]
+    target = f"cubins/{arch}/{instance['name']}.{suffix}"
+    return graph.add(target, f"generated/{instance['file']}", compiler, [*flags, *_KERNEL_FLAGS])
 
 
 def _publish(source: Path, target: Path) -> Path:

@@ -1,14 +1,17 @@
 """Chooses the GPU architectures that a build targets."""
 
+import contextlib
 import logging
 import os
 import re
 import subprocess
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from .toolchain import BuildError
 
 DEFAULT_ARCH = "sm_90a"
+AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 _log = logging.getLogger(__name__)
 
@@ -19,34 +22,57 @@ def choose_archs(requested: Sequence[str] | None, available: Collection[str]) ->
     names = re.findall(r"[^\s,;]+", text or os.environ.get("GEMMSMITH_ARCHS", ""))
     chosen = set()
     for name in names or _local_archs(available) or [DEFAULT_ARCH]:
-        arch = _match(name, available)
-        if arch is None:
+        source, at, card = name.lower().partition("@")
+        arch = _match(source, available)
+        if source == "all" and not at:
+            chosen |= set(available)
+        elif arch is None:
             raise BuildError(f"there are no instances for {name!r}; the manifest has: {', '.join(sorted(available))}")
-        chosen.add(arch)
+        elif at and not (_number(card) >= _number(arch) > 0):
+            raise BuildError(f"{name!r} is no stand-in: that is a portable architecture on a later one, as in sm_80@sm_90")
+        else:
+            chosen.add(arch + at + card)
     return sorted(chosen)
 
 
+def _number(arch: str) -> int:
+    """Zero for all but plain NVIDIA architectures."""
+    return int(arch[3:]) if re.fullmatch(r"sm_\d+", arch) else 0
+
+
 def _match(name: str, available: Collection[str]) -> str | None:
-    """Reads sm_90 and 9.0 as sm_90a, where the manifest has that."""
-    name = name.lower()
+    """Reads sm_90 and 9.0 as sm_90a, and 10.3 as sm_100, whose code also runs on later GPUs of its generation."""
+    name = name.partition(":")[0]  # as in gfx942:sramecc+:xnack-; the kernels run with any features
     if re.fullmatch(r"\d+\.?\d[a-z]?", name):
         name = "sm_" + name.replace(".", "")
-    return next((arch for arch in (f"{name}a", name) if arch in available), None)
+    number = _number(name)
+    earlier = [f"sm_{each}" for each in range(number, number // 10 * 10 - 1, -1)]
+    return next((arch for arch in (f"{name}a", name, *earlier) if arch in available), None)
 
 
-def _local_archs(available: Collection[str]) -> list[str]:
+def _nvidia_gpus() -> list[str]:
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    capabilities = sorted(set(re.findall(r"\d+\.\d", listing)))
-    served = [capability for capability in capabilities if _match(capability, available)]
-    for capability in capabilities:
-        if capability not in served:
-            _log.warning(
-                "gemmsmith has no instances for the local GPU of compute capability %s; building for %s",
-                capability,
-                ", ".join(served or [DEFAULT_ARCH]),
-            )
+    return re.findall(r"\d+\.\d", listing)
+
+
+def _amd_gpus() -> list[str]:
+    """The kernel's driver gives gfx90a as 90010, and a CPU as 0."""
+    versions = []
+    for path in AMD_NODES.glob("*/properties"):
+        with contextlib.suppress(OSError):  # a container may not read the GPUs that it was not given
+            versions += map(int, re.findall(r"gfx_target_version ([1-9]\d*)", path.read_text()))
+    return [f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" for version in versions]
+
+
+def _local_archs(available: Collection[str]) -> list[str]:
+    gpus = sorted({*_nvidia_gpus(), *_amd_gpus()})
+    served = [gpu for gpu in gpus if _match(gpu, available)]
+    for gpu in gpus:
+        if gpu not in served:
+            instead = ", ".join(served or [DEFAULT_ARCH])
+            _log.warning("gemmsmith has no instances for the local GPU (%s); building for %s", gpu, instead)
     return served

@@ -7,6 +7,7 @@ float32, because that is the only sort that accepts every call.
 from collections.abc import Iterator
 from functools import partial
 
+from . import catalog_cdna, catalog_sm80
 from .families import Combine, Decode, Direct, Route, Rows, Sort, Wgmma
 from .spec import ACTIVATIONS, Instance, each
 
@@ -140,4 +141,6 @@ def moe_stages() -> Iterator[Instance]:
 
 def shipped() -> list[Instance]:
     parts = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, quantizers, moe_stages)
-    return [instance for part in parts for instance in part()]
+    hopper = [instance for part in parts for instance in part()]
+    shared = [instance for instance in hopper if instance.family != "wgmma"]
+    return [*hopper, *catalog_sm80.shipped(shared), *catalog_cdna.shipped(shared)]

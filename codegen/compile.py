@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-# ptxas succeeds after each of these, but the kernel is far slower than the one that was written.
-REJECTED = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|'setmaxnreg' ignored")
-_STATISTICS = re.compile(r"ptxas info\s*: (?!\(C\d+\))|\s*\d+ bytes stack frame")
+# The compiler succeeds after each of these, but the kernel is far slower than the one that was written.
+REJECTED = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|'setmaxnreg' ignored|ScratchSize.*: [1-9]")
+_STATISTICS = re.compile(r"ptxas info\s*: (?!\(C\d+\))|\s*\d+ bytes stack frame|.*=kernel-resource-usage\]")
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 
 

@@ -76,7 +76,7 @@ def drift(out: Path, files: dict[str, str]) -> tuple[list[str], list[str]]:
         name
         for path in sorted(out.glob("*/*"))
         if (name := path.relative_to(out).as_posix()) not in files
-        and path.suffix in (".cu", ".cuh", ".h")
+        and path.suffix in (".cu", ".hip", ".cuh", ".h")
         and path.read_bytes().startswith(MARK.encode())
     ]
     return changed, stale

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any, ClassVar
 
+from .platforms import PLATFORMS
+
 BYTES = {"e4m3": 1, "e5m2": 1, "bf16": 2, "f16": 2, "f32": 4}
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
@@ -40,13 +42,21 @@ class Instance(ABC):
 
     family: ClassVar[str]  # its folder under templates/
     params: ClassVar[str]  # the struct that it takes
-    archs: ClassVar[tuple[str, ...]] = ("sm_90a",)
+    platforms: ClassVar[tuple[str, ...]] = ("sm90",)  # that the family is written for
+
+    platform: str = "sm90"
 
     def __post_init__(self) -> None:
         # Later rules may rely on earlier ones, so only the first objection is asked for.
-        if reason := next(self.objections(), None):
+        if reason := next(self._all_objections(), None):
             axes = ", ".join(f"{axis}={value}" for axis, value in asdict(self).items())
             raise IllegalInstanceError(f"illegal {self.family} instance: {reason} ({axes})")
+
+    def _all_objections(self) -> Iterator[str]:
+        yield from one_of("platform", self.platform, self.platforms)
+        yield from self.objections()
+        if not self.archs:
+            yield f"no {self.platform} GPU has {self.shared_bytes} bytes of shared memory for a block"
 
     @abstractmethod
     def objections(self) -> Iterator[str]:
@@ -72,6 +82,19 @@ class Instance(ABC):
         return 1
 
     @property
+    def vendor(self) -> str:
+        return PLATFORMS[self.platform].vendor
+
+    @property
+    def warp(self) -> int:
+        return PLATFORMS[self.platform].warp
+
+    @property
+    def archs(self) -> list[str]:
+        """Those of its platform that it fits."""
+        return [arch for arch, limit in PLATFORMS[self.platform].archs.items() if self.shared_bytes <= limit]
+
+    @property
     def header(self) -> str:
         return f"{self.family}/kernel.cuh"
 
@@ -92,7 +115,7 @@ class Instance(ABC):
         return {
             "name": self.name,
             "family": self.family,
-            "file": f"{self.family}/{self.name}.cu",
+            "file": f"{self.family}/{self.name}{PLATFORMS[self.platform].suffix}",
             "archs": self.archs,
             "params": self.params,
             "threads": self.threads,

@@ -1,4 +1,4 @@
-"""Finds the programs that a build needs: nvcc, a C++ compiler, ninja and a Python to build the binding for."""
+"""Finds the programs that a build needs: nvcc, clang for HIP, a C++ compiler, ninja and a Python to build the binding for."""
 
 import json
 import os
@@ -14,7 +14,9 @@ from pathlib import Path
 import ninja
 
 MINIMUM_NVCC = (12, 4)
+MINIMUM_CLANG = 18  # as in ROCm 6.2
 DEFAULT_CUDA_HOME = "/usr/local/cuda"
+DEFAULT_ROCM_PATH = "/opt/rocm"
 # The parts are pinned together because nvcc's wheel admits a newer NVVM, whose PTX its own ptxas cannot read.
 NVCC_WHEELS = tuple(f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"))
 
@@ -61,6 +63,27 @@ def find_nvcc() -> Compiler:
         )
     settings = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")]
     return Compiler((path,), f"nvcc {found[1]}", json.dumps([found[1], *settings]))
+
+
+def locate_clang() -> str | None:
+    """ROCm's clang, from ROCM_PATH, ROCm's usual folder, AMD's wheels or PATH; else the newest plain one on PATH."""
+    roots = [os.environ.get("ROCM_PATH"), DEFAULT_ROCM_PATH, *(os.path.join(entry, "_rocm_sdk_core") for entry in sys.path)]
+    folders = [f"{root}/{inside}" for root in roots if root for inside in ("lib/llvm/bin", "llvm/bin")]
+    numbered = [path.name for folder in os.get_exec_path() for path in Path(folder).glob("clang++-[0-9][0-9]")]
+    on_path = (_which(name, os.get_exec_path()) for name in ("amdclang++", *sorted(numbered, reverse=True), "clang++"))
+    return _which("clang++", folders) or next(filter(None, on_path), None)
+
+
+def find_clang() -> Compiler:
+    path = locate_clang()
+    advice = f"Install ROCm 6.2 or newer and set ROCM_PATH, or install clang and lld {MINIMUM_CLANG} or newer."
+    if path is None:
+        raise BuildError(f"no compiler for AMD GPUs was found. {advice}")
+    banner = _output([path, "--version"]).partition("\n")[0]
+    found = re.search(r"clang version (\d+)", banner)
+    if found is None or int(found[1]) < MINIMUM_CLANG:
+        raise BuildError(f"{path} is too old to compile for AMD GPUs ({banner}). {advice}")
+    return Compiler((path,), banner, json.dumps([banner]))
 
 
 def find_cxx() -> Compiler:

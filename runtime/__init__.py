@@ -1,6 +1,6 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import moe
+from . import fp8, moe
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
 from ._ops.module import Experts
@@ -11,6 +11,7 @@ from ._select.explain import explain
 __all__ = [
     "Experts",
     "explain",
+    "fp8",
     "gemm",
     "grouped_gemm",
     "grouped_gemm_wgrad",

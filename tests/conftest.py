@@ -6,10 +6,18 @@ import random
 import pytest
 import torch
 
+from gemmsmith._core.device import held
+
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--arch", help="run this architecture of the build, such as the stand-in sm_80@sm_90")
+    parser.addoption("--shared-bytes", type=int, help="let selection see no more shared memory a block than this")
+
+
 def pytest_configure(config):
+    held.update(arch=config.getoption("arch"), shared_bytes=config.getoption("shared_bytes"))
     config.addinivalue_line("markers", "large: needs several GB of GPU memory")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores

@@ -29,27 +29,31 @@ from support import (
 )
 
 import gemmsmith as gs
-from gemmsmith._core.device import card
+from gemmsmith._core.device import card, profile
 from gemmsmith._core.manifest import TYPE_NAMES, shipped
 from gemmsmith._core.plan import Builder, call
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import experts, linear, moe_reference, quantize
-from gemmsmith._select.choose import is_accurate
+from gemmsmith._select.choose import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 def instances(wanted):
-    found = [each for each in shipped().instances.values() if wanted(each)]
+    """Those that the card is meant to run, whether or not they were built. With no card, Hopper's."""
+    device = card(0) if torch.cuda.is_available() else profile("h100")
+    arch = device.arch.partition("@")[0]
+    fitting = [each for each in shipped().instances.values() if each.shared_bytes <= device.shared_bytes]
+    found = [each for each in fitting if arch in each.archs and wanted(each)]
     return pytest.mark.parametrize("instance", found, ids=lambda each: each.name)
 
 
 def gemms(*groups):
     return instances(
         lambda each: (
-            each.family in ("wgmma", "direct")
+            each.family in FAMILIES
             and each.groups in groups
             and getattr(each, "activation", "none") == "none"
         )
@@ -73,7 +77,7 @@ def variants(instance):
     """Its name with the ways of sharing out K, and the keywords that make each block take many tiles."""
     if instance.family == "direct":
         return [{"instance": f"{instance.name}/{warps}"} for warps in (1, 3, 16)]
-    if instance.schedule == "split_k":
+    if getattr(instance, "schedule", None) == "split_k":
         return [{"instance": f"{instance.name}/{blocks}"} for blocks in (1, 3, 8)]
     return [{"instance": instance.name}, {"instance": instance.name, "max_sms": 4}]
 
@@ -219,7 +223,7 @@ def test_graph_replays_with_other_counts(instance):
         assert_exact(result, expected(*tensors, group_sizes=sizes))
 
 
-@instances(lambda each: each.name.startswith("sm90_quantize"))
+@instances(lambda each: each.family == "rows" and each.source == "quantize")
 def test_quantized_bytes_equal_the_reference(instance):
     dtype, fp8 = DTYPES[instance.dtype], DTYPES[instance.out_dtype]
     held = 8 * instance.packs * instance.threads
@@ -271,7 +275,7 @@ def expected_layer(x, ids, weights, stored, activation, weight_input):
     return answer
 
 
-@instances(lambda each: each.family == "wgmma" and each.activation != "none")
+@instances(lambda each: getattr(each, "activation", "none") != "none")
 def test_first_gemm_of_experts(instance):
     """Alone, so that the rounding of later stages hides nothing."""
     dtype, groups, tokens, k = DTYPES[instance.dtype], 7, 300, 9 * instance.tile_k + 16

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import Instance, one_of
 
 
@@ -11,6 +12,7 @@ from ..spec import Instance, one_of
 class Combine(Instance):
     family = "combine"
     params = "CombineParams"
+    platforms = tuple(PLATFORMS)
 
     scatter: bool = False  # adds sorted runs of rows to what the output holds
     slots: int = 2  # rows that a thread loads at once
@@ -26,11 +28,11 @@ class Combine(Instance):
     @property
     def name(self) -> str:
         kind = "scatter_add" if self.scatter else "combine"
-        return f"sm90_{kind}_s{self.slots}_p{self.packs}_{'aligned' if self.aligned else 'strided'}"
+        return f"{self.platform}_{kind}_s{self.slots}_p{self.packs}_{'aligned' if self.aligned else 'strided'}"
 
     @property
     def threads(self) -> int:
-        return 128
+        return 4 * self.warp
 
     @property
     def min_blocks(self) -> int:

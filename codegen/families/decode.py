@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import BYTES, Instance, enumerator, one_of
 
 
@@ -11,6 +12,7 @@ from ..spec import BYTES, Instance, enumerator, one_of
 class Decode(Instance):
     family = "decode"
     params = "DecodeParams"
+    platforms = tuple(PLATFORMS)
 
     stage: str = "up"
     dtype: str = "bf16"  # of the tokens
@@ -32,11 +34,11 @@ class Decode(Instance):
 
     @property
     def name(self) -> str:
-        return f"sm90_decode_{self.stage}_{self.dtype}_{self.w_dtype}_k{self.tile_k}"
+        return f"{self.platform}_decode_{self.stage}_{self.dtype}_{self.w_dtype}_k{self.tile_k}"
 
     @property
     def threads(self) -> int:
-        return 512
+        return 16 * self.warp
 
     @property
     def min_blocks(self) -> int:
@@ -47,13 +49,13 @@ class Decode(Instance):
         return f"experts::{self.stage}"
 
     def derived(self) -> dict[str, Any]:
-        return {"w_dtype": self.w_dtype, "tile_k": self.tile_k, "resident_warps": self.threads // 32 * self.min_blocks}
+        return {"w_dtype": self.w_dtype, "tile_k": self.tile_k, "resident_warps": self.threads // self.warp * self.min_blocks}
 
     def config(self) -> dict[str, Any]:
         return {
             "x_type": enumerator("Type", self.dtype),
             "w_type": enumerator("Type", self.w_dtype),
-            "tile_m": 8,
+            "tile_m": self.warp // 4,
             "tile_n": 16,
             "unroll": self.unroll,
         }

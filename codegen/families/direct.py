@@ -1,9 +1,10 @@
-"""The GEMM for a few rows, which loads its operands straight into mma.sync."""
+"""The GEMM for a few rows, which loads its operands straight into the matrix instruction."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import BYTES, Instance, enumerator, one_of, weight_type
 
 MAX_LOAD_REGISTERS = 80
@@ -13,6 +14,7 @@ MAX_LOAD_REGISTERS = 80
 class Direct(Instance):
     family = "direct"
     params = "DirectParams"
+    platforms = tuple(PLATFORMS)
 
     groups: str = "dense"
     dtype: str = "e4m3"  # of x
@@ -23,7 +25,7 @@ class Direct(Instance):
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
         yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
-        yield from one_of("the tile's M", self.tile[0], (8, 16, 24, 32))
+        yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
         yield from one_of("the tile's N", self.tile[1], (16, 32))
         yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
         if self.fp8_weights and BYTES[self.dtype] == 1:
@@ -38,7 +40,7 @@ class Direct(Instance):
     @property
     def name(self) -> str:
         types = f"{self.dtype}_e4m3" if self.fp8_weights else self.dtype
-        return f"sm90_{self.groups}_{types}_nt_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}_direct"
+        return f"{self.platform}_{self.groups}_{types}_nt_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}_direct"
 
     @property
     def tile_k(self) -> int:
@@ -46,16 +48,16 @@ class Direct(Instance):
 
     @property
     def load_registers(self) -> int:
-        return self.unroll * (self.tile[1] + self.tile[0] * (1 + self.fp8_weights)) // 2
+        return self.unroll * (self.tile[1] + self.tile[0] * (1 + self.fp8_weights)) * 16 // self.warp
 
     @property
     def threads(self) -> int:
-        return 512
+        return 16 * self.warp
 
     @property
     def min_blocks(self) -> int:
         """Small instances are held to 64 registers, so that an SM takes 32 warps."""
-        return 2 if self.load_registers + self.tile[0] * self.tile[1] // 32 <= 36 else 1
+        return 2 if self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36 else 1
 
     @property
     def warp_shared_bytes(self) -> int:
@@ -63,7 +65,7 @@ class Direct(Instance):
 
     @property
     def shared_bytes(self) -> int:
-        return self.threads // 32 * self.warp_shared_bytes
+        return self.threads // self.warp * self.warp_shared_bytes
 
     def derived(self) -> dict[str, Any]:
         return {
@@ -71,7 +73,7 @@ class Direct(Instance):
             "layout": "nt",
             "tile_k": self.tile_k,
             "warp_shared_bytes": self.warp_shared_bytes,
-            "resident_warps": self.threads // 32 * self.min_blocks,
+            "resident_warps": self.threads // self.warp * self.min_blocks,
         }
 
     def config(self) -> dict[str, Any]:

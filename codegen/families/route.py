@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import Instance, one_of
 
 
@@ -11,15 +12,16 @@ from ..spec import Instance, one_of
 class Route(Instance):
     family = "route"
     params = "RouteParams"
+    platforms = tuple(PLATFORMS)
 
     experts: int = 256  # the most that it takes; a warp holds them in registers
 
     def objections(self) -> Iterator[str]:
-        yield from one_of("experts", self.experts, (32, 64, 128, 256, 512, 1024))
+        yield from one_of("experts", self.experts, [count for count in (32, 64, 128, 256, 512, 1024) if count >= self.warp])
 
     @property
     def name(self) -> str:
-        return f"sm90_route_e{self.experts}"
+        return f"{self.platform}_route_e{self.experts}"
 
     @property
     def threads(self) -> int:

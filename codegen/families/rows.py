@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import Instance, enumerator, one_of
 
 
@@ -11,6 +12,7 @@ from ..spec import Instance, enumerator, one_of
 class Rows(Instance):
     family = "rows"
     params = "RowParams"
+    platforms = tuple(PLATFORMS)
 
     source: str = "quantize"  # which takes rows as they are; "gather" and "activate" compute them
     dtype: str = "bf16"  # "any" is told at run time: 16 bits, or float32 too if not aligned
@@ -28,7 +30,7 @@ class Rows(Instance):
     @property
     def name(self) -> str:
         layout = "aligned" if self.aligned else "strided"
-        return f"sm90_{self.source}_{self.dtype}_{self.out_dtype}_p{self.packs}_{layout}"
+        return f"{self.platform}_{self.source}_{self.dtype}_{self.out_dtype}_p{self.packs}_{layout}"
 
     @property
     def threads(self) -> int:

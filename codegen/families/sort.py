@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import Instance, one_of
 
 
@@ -11,6 +12,7 @@ from ..spec import Instance, one_of
 class Sort(Instance):
     family = "sort"
     params = "SortParams"
+    platforms = tuple(PLATFORMS)
 
     step: str = "place"  # which counts by itself where the pairs are few
 
@@ -19,7 +21,7 @@ class Sort(Instance):
 
     @property
     def name(self) -> str:
-        return f"sm90_sort_{self.step}"
+        return f"{self.platform}_sort_{self.step}"
 
     @property
     def threads(self) -> int:

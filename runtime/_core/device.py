@@ -1,28 +1,36 @@
 """What selection knows about a GPU, from the card itself or from a profile."""
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .manifest import PACKAGE, Instance, Manifest, shipped
+from .profiles import H100_CLUSTERS, PROFILES, Profile
 
 if TYPE_CHECKING:
     from .._binding import Library
 
 MAX_CLUSTER = 8
+HOPPER = "sm_90a"
+
+# For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
+# first call.
+held: dict[str, Any] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class Device:
     name: str
-    arch: str
+    arch: str  # of the code that it runs; sm_80@sm_90 is an A100's code on an H100
     sms: int
     shared_bytes: int  # that one block may use
     clusters: tuple[int, ...]  # by size: how many run at once, at one block an SM
     manifest: Manifest
+    like: Profile  # whose SMs are taken to be as fast as its own
     index: int = -1  # of the card; a profile has none
 
     @functools.cached_property
@@ -34,49 +42,115 @@ class Device:
             if self.arch in instance.archs and instance.shared_bytes <= self.shared_bytes
         ]
 
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def warp(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
+    def max_blocks(self) -> int:
+        """Along a grid's x. HIP counts threads there, in 32 bits."""
+        return 2**22 - 1 if self.is_amd else 2**31 - 1
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether its kernels are built to start while the one before runs."""
+        return self.arch == HOPPER
+
+    @property
+    def fp8(self) -> tuple[torch.dtype, torch.dtype]:
+        """Its e4m3 and its e5m2."""
+        if self.arch == "gfx942":
+            return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+        return torch.float8_e4m3fn, torch.float8_e5m2
+
+    def check_format(self, name: str, dtype: torch.dtype) -> None:
+        if dtype.is_floating_point and dtype.itemsize == 1 and dtype not in self.fp8:
+            raise TypeError(
+                f"{name} is {dtype}, but FP8 on {self.name} is {self.fp8[0]} or {self.fp8[1]}; "
+                "gemmsmith.fp8.convert converts e4m3 weights"
+            )
+
+
+def own_e4m3(place: torch.device) -> torch.dtype:
+    return card(place.index).fp8[0] if place.type == "cuda" else torch.float8_e4m3fn
+
 
 @functools.cache
 def library() -> "Library":
-    path = PACKAGE / "libgemmsmith_cuda.so"
+    """The kernels of the vendor that torch was built for."""
     try:
         from .._binding import Library
     except ImportError as error:
         raise RuntimeError("gemmsmith is not built for this Python; run `pip install .` in its checkout") from error
-    return Library(str(path))
+    return Library(str(PACKAGE / _library_name()))
+
+
+def _library_name() -> str:
+    return f"libgemmsmith_{'hip' if torch.version.hip else 'cuda'}.so"
+
+
+def _runnable(own: str, manifest: Manifest) -> list[str]:
+    """The manifest's architectures that a card runs, the best first. Stand-ins come last."""
+    archs = sorted({arch for instance in manifest.instances.values() for arch in instance.archs}, reverse=True)
+    # NVIDIA's code also runs on the later GPUs of its generation.
+    earlier = [arch for arch in archs if re.fullmatch(rf"{own[:-1]}\d", arch) and arch < own and own.startswith("sm_")]
+    return [arch for arch in archs if arch in (own, f"{own}a")] + earlier + [a for a in archs if a.endswith(f"@{own}")]
+
+
+def _no_kernels(name: str, own: str) -> RuntimeError:
+    known = sorted({arch for instance in shipped().instances.values() for arch in instance.archs})
+    advice = next(
+        (f"reinstall with GEMMSMITH_ARCHS={arch}" for arch in _runnable(own, shipped())),
+        f"no build has any, as gemmsmith supports only {', '.join(known)}",
+    )
+    return RuntimeError(f"there are no kernels for {name} ({own}): {advice}")
+
+
+def _like(archs: Iterable[str]) -> Profile:
+    return next(profile for arch in archs for profile in PROFILES.values() if profile.arch == arch)
+
+
+def _clusters(manifest: Manifest, index: int, shared_bytes: int) -> list[int]:
+    """Clusters cannot span the chip's partitions, whose sizes differ from card to card."""
+    name = next(name for name, instance in manifest.instances.items() if HOPPER in instance.archs)
+    probe = library().kernel(name, HOPPER, index, shared_bytes - 4096)
+    return [
+        library().resident_clusters(probe, index, 32, shared_bytes - 4096, size) for size in range(2, MAX_CLUSTER + 1)
+    ]
 
 
 @functools.cache
 def card(index: int) -> Device:
     """The GPU with this index. The manifest comes from the library itself, so the two cannot disagree."""
-    properties = torch.cuda.get_device_properties(index)
-    plain = f"sm_{properties.major}{properties.minor}"
+    properties: Any = torch.cuda.get_device_properties(index)
+    own = properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    if not (PACKAGE / _library_name()).is_file():
+        raise _no_kernels(properties.name, own)
     manifest = Manifest(library().manifest())
-    arch = next((a for each in manifest.instances.values() for a in each.archs if a.rstrip("a") == plain), None)
-    if arch is None or torch.version.hip:
-        known = sorted({arch for instance in shipped().instances.values() for arch in instance.archs})
-        advice = next(
-            (f"reinstall with GEMMSMITH_ARCHS={arch}" for arch in known if arch.rstrip("a") == plain),
-            f"no build has any, as gemmsmith supports only {', '.join(known)}",
-        )
-        raise RuntimeError(f"there are no kernels for {properties.name} ({plain}): {advice}")
+    runnable = _runnable(own, manifest)
+    if not runnable:
+        raise _no_kernels(properties.name, own)
+    arch = held.get("arch") or runnable[0]
+    if arch not in runnable:
+        raise ValueError(f"this build runs {', '.join(runnable)} on {properties.name}, not {arch}")
 
-    # Clusters cannot span the chip's partitions, whose sizes differ from card to card.
-    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    probe = library().kernel(next(iter(manifest.instances)), arch, index, shared_bytes - 4096)
-    clusters = [
-        library().resident_clusters(probe, index, 32, shared_bytes - 4096, size) for size in range(2, MAX_CLUSTER + 1)
-    ]
+    like = _like(_runnable(own, shipped()))
+    # Every AMD GPU of one architecture has the same LDS.
+    shared_bytes = like.shared_bytes if torch.version.hip else properties.shared_memory_per_block_optin
     sms = properties.multi_processor_count
-    return Device(properties.name, arch, sms, shared_bytes, (0, sms, *clusters), manifest, index)
-
-
-PROFILES: dict[str, Callable[[], Device]] = {
-    "h100": lambda: Device("NVIDIA H100 SXM", "sm_90a", 132, 232448, (0, 132, 66, 39, 30, 22, 17, 15, 15), shipped()),
-}
+    clusters = (0, sms, *(_clusters(manifest, index, shared_bytes) if arch == HOPPER else ()))
+    shared_bytes = min(shared_bytes, held.get("shared_bytes") or shared_bytes)
+    return Device(properties.name, arch, sms, shared_bytes, clusters, manifest, like, index)
 
 
 @functools.cache
 def profile(name: str) -> Device:
     if name not in PROFILES:
         raise ValueError(f"device must be None or one of the profiles {', '.join(PROFILES)}, not {name!r}")
-    return PROFILES[name]()
+    like = PROFILES[name]
+    clusters = (0, like.sms, *(H100_CLUSTERS if like.arch == HOPPER else ()))
+    return Device(like.name, like.arch, like.sms, like.shared_bytes, clusters, shipped(), like)

@@ -17,6 +17,8 @@ TYPE_NAMES = {
     torch.float32: "f32",
     torch.bfloat16: "bf16",
     torch.float16: "f16",
+    torch.float8_e4m3fnuz: "e4m3",  # an instance takes the FP8 of the GPU that it is built for
+    torch.float8_e5m2fnuz: "e5m2",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
     torch.int32: "i32",

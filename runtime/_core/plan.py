@@ -120,9 +120,13 @@ class Builder:
         self._allocations: list[View] = []
         self._scratch: View | None = None
         self._scratch_bytes = 0
+        for name, view in zip(inspect.getargs(planner.__code__).args, views, strict=False):
+            if view:
+                device.check_format(name, view.dtype)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> View:
         """A result, made anew in every call."""
+        self.device.check_format("the result's dtype", dtype)
         slot = len(self._views) + len(self._allocations) + 1
         self._allocations.append(View.contiguous(slot << SLOT_SHIFT, shape, dtype, self._place))
         return self._allocations[-1]
@@ -153,7 +157,7 @@ class Builder:
                 TensorMap(manifest.offset(instance.params, f"{name}.opaque"), **arguments)
                 for name, arguments in each.maps.items()
             ]
-            dependent = each.dependent and position > 0
+            dependent = each.dependent and position > 0 and device.starts_early
             launches.append(
                 NativeLaunch(
                     kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps

@@ -9,7 +9,6 @@ from . import gemm, routing, rows
 from .layer import Layer, Projection
 from .product import Product, counts, operand
 
-E4M3 = torch.float8_e4m3fn
 Rows = tuple[View, View | None]  # values, and their scales if they are FP8
 
 
@@ -40,7 +39,7 @@ def _add(builder: Builder, layer: Layer, product: Product, activation: str = "no
 
 
 def _rows(builder: Builder, shape: tuple[int, int], dtype: torch.dtype) -> Rows:
-    return builder.scratch(shape, dtype), builder.scratch(shape[:1], torch.float32) if dtype == E4M3 else None
+    return builder.scratch(shape, dtype), builder.scratch(shape[:1], torch.float32) if dtype.itemsize == 1 else None
 
 
 def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None) -> None:
@@ -94,7 +93,7 @@ def _fused(
 ) -> None:
     if out[1] is None:
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
-    x = _rows(builder, (layer.x.shape[0], layer.hidden), E4M3)
+    x = _rows(builder, (layer.x.shape[0], layer.hidden), layer.gate_up.w.dtype)
     hidden = builder.scratch(out[0].shape, _between(layer))
     _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens)
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
@@ -125,7 +124,7 @@ def _unfused(
 
 def _between(layer: Layer) -> torch.dtype:
     """The type of a GEMM's result. Beside FP8 the range of bfloat16 matters more than the precision of float16."""
-    return torch.bfloat16 if layer.down.w.dtype == E4M3 else layer.x.dtype
+    return torch.bfloat16 if layer.down.w.dtype.itemsize == 1 else layer.x.dtype
 
 
 def plan(builder: Builder, layer: Layer) -> None:

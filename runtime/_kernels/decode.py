@@ -77,10 +77,10 @@ def plan(builder: Builder, layer: Layer) -> None:
             "gating": layer.gating,
         }
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
-        builder.launches.append(Launch(instance, grid, 32 * warps, 0, params))
+        builder.launches.append(Launch(instance, grid, device.warp * warps, 0, params))
 
     instance, grid = _instance(device, "down", layer), (tokens, ceil_div(layer.hidden, ROWS), 1)
     slots = min(max(top_k, 1), MAX_WARPS)
     parts = _parts(device, instance, grid[0] * grid[1] * slots, layer.inner, MAX_WARPS // slots)
     params = _params(layer, hidden, layer.down, layer.out, not layer.weight_input) | {"parts": parts}
-    builder.launches.append(Launch(instance, grid, 32 * slots * parts, 0, params, dependent=True))
+    builder.launches.append(Launch(instance, grid, device.warp * slots * parts, 0, params, dependent=True))

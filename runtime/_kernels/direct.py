@@ -1,5 +1,6 @@
 """Launches templates/direct."""
 
+from .._core.device import Device
 from .._core.plan import Launch
 from .._core.view import ceil_div
 from .._select.choose import Choice
@@ -7,13 +8,13 @@ from .._select.query import Query
 from .product import Product, operand
 
 
-def launch(product: Product, query: Query, choice: Choice) -> Launch:
+def launch(product: Product, query: Query, choice: Choice, device: Device) -> Launch:
     instance, warps = choice.instance, choice.splits
     rows, cols = instance.tile
     return Launch(
         instance,
         grid=(ceil_div(product.n, cols), query.most_strips(rows) + product.zero_rest, 1),
-        threads=32 * warps,
+        threads=device.warp * warps,
         shared_bytes=warps * instance.warp_shared_bytes,
         params={"x": operand(product.x), "w": operand(product.w), "problem": product.params()},
     )

@@ -4,11 +4,11 @@ from .._core.device import Device
 from .._core.plan import Launch
 from .._select.choose import Choice
 from .._select.query import Query
-from . import direct, wgmma
+from . import direct, tiled, wgmma
 from .product import Product
+
+LAUNCHERS = {"direct": direct.launch, "tiled": tiled.launch, "wgmma": wgmma.launch}
 
 
 def launch(product: Product, query: Query, choice: Choice, device: Device) -> Launch:
-    if choice.instance.family == "direct":
-        return direct.launch(product, query, choice)
-    return wgmma.launch(product, query, choice, device)
+    return LAUNCHERS[choice.instance.family](product, query, choice, device)

@@ -8,7 +8,7 @@ from .._core.device import Device
 from .._core.plan import Builder, Launch
 from .._core.view import View, ceil_div, round_up
 from .product import counts, vector
-from .rows import WARP, built, output
+from .rows import built, output
 
 ONE_LAUNCH_PAIRS = 8192  # up to here, every block counts all pairs sooner than another kernel would
 TABLE_SHARES = 32  # that the sort's table may always hold; more only while it stays under a byte a pair
@@ -24,8 +24,8 @@ def route(
         built(device, "route", lambda each: each.experts >= experts, f"{experts} experts"),
         key=lambda each: each.experts,
     )
-    warps = min(instance.threads // WARP, ceil_div(tokens, device.sms))
-    blocks = ceil_div(tokens, warps)
+    warps = min(instance.threads // device.warp, ceil_div(tokens, device.sms))
+    blocks = min(ceil_div(tokens, warps), device.max_blocks)
     if params.get("valid") and not params.get("zero_rest"):
         blocks = min(blocks, device.sms * 8)
     params = {
@@ -38,7 +38,7 @@ def route(
         "method": device.manifest.enumerator("Method", method),
         **params,
     }
-    return Launch(instance, (blocks, 1, 1), warps * WARP, 0, params, dependent=follows)
+    return Launch(instance, (blocks, 1, 1), warps * device.warp, 0, params, dependent=follows)
 
 
 def _address(view: View | None) -> int | None:
@@ -70,7 +70,7 @@ def sort(
     steps = {each.step: each for each in built(device, "sort", lambda _: True, "pairs")}
     windows = max(ceil_div(experts, steps["place"].threads - 1), 1)
     bins = ceil_div(experts, windows) + 1
-    threads = min(round_up(max(pairs, bins), WARP), steps["place"].threads)
+    threads = min(round_up(max(pairs, bins), device.warp), steps["place"].threads)
     shares = max(min(ceil_div(pairs, threads), device.sms // windows), 1)
     table = None
     if pairs > ONE_LAUNCH_PAIRS:

@@ -11,9 +11,7 @@ from .._core.view import View, ceil_div, round_up
 from .product import counts, vector
 
 PACK = 8
-WARP = 32
 ROWS_PER_BLOCK = 4  # where a warp takes a row
-MAX_BLOCKS = 2**31 - 1
 
 
 def is_aligned(*views: View) -> bool:
@@ -47,8 +45,8 @@ def _having(device: Device, family: str, axes: dict[str, Any]) -> list[Instance]
     return built(device, family, lambda each: all(getattr(each, axis) == axes[axis] for axis in axes), str(axes))
 
 
-def _threads(instance: Instance, width: int) -> int:
-    return min(round_up(ceil_div(max(width, 1), PACK * instance.packs), WARP), int(instance.threads))
+def _threads(device: Device, instance: Instance, width: int) -> int:
+    return min(round_up(ceil_div(max(width, 1), PACK * instance.packs), device.warp), int(instance.threads))
 
 
 def choose(device: Device, count: int, width: int, **axes: Any) -> Instance:
@@ -60,10 +58,10 @@ def choose(device: Device, count: int, width: int, **axes: Any) -> Instance:
 
 def launch(device: Device, instance: Instance, out: View, params: dict[str, Any], follows: bool = False) -> Launch:
     count, width = out.shape
-    threads = _threads(instance, width)
-    warp_per_row = threads == WARP
+    threads = _threads(device, instance, width)
+    warp_per_row = threads == device.warp
     per_block = min(ROWS_PER_BLOCK, ceil_div(count, device.sms)) if warp_per_row else 1
-    blocks = min(ceil_div(count, per_block), MAX_BLOCKS)
+    blocks = min(ceil_div(count, per_block), device.max_blocks)
     if params.get("valid") and not params.get("zero_rest"):
         # Blocks loop over the rows, so that none is started just to find that its row is padding.
         blocks = min(blocks, device.sms * min(2048 // (threads * per_block), 32))
@@ -162,14 +160,14 @@ def _sum_rows(device: Device, y: View, out: View, terms: int, params: dict[str, 
     scatter, (count, width) = "sizes" in params, out.shape
     found = _having(device, "combine", {"scatter": scatter, "aligned": is_aligned(y, out)})
     instance = min(found, key=lambda each: (ceil_div(terms, each.slots), each.slots))
-    pieces = ceil_div(width, instance.packs * WARP * PACK)
-    warps = min(instance.threads // WARP, ceil_div(count * pieces, device.sms))
-    blocks = min(ceil_div(count * pieces, warps), MAX_BLOCKS)
+    pieces = ceil_div(width, instance.packs * device.warp * PACK)
+    warps = min(instance.threads // device.warp, ceil_div(count * pieces, device.sms))
+    blocks = min(ceil_div(count * pieces, warps), device.max_blocks)
     if scatter or (params["valid"] and not params["out"]["zero_rest"]):
         # Blocks loop over the pieces, so that none is started just to find that it has nothing to do.
         blocks = min(blocks, device.sms * instance.min_blocks)
     params = {"y": vector(y), "y_rows": y.shape[0], "rows": count, "width": width, "pieces": pieces, **params}
-    return Launch(instance, (blocks, 1, 1), warps * WARP, 0, params, dependent=follows)
+    return Launch(instance, (blocks, 1, 1), warps * device.warp, 0, params, dependent=follows)
 
 
 def combine(

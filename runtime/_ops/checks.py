@@ -9,6 +9,7 @@ import torch
 from .._core.view import View
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3S, E5M2S = (E4M3, torch.float8_e4m3fnuz), (E5M2, torch.float8_e5m2fnuz)  # a GPU takes one of each
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 INTEGERS = (torch.int32, torch.int64)

@@ -102,7 +102,7 @@ def check_weights(
 ) -> dict[str, Any]:
     """Checks all that does not depend on the tokens, and returns those fields of a Layer."""
     activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum = options
-    checks.required("gate_up", gate_up, (checks.E4M3, *checks.HALVES), "[E, 2I, H]")
+    checks.required("gate_up", gate_up, (*checks.E4M3S, *checks.HALVES), "[E, 2I, H]")
     checks.required("down", down, (gate_up.dtype,), "[E, H, I]")
     count, hidden, inner = down.shape
     if gate_up.shape not in ((count, 2 * inner, hidden), (count, inner, hidden)):
@@ -180,7 +180,7 @@ def plan(
     input_scales = (gate_up_input_scale, down_input_scale)
     stored = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
     fields = check_weights(*stored, *options[:-1])
-    checks.required("x", x, checks.HALVES if down.dtype == checks.E4M3 else (down.dtype,), "[T, H]")
+    checks.required("x", x, checks.HALVES if down.dtype in checks.E4M3S else (down.dtype,), "[T, H]")
     checks.shaped("x", x, (x.shape[0], down.shape[1]))
     checks.required("ids", ids, checks.INTEGERS, "[T, k]")
     checks.shaped("ids", ids, (x.shape[0], ids.shape[1]))

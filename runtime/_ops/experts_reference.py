@@ -5,15 +5,14 @@ from torch import Tensor
 
 from .._kernels.layer import Layer
 from . import moe_reference, reference
-from .checks import E4M3
 
 
 def _project(
     x: Tensor, expert: int, w: Tensor, scale: Tensor | None, bias: Tensor | None, input_scale: Tensor | None
 ) -> Tensor:
     x_scale = None
-    if w.dtype == E4M3:
-        x, x_scale = reference.quantize_input(x, E4M3, input_scale)
+    if w.dtype.itemsize == 1:
+        x, x_scale = reference.quantize_input(x, w.dtype, input_scale)
     factors = (None if each is None else each[expert] for each in (reference.per_row(scale, w.shape[:2]), bias))
     return reference.gemm(x, w[expert], x_scale, next(factors), next(factors))
 

@@ -13,7 +13,7 @@ from .._select.choose import choose
 from . import checks, reference
 from .product import Copies, add, copies_for, device_of
 
-OPERANDS = (checks.E4M3, checks.E5M2, *checks.HALVES)
+OPERANDS = (*checks.E4M3S, *checks.E5M2S, *checks.HALVES)
 
 
 def gemm(
@@ -107,9 +107,9 @@ def _check_operands(x: View, w: View | None, dims: str) -> tuple[View, torch.dty
     """Returns w, and the result's default type."""
     checks.required("x", x, OPERANDS, "[..., K]")
     fp8 = x.dtype.itemsize == 1
-    if w and w.dtype == checks.E4M3 and not fp8:
+    if w and w.dtype in checks.E4M3S and not fp8:
         raise TypeError(f"x is {x.dtype} but w is {w.dtype}: quantize x first, or call linear")
-    w = checks.required("w", w, (checks.E4M3 if fp8 else x.dtype,), dims)
+    w = checks.required("w", w, checks.E4M3S if fp8 else (x.dtype,), dims)
     if x.shape[-1] != w.shape[-1]:
         raise ValueError(f"x {list(x.shape)} and w {list(w.shape)} must have the same K; w is {dims}")
     return w, torch.bfloat16 if fp8 else x.dtype

@@ -58,7 +58,7 @@ def plan(
 ) -> Plan:
     views, options = (x, w, w_scale, bias, scale_ub, input_scale, out), (number, fast_accum, instance)
     checks.required("x", x, checks.HALVES, "[..., K]")
-    checks.required("w", w, (checks.E4M3,), "[N, K]")
+    checks.required("w", w, checks.E4M3S, "[N, K]")
     if x.shape[-1] != w.shape[1]:
         raise ValueError(f"x {list(x.shape)} and w {list(w.shape)} must have the same K; w is [N, K]")
     (n, k), m = w.shape, math.prod(x.shape[:-1])
@@ -87,7 +87,7 @@ def plan(
             static: Tensor | None,
             out: Tensor,
         ) -> Tensor:
-            q, scale = reference.quantize_input(x, checks.E4M3, static, number if limit is None else limit)
+            q, scale = reference.quantize_input(x, w.dtype, static, number if limit is None else limit)
             return reference.deliver(reference.gemm(q, w, scale, w_scale, bias), None, out, dtype)
 
         return on_cpu(compute)
@@ -117,7 +117,7 @@ def plan(
     if fuse:
         add(builder, fused, fused_query, instance)
     else:
-        q, scale = builder.scratch((m, k), checks.E4M3), builder.scratch((m,), torch.float32)
+        q, scale = builder.scratch((m, k), w.dtype), builder.scratch((m,), torch.float32)
         builder.launches.append(rows.quantize(device, flat_x, q, scale, limit))
         chained = replace(fused, x=q.with_leading(), x_scale=scale.with_leading(), follows=True, early_weights=True)
         add(builder, chained, chain_query, instance)

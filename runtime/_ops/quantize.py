@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.device import card
+from .._core.device import card, own_e4m3
 from .._core.plan import Builder, Plan, after_copying, call, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels import rows
@@ -26,7 +26,7 @@ def quantize_rowwise(
 
     Args:
         x: `[..., K]` in bfloat16, float16 or float32.
-        dtype: `torch.float8_e4m3fn`, the default, or `torch.float8_e5m2`.
+        dtype: `torch.float8_e4m3fn`, the default, or `torch.float8_e5m2`; on an MI300, their fnuz forms.
         scale_ub: a cap on each row's largest magnitude; values beyond it saturate.
         valid_rows: how many rows count: one number, or one for each matrix (`x.shape[:-2]`), on x's device.
             The other rows are zero in a new result and untouched in `out`.
@@ -59,13 +59,13 @@ def plan(
     checks.within_limit("x", 2 * x.shape[-1])
     limit = checks.amax_limit(scale_ub, number)
     if dtype is not None:
-        checks.dtype_in("dtype", dtype, (checks.E4M3, checks.E5M2))
+        checks.dtype_in("dtype", dtype, checks.E4M3S + checks.E5M2S)
     if out and out_scale:
-        checks.output("out[0]", out, x.shape, (checks.E4M3, checks.E5M2))
+        checks.output("out[0]", out, x.shape, checks.E4M3S + checks.E5M2S)
         checks.output("out[1]", out_scale, x.shape[:-1], (torch.float32,))
         if dtype not in (None, out.dtype):
             raise ValueError(f"dtype is {dtype}, but out[0] is {out.dtype}")
-    fp8 = out.dtype if out else dtype or checks.E4M3
+    fp8 = out.dtype if out else dtype or own_e4m3(x.device)
     if valid_rows:
         checks.dtype_in("valid_rows", valid_rows.dtype, checks.INTEGERS)
         if valid_rows.numel != 1 and valid_rows.shape != x.shape[:-2]:

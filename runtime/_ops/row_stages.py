@@ -14,7 +14,7 @@ from .._core.view import View
 from .._kernels import rows
 from . import checks, moe_checks, moe_reference, reference
 
-OUTPUTS = (*checks.FLOATS, checks.E4M3)
+OUTPUTS = (*checks.FLOATS, *checks.E4M3S)
 
 
 def gather(
@@ -92,7 +92,7 @@ class _Sink:
         if self.out_dtype is not None:
             checks.dtype_in("out_dtype", self.out_dtype, OUTPUTS)
         if self.out and self.out_scale:
-            checks.output("out[0]", self.out, self.shape, (checks.E4M3,))
+            checks.output("out[0]", self.out, self.shape, checks.E4M3S)
             checks.output("out[1]", self.out_scale, self.shape[:1], (torch.float32,))
         elif self.out:
             checks.output("out", self.out, self.shape, checks.FLOATS)
@@ -100,7 +100,7 @@ class _Sink:
             raise ValueError(f"out_dtype is {self.out_dtype}, but out is {self.out.dtype}")
         self.dtype = self.out.dtype if self.out else self.out_dtype or self.default
         self.limit = checks.amax_limit(self.scale_ub, self.number)
-        if self.dtype != checks.E4M3 and (self.scale_ub or self.number is not None):
+        if self.dtype not in checks.E4M3S and (self.scale_ub or self.number is not None):
             raise ValueError(f"scale_ub applies only to a result in {checks.E4M3}, not in {self.dtype}")
         checks.one_count("valid_rows", self.valid_rows)
 
@@ -108,7 +108,7 @@ class _Sink:
         def compute(*tensors: Any) -> Any:
             *inputs, limit, valid, out, out_scale = tensors
             values, used = source(*inputs), moe_reference.used_rows(self.shape[0], valid)
-            if self.dtype != checks.E4M3:
+            if self.dtype not in checks.E4M3S:
                 return reference.deliver(values, used, out, self.dtype)
             q, scale = reference.quantize_rowwise(values, self.dtype, self.number if limit is None else limit)
             return reference.deliver(q, used, out, self.dtype), reference.deliver(scale, used, out_scale, torch.float32)
@@ -117,7 +117,7 @@ class _Sink:
 
     def gpu_plan(self, builder: Builder, launch: Callable[..., Launch]) -> Plan:
         results = [self.out or builder.allocate(self.shape, self.dtype)]
-        if self.dtype == checks.E4M3:
+        if self.dtype in checks.E4M3S:
             results.append(self.out_scale or builder.allocate(self.shape[:1], torch.float32))
         if self.shape[0]:
             builder.launches.append(

@@ -57,12 +57,12 @@ def explain(
 
     Args:
         groups: for `grouped_gemm`, how many stacked groups share the `m` rows.
-        dtype: of x.
+        dtype: of x. Either e4m3 stands for the device's own.
         device: a profile such as "h100"; by default the current card, or an H100 if there is none.
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("groups", 1 if groups is None else groups)):
         checks.whole(name, size, 0 if name == "k" else 1)
-    checks.dtype_in("dtype", dtype, (checks.E4M3, checks.E5M2, *checks.HALVES))
+    checks.dtype_in("dtype", dtype, (*checks.E4M3S, *checks.E5M2S, *checks.HALVES))
     checks.flag("fast_accum", fast_accum)
     if device is None and torch.cuda.is_available():
         target = card(torch.cuda.current_device())

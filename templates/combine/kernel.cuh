@@ -87,8 +87,8 @@ GS_DEVICE void run(const CombineParams& p) {
       const int row = job / p.pieces, piece = job % p.pieces;
       const int start = job < jobs ? p.starts[row] : 0, size = job < jobs ? p.sizes[row] : 0;
 #pragma unroll 1
-      for (uint32_t left = __ballot_sync(warp::kAll, size); left; left &= left - 1) {
-        const int lane = __ffs(left) - 1;
+      for (warp::Mask left = warp::where(size); left; left &= left - 1) {
+        const int lane = warp::first(left);
         sum_piece<C>(p, warp::from_lane(row, lane), warp::from_lane(piece, lane),
                      {0, warp::from_lane(start, lane), warp::from_lane(size, lane)});
       }

@@ -33,4 +33,23 @@ GS_DEVICE float activate(Activation kind, const Clamp& clamp, float gate, float 
   return activate(kind, clamp, gate) * up;
 }
 
+// Calls `with(kind)` in a branch for each kind, where the compiler knows it.
+template <class With>
+GS_DEVICE auto with_known(Activation kind, With with) {
+  switch (kind) {
+    case Activation::Silu:
+      return with(Activation::Silu);
+    case Activation::Gelu:
+      return with(Activation::Gelu);
+    case Activation::GeluTanh:
+      return with(Activation::GeluTanh);
+    case Activation::Relu:
+      return with(Activation::Relu);
+    case Activation::Relu2:
+      return with(Activation::Relu2);
+    default:
+      return with(Activation::SwigluClamped);
+  }
+}
+
 }  // namespace gemmsmith

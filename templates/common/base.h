@@ -2,12 +2,9 @@
 #pragma once
 
 #include "common/params.h"
-
-#define GS_DEVICE __device__ __forceinline__
+#include "language.h"
 
 namespace gemmsmith {
-
-constexpr int kWarp = 32;
 
 template <Type type>
 constexpr int kBytes = type == Type::E4M3 || type == Type::E5M2  ? 1

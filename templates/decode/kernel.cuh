@@ -29,6 +29,7 @@ GS_DEVICE int expert_of(const Choices& c, int token, int slot) {
 // Block (pair, i) computes 16 activations of one pair, or 8 from 8 gate and 8 up rows. Its warps share out K.
 template <class C>
 GS_DEVICE void up(const DecodeParams& p) {
+  using Lanes = typename direct::Dot<C>::Lanes;
   __shared__ float sums[kMaxWarps][kRows];
   start_next_kernel();
   const Choices& c = p.choices;
@@ -40,9 +41,9 @@ GS_DEVICE void up(const DecodeParams& p) {
 
   direct::Dot<C> dot;
 #pragma unroll
-  for (int i = 0; i < 2; ++i)
-    dot.w[i] = p.w.data + expert * p.w.group_bytes + i * p.up_bytes +
-               lesser(col_of(8 * i + warp::lane() / 4), p.n - 1) * p.w.row_bytes;
+  for (int i = 0; i < dot.kRows; ++i)
+    dot.w[i] = p.w.data + expert * p.w.group_bytes + dot.row(i) / 8 * p.up_bytes +
+               lesser(col_of(dot.row(i)), p.n - 1) * p.w.row_bytes;
   dot.x[0] = p.x.data + token * p.x.row_bytes;
 
   const int row = threadIdx.x % kRows, col = col_of(row);
@@ -53,9 +54,9 @@ GS_DEVICE void up(const DecodeParams& p) {
     w_scale = load_bits(p.w_scale, position(p.w_scale, expert, col) + row / 8 * p.gating.w_scale_offset);
     bias = load_bits(p.bias, position(p.bias, expert, col) + row / 8 * p.gating.bias_offset);
   });
-  if (warp::lane() % 4 == 0) {
-    sums[warp][warp::lane() / 4] = dot.sums[0][0][0];
-    sums[warp][warp::lane() / 4 + 8] = dot.sums[0][0][2];
+  if (Lanes::token_of(0) == 0) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 4 / Lanes::kRowsOfLane) sums[warp][Lanes::row_of(i)] = dot.sums[0][0][i];
   }
   __syncthreads();
   if (warp) return;
@@ -73,12 +74,14 @@ GS_DEVICE void up(const DecodeParams& p) {
 // order.
 template <class C>
 GS_DEVICE void down(const DecodeParams& p) {
+  using Lanes = typename direct::Dot<C>::Lanes;
   __shared__ float sums[kMaxWarps][kRows];
   const Choices& c = p.choices;
   const int token = blockIdx.x, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const bool valid = token < read_count(c.valid, 0, c.tokens);
-  // All 8 tokens of the instruction are the same, so every lane of a quad holds its two rows' sums.
-  const int row = warp::lane() / 4 + warp::lane() % 2 * 8, col = lesser<int>(blockIdx.y * kRows + row, p.n - 1);
+  // All tokens of the instruction are the same, so neighbouring lanes hold the same rows' sums, and each takes one.
+  constexpr int kOwn = Lanes::kRowsOfLane;
+  const int row = Lanes::row_of(warp::lane() % kOwn * (4 / kOwn)), col = lesser<int>(blockIdx.y * kRows + row, p.n - 1);
 
   float total = 0.f;
 #pragma unroll 1
@@ -87,22 +90,24 @@ GS_DEVICE void down(const DecodeParams& p) {
     if (!valid || expert < 0) continue;
     direct::Dot<C> dot;
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      dot.w[i] = p.w.data + expert * p.w.group_bytes +
-                 lesser<int>(blockIdx.y * kRows + 8 * i + warp::lane() / 4, p.n - 1) * p.w.row_bytes;
+    for (int i = 0; i < dot.kRows; ++i)
+      dot.w[i] =
+          p.w.data + expert * p.w.group_bytes + lesser<int>(blockIdx.y * kRows + dot.row(i), p.n - 1) * p.w.row_bytes;
     dot.x[0] = p.x.data + (int64_t(token) * c.top_k + slot) * p.x.row_bytes;
-    // Two lanes of a quad add the scaled sums and two the biases, which saves registers.
-    const Vector& vector = warp::lane() % 4 < 2 ? p.w_scale : p.bias;
+    // Of two lanes with the same row, one adds the scaled sums and one the biases, which saves registers.
+    const Vector& vector = warp::lane() % (2 * kOwn) < kOwn ? p.w_scale : p.bias;
     const uint32_t weight = load_bits(c.weights, position(c.weights, token, slot));
     const uint32_t factor = load_bits(vector, position(vector, expert, col));
     dot.run(p.k * kBytes<C::w_type>, part, p.parts, [] { wait_for_previous_kernel(); });
-    const float sum = warp::lane() % 2 ? dot.sums[0][0][2] : dot.sums[0][0][0];
-    const bool is_scale = warp::lane() % 4 < 2;
+    float sum = dot.sums[0][0][0];
+#pragma unroll
+    for (int i = 1; i < kOwn; ++i) sum = warp::lane() % kOwn == i ? dot.sums[0][0][i * 4 / kOwn] : sum;
+    const bool is_scale = warp::lane() % (2 * kOwn) < kOwn;
     total += decode(c.weights, weight, 1.f) * (is_scale ? sum : part == 0) * decode(vector, factor, is_scale);
   }
   wait_for_previous_kernel();
-  total += warp::from_lane(total, warp::lane() ^ 2);
-  if (warp::lane() % 4 < 2) sums[warp][row] = total;
+  total += warp::from_lane(total, warp::lane() ^ kOwn);
+  if (warp::lane() % (2 * kOwn) < kOwn) sums[warp][row] = total;
   __syncthreads();
 
   const int out_col = blockIdx.y * kRows + threadIdx.x;

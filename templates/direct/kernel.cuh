@@ -34,11 +34,11 @@ GS_DEVICE void run(const DirectParams& params) {
 #pragma unroll
   for (int i = 0; i < dot.kRows; ++i)
     dot.w[i] = params.w.data + group.index * params.w.group_bytes +
-               lesser(first_col + 8 * i + warp::lane() / 4, p.n - 1) * params.w.row_bytes;
+               lesser(first_col + dot.row(i), p.n - 1) * params.w.row_bytes;
 #pragma unroll
   for (int i = 0; i < dot.kTokens; ++i)
     dot.x[i] = params.x.data + group.index * params.x.group_bytes +
-               (first_row + lesser(8 * i + warp::lane() / 4, rows - 1)) * params.x.row_bytes;
+               (first_row + lesser(dot.row(i), rows - 1)) * params.x.row_bytes;
 
   const int col = first_col + threadIdx.x % C::tile_n;
   int row = threadIdx.x / C::tile_n;

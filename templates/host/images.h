@@ -8,7 +8,7 @@ namespace gemmsmith {
 struct Image {
   const char* name;
   const char* arch;
-  const char* cubin;
+  const char* code;
 };
 
 std::span<const Image> embedded_images();

@@ -6,11 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "host/driver.h"
 #include "host/gemmsmith.h"
 #include "host/images.h"
-#include "host/kernels.h"
-#include "host/launch.h"
+#include "host/table.h"
+#include "launch.h"  // of the vendor's folder
 
 using namespace gemmsmith;
 
@@ -58,15 +57,7 @@ GemmsmithStatus gemmsmith_load_kernel(const char* name, const char* arch, int de
 GemmsmithStatus gemmsmith_resident_clusters(int handle, int device, uint32_t threads, uint32_t shared_bytes,
                                             uint32_t cluster, int* count) {
   return guarded([&] {
-    const Kernel kernel = kernels.prepare(handle, device, shared_bytes, cluster);
-    // Unlike a launch, the query needs the attribute even for clusters of one.
-    CUlaunchAttribute attribute = cluster_attribute(cluster);
-    CUlaunchConfig config = launch_config({cluster, 1, 1}, threads, shared_bytes);
-    config.attrs = &attribute;
-    config.numAttrs = 1;
-    const ContextScope context(kernel.image->name, kernel.context);
-    const RelaxedCaptureScope relaxed(kernel.image->name);
-    driver().max_active_clusters(kernel.image->name, count, kernel.function, &config);
+    *count = resident_clusters(kernels.prepare(handle, device, shared_bytes, cluster), threads, shared_bytes, cluster);
   });
 }
 
@@ -94,6 +85,6 @@ GemmsmithStatus gemmsmith_run_program(const GemmsmithProgram* program, uint64_t 
     }
     if (program->launches.empty()) return;
     const ContextScope context(program->launches[0].name(), program->launches[0].context());
-    for (const Launch& launch : program->launches) launch.enqueue(reinterpret_cast<CUstream>(stream), pointers);
+    for (const Launch& launch : program->launches) launch.enqueue(stream, pointers);
   });
 }

@@ -24,7 +24,7 @@ GS_DEVICE float sigmoid(float x) { return __frcp_rn(1.f + expf(-x)); }
 
 GS_DEVICE float sum_lanes(float value) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance; distance /= 2) value += __shfl_xor_sync(warp::kAll, value, distance);
+  for (int distance = kWarp / 2; distance; distance /= 2) value += warp::from_partner(value, distance);
   return value;
 }
 
@@ -54,7 +54,7 @@ struct Candidates {
     uint32_t most = kGone;
 #pragma unroll
     for (uint32_t key : keys) most = max(most, key);
-    return __reduce_max_sync(warp::kAll, most);
+    return warp::largest(most);
   }
 
   // Removes the lowest expert with this key, and returns it.
@@ -62,7 +62,7 @@ struct Candidates {
     uint32_t lowest = PerLane * kWarp;
 #pragma unroll
     for (int i = PerLane - 1; i >= 0; --i) lowest = keys[i] == key ? expert(i) : lowest;
-    lowest = __reduce_min_sync(warp::kAll, lowest);
+    lowest = warp::smallest(lowest);
     remove(lowest, 1);
     return lowest;
   }
@@ -80,9 +80,9 @@ struct Candidates {
       next = max(next, min(most, key));
       most = max(most, key);
     }
-    const uint32_t top = __reduce_max_sync(warp::kAll, most);
+    const uint32_t top = warp::largest(most);
     const bool tied = warp::count(most == top) > 1;
-    return score_of(top) + score_of(__reduce_max_sync(warp::kAll, most == top && !tied ? next : most));
+    return score_of(top) + score_of(warp::largest(most == top && !tied ? next : most));
   }
 
   // The sum of exp(score - top) over the candidates whose score `counts`.
@@ -111,9 +111,8 @@ GS_DEVICE void keep_best_groups(const RouteParams& p, Candidates<PerLane>& candi
     const uint32_t key = warp::from_lane(own, group);
     rank += key > own || (key == own && group < warp::lane());
   }
-  for (uint32_t lost = __ballot_sync(warp::kAll, warp::lane() < p.groups && rank >= p.top_groups); lost;
-       lost &= lost - 1)
-    candidates.remove((__ffs(lost) - 1) * size, size);
+  for (warp::Mask lost = warp::where(warp::lane() < p.groups && rank >= p.top_groups); lost; lost &= lost - 1)
+    candidates.remove(warp::first(lost) * size, size);
 }
 
 struct Choice {

@@ -35,12 +35,12 @@ struct Team {
 
   GS_DEVICE uint32_t largest(uint32_t value) {
     __shared__ uint32_t of_warps[2][kWarp];  // two, so that one barrier a row is enough
-    value = __reduce_max_sync(warp::kAll, value);
+    value = warp::largest(value);
     if (threads == kWarp) return value;
     turn_ ^= 1;
     if (warp::lane() == 0) of_warps[turn_][thread / kWarp] = value;
     __syncthreads();
-    return __reduce_max_sync(warp::kAll, warp::lane() < threads / kWarp ? of_warps[turn_][warp::lane()] : 0);
+    return warp::largest(warp::lane() < threads / kWarp ? of_warps[turn_][warp::lane()] : 0);
   }
 
  private:

@@ -61,24 +61,10 @@ struct GateAndUp {
 
 // One branch serves a whole pack.
 GS_DEVICE Floats activate_pack(const RowParams& p, const Floats& gate, const Floats& up) {
-  const auto with = [&](Activation kind) {
+  return with_known(p.activation, [&](Activation kind) {
     const float neutral = kind == Activation::SwigluClamped ? 0.f : 1.f;
     return Floats::of([&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i], p.up.data ? up[i] : neutral); });
-  };
-  switch (p.activation) {
-    case Activation::Silu:
-      return with(Activation::Silu);
-    case Activation::Gelu:
-      return with(Activation::Gelu);
-    case Activation::GeluTanh:
-      return with(Activation::GeluTanh);
-    case Activation::Relu:
-      return with(Activation::Relu);
-    case Activation::Relu2:
-      return with(Activation::Relu2);
-    default:
-      return with(Activation::SwigluClamped);
-  }
+  });
 }
 
 template <class C>

@@ -57,15 +57,14 @@ GS_DEVICE Scan scan_block(uint32_t value) {
   if (warp::lane() == kWarp - 1) of_warps[threadIdx.x / kWarp] = through;
   __syncthreads();
   const uint32_t sum = warp::lane() < blockDim.x / kWarp ? of_warps[warp::lane()] : 0;
-  return {through - value + __reduce_add_sync(warp::kAll, warp::lane() < threadIdx.x / kWarp ? sum : 0),
-          __reduce_add_sync(warp::kAll, sum)};
+  return {through - value + warp::total(warp::lane() < threadIdx.x / kWarp ? sum : 0), warp::total(sum)};
 }
 
 // The lanes with the same value. A vote on each bit is faster than match.any when most values differ.
-GS_DEVICE uint32_t lanes_alike(uint32_t value, uint32_t limit) {
-  uint32_t lanes = warp::kAll;
+GS_DEVICE warp::Mask lanes_alike(uint32_t value, uint32_t limit) {
+  warp::Mask lanes = warp::kAll;
   for (uint32_t bit = 1; bit < limit; bit *= 2) {
-    const uint32_t set = __ballot_sync(warp::kAll, value & bit);
+    const warp::Mask set = warp::where(value & bit);
     lanes &= value & bit ? set : ~set;
   }
   return lanes;
@@ -162,9 +161,9 @@ GS_DEVICE void place(const SortParams& p) {
     const int bin = bin_of(p, p.mapped ? look_up(p, coming.id) : coming.id);
     const float weight = decode(p.weights, coming.weight, 0.f);
     coming = load_pair(p, pair + blockDim.x, share.end);
-    const uint32_t alike = lanes_alike(greater(bin, kLower), p.bins);
-    const int rank = __popc(alike & ((1u << warp::lane()) - 1));
-    if (bin > kLower && rank == 0) tally.set(bin, warp_index, __popc(alike));
+    const warp::Mask alike = lanes_alike(greater(bin, kLower), p.bins);
+    const int rank = warp::size(alike & ((warp::Mask(1) << warp::lane()) - 1));
+    if (bin > kLower && rank == 0) tally.set(bin, warp_index, warp::size(alike));
     __syncthreads();
     if (bin > kLower) {
       const uint32_t row = next_row[bin] + tally.sum(bin, warp_index) + rank;

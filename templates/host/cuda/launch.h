@@ -12,28 +12,11 @@
 #include <utility>
 #include <vector>
 
-#include "host/driver.h"
-#include "host/gemmsmith.h"
-#include "host/kernels.h"
+#include "driver.h"
+#include "host/parameters.h"
+#include "kernel.h"
 
 namespace gemmsmith {
-
-class Address {
- public:
-  explicit Address(uint64_t symbolic) : slot_((symbolic + (1ull << 47)) >> 48), offset_(symbolic - (slot_ << 48)) {
-    if (slot_ > GEMMSMITH_MAX_POINTERS) {
-      throw std::invalid_argument("an address names slot " + std::to_string(slot_) + ", but the last is " +
-                                  std::to_string(GEMMSMITH_MAX_POINTERS));
-    }
-  }
-
-  size_t slot() const { return slot_; }
-  uint64_t resolve(const uint64_t* pointers) const { return (slot_ ? pointers[slot_ - 1] : 0) + offset_; }
-
- private:
-  uint64_t slot_;
-  uint64_t offset_;  // Wraps round when negative.
-};
 
 template <class Enum>
 Enum to_enum(const char* what, uint32_t value, std::initializer_list<std::pair<uint32_t, Enum>> choices) {
@@ -113,6 +96,19 @@ inline CUlaunchConfig launch_config(const uint32_t (&grid)[3], uint32_t threads,
   return config;
 }
 
+inline int resident_clusters(const Kernel& kernel, uint32_t threads, uint32_t shared_bytes, uint32_t cluster) {
+  // Unlike a launch, the query needs the attribute even for clusters of one.
+  CUlaunchAttribute attribute = cluster_attribute(cluster);
+  CUlaunchConfig config = launch_config({cluster, 1, 1}, threads, shared_bytes);
+  config.attrs = &attribute;
+  config.numAttrs = 1;
+  const ContextScope context(kernel.image->name, kernel.context);
+  const RelaxedCaptureScope relaxed(kernel.image->name);
+  int count;
+  driver().max_active_clusters(kernel.image->name, &count, kernel.function, &config);
+  return count;
+}
+
 class Launch {
  public:
   Launch(const GemmsmithLaunch& spec, const Kernel& kernel)
@@ -120,43 +116,29 @@ class Launch {
         context_(kernel.context),
         function_(kernel.function),
         config_(launch_config(spec.grid, spec.threads, spec.shared_bytes)),
-        params_(static_cast<const char*>(spec.params), spec.param_bytes) {
-    if (params_.size() > GEMMSMITH_MAX_PARAM_BYTES) {
-      throw std::invalid_argument("params must be at most " + std::to_string(GEMMSMITH_MAX_PARAM_BYTES) +
-                                  " bytes, got " + std::to_string(params_.size()));
-    }
+        params_(spec) {
     if (spec.cluster > 1) attributes_.push_back(cluster_attribute(spec.cluster));
     if (spec.dependent) attributes_.push_back(dependent_attribute());
-    for (const uint32_t offset : std::span(spec.pointer_offsets, spec.pointer_count)) {
-      check_field("a pointer", offset, sizeof(uint64_t), alignof(uint64_t));
-      uint64_t symbolic;
-      std::memcpy(&symbolic, params_.data() + offset, sizeof symbolic);
-      last_slot_ = std::max(last_slot_, fields_.emplace_back(offset, Address(symbolic)).second.slot());
-    }
     for (const GemmsmithTensorMap& map : std::span(spec.maps, spec.map_count)) {
-      check_field("a tensor map", map.field_offset, sizeof(CUtensorMap), 64);
+      params_.check_field("a tensor map", map.field_offset, sizeof(CUtensorMap), 64);
       last_slot_ = std::max(last_slot_, maps_.emplace_back(map).slot());
     }
   }
 
   std::string_view name() const { return name_; }
   CUcontext context() const { return context_; }
-  size_t last_slot() const { return last_slot_; }
+  size_t last_slot() const { return std::max(last_slot_, params_.last_slot()); }
 
   // The kernel's context must be current. The driver has copied the parameters by the time it returns.
-  void enqueue(CUstream stream, const uint64_t* pointers) const {
+  void enqueue(uint64_t stream, const uint64_t* pointers) const {
     alignas(128) char params[GEMMSMITH_MAX_PARAM_BYTES];
-    std::memcpy(params, params_.data(), params_.size());
-    for (const auto& [offset, address] : fields_) {
-      const uint64_t resolved = address.resolve(pointers);
-      std::memcpy(params + offset, &resolved, sizeof resolved);
-    }
+    params_.resolve(pointers, params);
     for (const TensorMap& map : maps_) map.encode(name_, pointers, params);
 
     CUlaunchAttribute attributes[2];  // The driver's pointer to them is not const, and threads share a launch.
     std::ranges::copy(attributes_, attributes);
     CUlaunchConfig config = config_;
-    config.hStream = stream;
+    config.hStream = reinterpret_cast<CUstream>(stream);
     config.attrs = attributes_.empty() ? nullptr : attributes;
     config.numAttrs = attributes_.size();
     void* arguments[] = {params};
@@ -164,22 +146,14 @@ class Launch {
   }
 
  private:
-  void check_field(const char* what, size_t offset, size_t bytes, size_t alignment) const {
-    if (offset % alignment == 0 && offset + bytes <= params_.size()) return;
-    throw std::invalid_argument(std::string(what) + " must be aligned to " + std::to_string(alignment) +
-                                " bytes and lie inside the " + std::to_string(params_.size()) +
-                                " bytes of params, got offset " + std::to_string(offset));
-  }
-
   std::string_view name_;
   CUcontext context_;
   CUfunction function_;
   CUlaunchConfig config_;
-  std::string params_;
+  Parameters params_;
   std::vector<CUlaunchAttribute> attributes_;
-  std::vector<std::pair<uint32_t, Address>> fields_;
   std::vector<TensorMap> maps_;
-  size_t last_slot_ = 0;
+  size_t last_slot_ = 0;  // of the maps
 };
 
 }  // namespace gemmsmith

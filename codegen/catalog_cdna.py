@@ -1,0 +1,61 @@
+"""The instances that ship for AMD's MI200, MI300 and MI350. catalog.py explains how to read a line."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from .families import Direct, Route, Tiled
+from .spec import Instance, each
+
+HALVES = ["bf16", "f16"]
+TYPES = ["e4m3", *HALVES]
+
+tiled = partial(each, Tiled, platform="cdna")
+direct = partial(each, Direct, platform="cdna", tile=(16, 16), unroll=2)
+
+t16x64 = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=1)
+t32x32 = partial(tiled, tile=(32, 32), warps=(1, 1), warps_k=4, row_bytes=512)
+t32x128 = partial(tiled, tile=(32, 128), warps=(1, 4), stages=1)
+t64x64 = partial(tiled, tile=(64, 64), row_bytes=256)
+t64x128 = partial(tiled, tile=(64, 128), stages=1)
+t128x128 = partial(tiled, tile=(128, 128), stages=1)
+large = partial(tiled, stages=1)
+
+
+def dense() -> Iterator[Instance]:
+    yield from direct(dtype=[*TYPES, "e5m2"])
+    yield from direct(tile=(32, 32), dtype=TYPES)
+    yield from direct(tile=[(16, 16), (32, 32)], dtype=HALVES, fp8_weights=True)
+    for tile in (t32x32, t64x64, t64x128, t128x128):
+        yield from tile(dtype=TYPES)
+    yield from large(tile=[(256, 96), (256, 128), (256, 192)], dtype=TYPES)
+    yield from t128x128(dtype="e5m2")
+    yield from t64x64(dtype=HALVES, layout=["nn", "tn"])
+    yield from t128x128(dtype=HALVES, layout=["nn", "tn", "tt"])
+
+
+def grouped() -> Iterator[Instance]:
+    yield from direct(groups=["stacked", "padded"], dtype=TYPES)
+    for tile in (t16x64, t64x128, t128x128, partial(large, tile=(256, 128))):
+        yield from tile(groups="stacked", dtype=TYPES)
+    for tile in (t32x128, t128x128):
+        yield from tile(groups="stacked", dtype=HALVES, layout="nn")
+        yield from tile(groups="padded", dtype=TYPES)
+    yield from t64x128(groups=["stacked", "padded"], dtype="e5m2")
+    yield from t128x128(groups="padded", dtype=HALVES, layout=["nn", "tn"])
+    yield from t128x128(groups="k_grouped", dtype=HALVES, layout="tn")
+
+
+def experts() -> Iterator[Instance]:
+    first = {"groups": "stacked", "activation": "any"}
+    for tile in (t32x128, t64x128, t128x128):
+        yield from tile(dtype=TYPES, gated=True, **first)
+    yield from t64x128(dtype=HALVES, layout="nn", gated=True, **first)
+    yield from t64x128(dtype=TYPES, **first)
+
+
+def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
+    """`shared` are Hopper's instances of the families that every platform has. A wave of 64 changes two of those."""
+    yield from (*dense(), *grouped(), *experts())
+    yield from each(Route, platform="cdna", experts=[64, 128, 256, 512, 1024])
+    yield from (replace(instance, platform="cdna") for instance in shared if not isinstance(instance, Direct | Route))

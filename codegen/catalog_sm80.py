@@ -1,0 +1,61 @@
+"""The instances that ship for Ampere, Ada and Blackwell. catalog.py explains how to read a line."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from .families import Tiled
+from .spec import Instance, each
+
+HALVES = ["bf16", "f16"]
+TYPES = ["e4m3", *HALVES]
+
+tiled = partial(each, Tiled, platform="sm80")
+
+# Small tiles wait for memory, so they keep many bytes in flight. Large ones leave room for a second block.
+t16x64 = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=3)
+t32x32 = partial(tiled, tile=(32, 32), warps=(1, 1), warps_k=4, row_bytes=256, stages=6)
+t32x64 = partial(tiled, tile=(32, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=4)
+t32x128 = partial(tiled, tile=(32, 128), warps=(1, 4), stages=4)
+t64x64 = partial(tiled, tile=(64, 64), warps_k=2, stages=6)
+t64x128 = partial(tiled, tile=(64, 128), stages=4)
+t128x128 = partial(tiled, tile=(128, 128), stages=3)
+t128x256 = partial(tiled, tile=(128, 256), warps=(2, 4), row_bytes=64, stages=4)
+
+
+def dense() -> Iterator[Instance]:
+    for tile in (t32x32, t32x64, t64x64, t64x128):
+        yield from tile(dtype=TYPES)
+    yield from t128x128(dtype=HALVES)
+    yield from t128x128(row_bytes=64, stages=4)
+    yield from t128x256(dtype=TYPES)
+    yield from t128x256(dtype=HALVES, row_bytes=128, stages=3)  # too large for all but the A100 and the B200
+    yield from t64x128(dtype="e5m2")
+    yield from t64x64(dtype=HALVES, layout=["nn", "tn"])
+    yield from t128x128(dtype=HALVES, layout=["nn", "tn", "tt"], row_bytes=64, stages=4)
+
+
+def grouped() -> Iterator[Instance]:
+    large = partial(t128x128, row_bytes=64, stages=4)
+    for tile in (t16x64, t32x128, t64x128, large):
+        yield from tile(groups="stacked", dtype=TYPES)
+    for tile in (t32x128, large):
+        yield from tile(groups="stacked", dtype=HALVES, layout="nn")
+        yield from tile(groups="padded", dtype=TYPES)
+    yield from t64x128(groups=["stacked", "padded"], dtype="e5m2")
+    yield from large(groups="padded", dtype=HALVES, layout=["nn", "tn"])
+    yield from large(groups="k_grouped", dtype=HALVES, layout="tn")
+
+
+def experts() -> Iterator[Instance]:
+    first = {"groups": "stacked", "activation": "any"}
+    for tile in (t32x128, t64x128, partial(t128x128, row_bytes=64, stages=4)):
+        yield from tile(dtype=TYPES, gated=True, **first)
+    yield from t64x128(dtype=HALVES, layout="nn", gated=True, **first)
+    yield from t64x128(dtype=TYPES, **first)
+
+
+def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
+    """`shared` are Hopper's instances of the families that every platform has."""
+    yield from (*dense(), *grouped(), *experts())
+    yield from (replace(instance, platform="sm80") for instance in shared)

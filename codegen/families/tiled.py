@@ -1,0 +1,156 @@
+"""The GEMM for every GPU but Hopper: cp.async and mma.sync on NVIDIA's, MFMA on AMD's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..spec import BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
+
+ATOM = 16  # rows of x and of w in one multiplication
+PIECE = 16  # bytes that a thread fetches at once
+STEP_BYTES = {"cuda": 32, "hip": 64}  # of K in one multiplication
+PADDING = {"cuda": 8, "hip": 4}
+STAGES = {"cuda": (2, 3, 4, 5, 6, 8), "hip": (1, 2)}  # on AMD's GPUs one more waits in registers
+LANE_REGISTERS = 512  # that the warps of a quarter of an SM share
+MAX_REGISTERS = {"cuda": 256, "hip": 512}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiled(Instance):
+    family = "tiled"
+    params = "TiledParams"
+    platforms = ("sm80", "cdna")
+
+    platform: str = "sm80"
+    groups: str = "dense"
+    dtype: str = "e4m3"  # of x
+    layout: str = "nt"  # as BLAS names x @ w.T: "nt" has K contiguous in both
+    tile: tuple[int, int] = (128, 128)  # rows of x, rows of w
+    warps: tuple[int, int] = (2, 2)  # along each
+    warps_k: int = 1  # and along K, for tiles too small to share out otherwise
+    row_bytes: int = 128  # of K in one stage
+    stages: int = 2
+    activation: str = "none"  # "any" makes this an expert's first GEMM, which gathers its tokens and activates
+    gated: bool = False
+
+    def objections(self) -> Iterator[str]:
+        yield from one_of("groups", self.groups, GROUP_LAYOUTS)
+        yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
+        yield from one_of("layout", self.layout, ("nt", "nn", "tn", "tt"))
+        yield from one_of("activation", self.activation, ("none", "any"))
+        yield from one_of("row_bytes", self.row_bytes, (64, 128, 256, 512))
+        yield from one_of("stages", self.stages, STAGES[self.vendor])
+        for count in (*self.warps, self.warps_k):
+            yield from one_of("each number of warps", count, (1, 2, 4, 8))
+        yield from one_of("the number of warps", self.threads // self.warp, (2, 4, 8))
+        if any(rows <= 0 or rows % (ATOM * warps) for rows, warps in zip(self.tile, self.warps, strict=True)):
+            yield f"each warp's part of the tile must be a multiple of {ATOM} in both directions"
+        if self.row_bytes % (2 * STEP_BYTES[self.vendor] * self.warps_k):
+            yield f"a stage must give each warp an even number of steps of {STEP_BYTES[self.vendor]} bytes"
+        yield from self._layout_objections()
+        if self.gather and (self.groups != "stacked" or not self.x_k_major):
+            yield "an activation needs stacked groups and x with K contiguous"
+        if self.gated and not self.gather:
+            yield "gating needs an activation"
+        if self.min_blocks < 1:
+            yield f"it needs about {self.registers} registers a thread, and would spill"
+
+    def _layout_objections(self) -> Iterator[str]:
+        if BYTES[self.dtype] == 1 and self.layout != "nt":
+            yield "FP8 operands must have K contiguous (layout nt)"
+        if self.groups == "k_grouped" and self.layout != "tn":
+            yield "groups that split K need layout tn"
+        if self.groups == "stacked" and not self.x_k_major:
+            yield "x with M contiguous cannot start at any row, as stacked groups need"
+        for rows, k_major in zip(self.tile, (self.x_k_major, self.w_k_major), strict=True):
+            if not k_major and rows not in (32, 64, 128, 256):
+                yield "an operand without K contiguous needs 32, 64, 128 or 256 rows in the tile"
+            at_once = self.threads * PIECE * (1 if k_major or self.vendor == "cuda" else 2)
+            if rows * self.row_bytes % at_once:
+                yield f"{rows} rows of {self.row_bytes} bytes cannot be fetched {at_once} bytes at a time"
+
+    @property
+    def name(self) -> str:
+        parts = [
+            f"{self.platform}_{self.groups}_{self.dtype}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
+            f"w{self.warps[0]}x{self.warps[1]}x{self.warps_k}_s{self.stages}",
+            self.gather and ("gated" if self.gated else "activated"),
+        ]
+        return "_".join(part for part in parts if part)
+
+    @property
+    def gather(self) -> bool:
+        return self.activation != "none"
+
+    @property
+    def x_k_major(self) -> bool:
+        return self.layout[0] == "n"
+
+    @property
+    def w_k_major(self) -> bool:
+        return self.layout[1] == "t"
+
+    @property
+    def tile_k(self) -> int:
+        return self.row_bytes // BYTES[self.dtype]
+
+    @property
+    def tile_cols(self) -> int:
+        return self.tile[1] // 2 if self.gated else self.tile[1]
+
+    @property
+    def threads(self) -> int:
+        return self.warps[0] * self.warps[1] * self.warps_k * self.warp
+
+    @property
+    def shared_bytes(self) -> int:
+        """The stages, or Shared in templates/tiled/epilogue.cuh, which takes their place."""
+        sums = self.warps_k * self.warps[0] * ATOM * (self.tile[1] + PADDING[self.vendor])
+        return max(self.stages * sum(self.tile) * self.row_bytes, 4 * (sums + self.tile[0] + 2 * self.tile[1]))
+
+    @property
+    def registers(self) -> int:
+        """An estimate: the sums, two steps' fragments, what each piece needs on its way, and the rest."""
+        rows, cols = (size // warps for size, warps in zip(self.tile, self.warps, strict=True))
+        pieces = sum(self.tile) * self.row_bytes // (PIECE * self.threads)
+        return rows * cols // self.warp + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + 32
+
+    @property
+    def min_blocks(self) -> int:
+        """As many as the registers allow with some to spare; none if one block would spill."""
+        warps = -(-self.threads // self.warp // 4)
+        if self.registers > min(MAX_REGISTERS[self.vendor], LANE_REGISTERS // warps):
+            return 0
+        return max(min(LANE_REGISTERS // (warps * (self.registers + 32)), 4), 1)
+
+    def derived(self) -> dict[str, Any]:
+        return {
+            "w_dtype": weight_type(self.dtype),
+            "tile_k": self.tile_k,
+            "tile_cols": self.tile_cols,
+            "min_blocks": self.min_blocks,
+        }
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "groups": enumerator("Groups", self.groups),
+            "x_type": enumerator("Type", self.dtype),
+            "w_type": enumerator("Type", weight_type(self.dtype)),
+            "x_k_major": self.x_k_major,
+            "w_k_major": self.w_k_major,
+            "tile_m": self.tile[0],
+            "tile_n": self.tile[1],
+            "tile_k": self.tile_k,
+            "tile_cols": self.tile_cols,
+            "row_step": self.tile[0],
+            "cluster_m": 1,
+            "cluster_n": 1,
+            "warps_m": self.warps[0],
+            "warps_n": self.warps[1],
+            "warps_k": self.warps_k,
+            "stages": self.stages,
+            "gather": self.gather,
+            "gated": self.gated,
+            "threads": self.threads,
+            "shared_bytes": self.shared_bytes,
+        }

@@ -1,0 +1,31 @@
+"""The kinds of GPU that instances are written for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Platform:
+    vendor: str  # its folder under templates/, and its library
+    warp: int  # lanes
+    archs: dict[str, int]  # with the shared memory that a block may use
+
+    @property
+    def suffix(self) -> str:
+        return ".cu" if self.vendor == "cuda" else ".hip"
+
+
+# An instance's name begins with its platform's.
+PLATFORMS = {
+    "sm90": Platform("cuda", 32, {"sm_90a": 232448}),
+    "sm80": Platform("cuda", 32, {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_100": 232448, "sm_120": 101376}),
+    "cdna": Platform("hip", 64, {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}),
+}
+
+
+def source_arch(arch: str) -> str:
+    """A stand-in such as sm_80@sm_90 is the PTX of the first architecture, assembled to run on the second."""
+    return arch.partition("@")[0]
+
+
+def vendor_of(arch: str) -> str:
+    return "hip" if arch.startswith("gfx") else "cuda"

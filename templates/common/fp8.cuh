@@ -1,0 +1,37 @@
+// FP8 in integer arithmetic, for GPUs that have no instructions for it.
+#pragma once
+
+#include "common/base.h"
+
+namespace gemmsmith {
+
+template <Type type>
+constexpr float kLargest = type != Type::E4M3 ? 57344.f
+                           : kFnuz            ? 240.f
+                                              : 448.f;
+
+// Rounds to nearest even and saturates.
+template <Type type>
+GS_DEVICE uint32_t encode_fp8(float value) {
+  constexpr int kMantissa = type == Type::E4M3 ? 3 : 2, kBias = type == Type::E4M3 ? 7 : 15, kDropped = 23 - kMantissa;
+  constexpr uint32_t kLeastNormal = (128 - kBias) << 23;
+  const float magnitude = fminf(fabsf(value), kLargest<type>);
+  // In a sum with this power of two, the last bit of a float32 is worth the last bit of the result.
+  const uint32_t exponent = greater(__float_as_uint(magnitude) & 0x7F800000, kLeastNormal);
+  const uint32_t steps = __float_as_uint(magnitude + __uint_as_float(exponent + (kDropped << 23))) & 0xFF;
+  const uint32_t code = ((exponent - kLeastNormal) >> kDropped) + steps;
+  return value != value ? 0x7F : code | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+// An e5m2 value is the high byte of a float16.
+GS_DEVICE uint2 spread_e5m2(uint32_t word) { return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)}; }
+
+// Four e4m3 values as float16 ones 256 times smaller. Only NaN carries into the fifth bit of the exponent.
+GS_DEVICE uint2 spread_e4m3(uint32_t word) {
+  constexpr uint32_t kSigns = 0x80808080;
+  const uint32_t magnitudes = word & ~kSigns, with_nan = magnitudes | ((magnitudes + 0x01010101) & kSigns);
+  const uint32_t high = (word & kSigns) | (with_nan >> 1 & ~kSigns), low = word << 7 & kSigns;
+  return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+}
+
+}  // namespace gemmsmith

@@ -1,0 +1,65 @@
+// The multiplier of tiled/: 16 rows of x by 16 rows of w by 32 bytes of K, with ldmatrix and mma.sync.
+#pragma once
+
+#include "common/warp.cuh"
+#include "convert.cuh"
+#include "instructions.cuh"
+#include "tiled/walk.cuh"
+
+namespace gemmsmith::tiled {
+
+template <class C>
+struct Atom {
+  static constexpr bool kWidens = kBytes<C::x_type> == 1 && !kHasFp8;
+  static constexpr int kStepBytes = 32;
+  static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
+  static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
+  static constexpr float kCorrection = kShrunk<C::x_type, Type::F16> * kShrunk<C::w_type, Type::F16>;
+  using Sums = float[2][4];
+
+  // Rows [row, row + 16) of an operand's part of a stage. The order of the matrices is the one that `mma` takes.
+  template <class Side>
+  GS_DEVICE static uint4 read(const uint8_t* stage, int row, int step) {
+    const uint32_t lane = warp::lane(), odd = lane / 8 % 2, late = lane / 16;
+    const uint32_t row_half = Side::is_x ? odd : late, k_half = Side::is_x ? late : odd;
+    if constexpr (Side::k_major) {
+      return load_matrices<false>(stage + row * Side::line_bytes +
+                                  swizzled<Side::line_bytes>(8 * row_half + lane % 8, 2 * step + k_half));
+    } else {
+      return load_matrices<true>(stage + 16 * step * Side::line_bytes +
+                                 swizzled<Side::line_bytes>(8 * k_half + lane % 8, row / 8 + row_half));
+    }
+  }
+
+  GS_DEVICE static void multiply(Sums& sums, uint4 x, uint4 w, int part) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 columns = half ? uint2{w.z, w.w} : uint2{w.x, w.y};
+      if constexpr (kBytes<C::x_type> == 2) {
+        mma<C::x_type>(sums[half], x, columns);
+      } else if constexpr (kWidens) {
+        const uint2 upper = widen<C::x_type, Type::F16>(part ? x.z : x.x);
+        const uint2 lower = widen<C::x_type, Type::F16>(part ? x.w : x.y);
+        mma<Type::F16>(sums[half], {upper.x, lower.x, upper.y, lower.y},
+                       widen<C::w_type, Type::F16>(part ? columns.y : columns.x));
+      } else {
+        // Ada's FP8 instruction keeps too few bits of a running sum, so it is given none.
+        float fresh[4] = {};
+        mma<C::x_type>(fresh, x, columns);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[half][i] += fresh[i];
+      }
+    }
+  }
+
+  // Writes the sums as [row of x][row of w].
+  GS_DEVICE static void save(const Sums& sums, float* to, int pitch) {
+    to += warp::lane() / 4 * pitch + warp::lane() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      *reinterpret_cast<float2*>(to + i % 2 * 8 * pitch + i / 2 * 8) = {sums[i / 2][i % 2 * 2],
+                                                                        sums[i / 2][i % 2 * 2 + 1]};
+  }
+};
+
+}  // namespace gemmsmith::tiled

@@ -1,0 +1,61 @@
+// The multiplier of direct/dot.cuh: 16 weight rows by 8 tokens, with each lane's operands straight from memory.
+#pragma once
+
+#include "common/warp.cuh"
+#include "convert.cuh"
+#include "instructions.cuh"
+
+namespace gemmsmith::direct {
+
+// Weights are read once, so they stay out of L1, which the tokens need.
+GS_DEVICE uint4 load_streaming(const uint8_t* from, bool wanted) {
+  uint4 v = {};
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(from), "r"(int(wanted)));
+  return v;
+}
+
+GS_DEVICE uint4 load_cached(const uint8_t* from, bool wanted) {
+  uint4 v = {};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.ca.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(from), "r"(int(wanted)));
+  return v;
+}
+
+template <Type x_type, Type w_type>
+struct Narrow {
+  static constexpr Type kType = x_type == Type::BF16 ? Type::BF16 : Type::F16;
+  static constexpr int kRows = 8;                    // that one load of a warp covers, 64 bytes of each
+  static constexpr int kParts = 4 / kBytes<w_type>;  // instructions for one such load
+  static constexpr int kRowsOfLane = 2;              // weight rows that a lane has sums of
+  static constexpr float kCorrection = kShrunk<x_type, kType> * kShrunk<w_type, kType>;
+
+  GS_DEVICE static int row() { return warp::lane() / 4; }
+  GS_DEVICE static int piece() { return warp::lane() % 4; }
+
+  // Where a lane's sum `i` of 4 belongs.
+  GS_DEVICE static int token_of(int i) { return warp::lane() % 4 * 2 + i % 2; }
+  GS_DEVICE static int row_of(int i) { return i / 2 * 8 + warp::lane() / 4; }
+
+  GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint4* x, int part) {
+    const uint2 upper = quad<w_type>(w, part), lower = quad<w_type>(w + 1, part);
+    mma<kType>(sums, {upper.x, lower.x, upper.y, lower.y}, quad<x_type>(x, part));
+  }
+
+ private:
+  // Elements 4 * index to 4 * index + 3 of a lane's vectors, in the instruction's type.
+  template <Type from>
+  GS_DEVICE static uint2 quad(const uint4* vectors, int index) {
+    const auto* words = reinterpret_cast<const uint32_t*>(vectors);
+    if constexpr (kBytes<from> == 2) {
+      return {words[2 * index], words[2 * index + 1]};
+    } else {
+      return widen<from, kType>(words[index]);
+    }
+  }
+};
+
+}  // namespace gemmsmith::direct

@@ -1,0 +1,76 @@
+// The loader of tiled/: cp.async fills a ring of stages, all but one of which are in flight.
+#pragma once
+
+#include "instructions.cuh"
+#include "tiled/walk.cuh"
+
+namespace gemmsmith::tiled {
+
+template <class C>
+class Pipeline {
+ public:
+  static constexpr bool kStoresOnRelease = false;
+
+  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, int k)
+      : memory_(memory), x_(x), w_(w), left_(ceil_div(k, C::tile_k) - 1) {
+    copy_last(x_, k);
+    copy_last(w_, k);
+    commit_copies();
+#pragma unroll 1
+    for (int i = 1; i < C::stages - 1; ++i) prefetch();
+  }
+
+  GS_DEVICE const uint8_t* stage() const { return memory_ + reading_; }
+
+  // Starts to fill the stage that was read before this one.
+  GS_DEVICE void prefetch() {
+    writing_ = after(writing_);
+    copy(x_);
+    copy(w_);
+    commit_copies();
+    --left_;
+  }
+
+  // This warp has read all of the stage.
+  GS_DEVICE void release() { reading_ = after(reading_); }
+
+  // Waits until the stage is full.
+  GS_DEVICE void acquire() {
+    wait_for_copies<C::stages - 2>();
+    __syncthreads();
+  }
+
+ private:
+  GS_DEVICE static int after(int stage) {
+    return stage == (C::stages - 1) * kStageBytes<C> ? 0 : stage + kStageBytes<C>;
+  }
+
+  template <class Side>
+  GS_DEVICE uint8_t* place(const Walk<C, Side>& walk, int pass) const {
+    static_assert(Walk<C, Side>::kLinesAtOnce % 8 == 0 || 8 % Walk<C, Side>::kLinesAtOnce == 0);
+    const int lines = pass * walk.kLinesAtOnce;  // whole eights of them leave the swizzle as it is
+    return memory_ + writing_ + Side::offset + lines / 8 * 8 * Side::line_bytes +
+           swizzled<Side::line_bytes>(walk.line(0) + lines % 8, walk.piece());
+  }
+
+  template <class Side>
+  GS_DEVICE void copy_last(const Walk<C, Side>& walk, int k) {
+#pragma unroll
+    for (int i = 0; i < walk.kPasses; ++i) copy_part(place(walk, i), walk.last(i, k), walk.last_bytes(i, k));
+  }
+
+  template <class Side>
+  GS_DEVICE void copy(Walk<C, Side>& walk) {
+#pragma unroll
+    for (int i = 0; i < walk.kPasses; ++i) copy_if(left_ > 0, place(walk, i), walk.from[i]);
+    walk.advance();
+  }
+
+  uint8_t* const memory_;
+  Walk<C, X<C>> x_;
+  Walk<C, W<C>> w_;
+  int left_;  // blocks of K that are still to be fetched
+  int reading_ = 0, writing_ = 0;
+};
+
+}  // namespace gemmsmith::tiled

@@ -1,0 +1,38 @@
+// The multiplier of tiled/: 16 rows of x by 16 rows of w by 64 bytes of K. templates/cuda/atom.cuh explains its members.
+#pragma once
+
+#include "mfma.cuh"
+#include "tiled/walk.cuh"
+
+namespace gemmsmith::tiled {
+
+// In LDS K is always contiguous. Lanes that transpose write rows which lie 8 apart, so those are spread out too.
+template <class C, class Side>
+GS_DEVICE uint32_t place_in_lds(uint32_t row, uint32_t piece) {
+  return swizzled<kRowBytes<C>>(row, Side::k_major ? piece : piece ^ row / 8 % 8);
+}
+
+template <class C>
+struct Atom {
+  using Instruction = Mfma<C::x_type, C::w_type>;
+  using Sums = typename Instruction::Sums;
+  static constexpr int kStepBytes = 64, kParts = Instruction::kParts, kPadding = 4;
+  static constexpr float kCorrection = 1.f;
+
+  template <class Side>
+  GS_DEVICE static uint4 read(const uint8_t* stage, int row, int step) {
+    const int whole = Side::k_major ? row : row / 64 * 64;  // rows that leave the swizzle as it is
+    const uint32_t place = place_in_lds<C, Side>(row - whole + Instruction::row(), 4 * step + Instruction::piece());
+    return *reinterpret_cast<const uint4*>(stage + whole * kRowBytes<C> + place);
+  }
+
+  GS_DEVICE static void multiply(Sums& sums, uint4 x, uint4 w, int part) {
+    sums = Instruction::multiply(sums, &w, &x, part);
+  }
+
+  GS_DEVICE static void save(const Sums& sums, float* to, int pitch) {
+    *reinterpret_cast<Sums*>(to + Instruction::row() * pitch + Instruction::w_row_of(0)) = sums;
+  }
+};
+
+}  // namespace gemmsmith::tiled

@@ -1,0 +1,105 @@
+// The loader of tiled/: while one block of K is multiplied from LDS, the next is on its way to registers.
+// templates/cuda/pipeline.cuh explains its members.
+#pragma once
+
+#include "atom.cuh"
+
+namespace gemmsmith::tiled {
+
+// A thread's pieces of one operand, between memory and LDS.
+template <class C, class Side>
+class Carrier {
+  using Piece = Packed<uint32_t, 4>;
+  // To transpose, a thread takes the same 8 rows of 2 or 4 neighbouring K.
+  static constexpr int kRun = Side::k_major ? 1 : lesser(4, Side::rows * kRowBytes<C> / 16 / C::threads);
+  using Path = Walk<C, Side, kRun>;
+
+ public:
+  GS_DEVICE Carrier(const Source& source, int k) : walk_(source) {
+#pragma unroll
+    for (int i = 0; i < Path::kPasses; ++i) {
+      held_[i] = 0;
+      if (Path::last_bytes(i, k)) held_[i] = *reinterpret_cast<const Piece*>(walk_.last(i, k));
+    }
+    if constexpr (Side::k_major) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const uint32_t kept = (uint64_t(1) << 8 * clamp(Path::last_bytes(0, k) - 4 * word, 0, 4)) - 1;
+#pragma unroll
+        for (Piece& piece : held_) piece[word] &= kept;
+      }
+    }
+  }
+
+  GS_DEVICE void fetch() {
+#pragma unroll
+    for (int i = 0; i < Path::kPasses; ++i) held_[i] = *reinterpret_cast<const Piece*>(walk_.from[i]);
+    walk_.advance();
+  }
+
+  GS_DEVICE void store(uint8_t* stage) const {
+#pragma unroll
+    for (int i = 0; i < Path::kPasses; i += kRun) {
+      if constexpr (Side::k_major) {
+        *reinterpret_cast<Piece*>(stage + Side::offset + place_in_lds<C, Side>(Path::line(i), Path::piece())) = held_[i];
+      } else {
+        store_transposed(stage + Side::offset, Path::line(i), held_ + i);
+      }
+    }
+  }
+
+ private:
+  GS_DEVICE static void store_transposed(uint8_t* to, uint32_t k, const Piece* lines) {
+#pragma unroll
+    for (int row = 0; row < 8; ++row) {
+      Packed<uint32_t, kRun / 2> run;
+#pragma unroll
+      for (int j = 0; j < kRun / 2; ++j)
+        run[j] = __byte_perm(lines[2 * j][row / 2], lines[2 * j + 1][row / 2], row % 2 ? 0x7632 : 0x5410);
+      *reinterpret_cast<decltype(run)*>(to + place_in_lds<C, Side>(8 * Path::piece() + row, k / 8) + k % 8 * 2) = run;
+    }
+  }
+
+  Path walk_;
+  Piece held_[Path::kPasses];
+};
+
+template <class C>
+class Pipeline {
+ public:
+  static constexpr bool kStoresOnRelease = true;
+
+  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, int k)
+      : memory_(memory), x_(x, k), w_(w, k), left_(ceil_div(k, C::tile_k) - 1) {
+    refill();
+  }
+
+  GS_DEVICE const uint8_t* stage() const { return memory_ + stage_; }
+
+  GS_DEVICE void prefetch() {}
+
+  // A large tile has room for one stage only, which every wave must have read before it is written again.
+  GS_DEVICE void release() {
+    if constexpr (C::stages == 1) __syncthreads();
+    stage_ = (C::stages - 1) * kStageBytes<C> - stage_;
+    refill();
+  }
+
+  GS_DEVICE void acquire() { __syncthreads(); }
+
+ private:
+  GS_DEVICE void refill() {
+    x_.store(memory_ + stage_);
+    w_.store(memory_ + stage_);
+    if (left_-- <= 0) return;
+    x_.fetch();
+    w_.fetch();
+  }
+
+  uint8_t* const memory_;
+  Carrier<C, X<C>> x_;
+  Carrier<C, W<C>> w_;
+  int left_, stage_ = 0;
+};
+
+}  // namespace gemmsmith::tiled

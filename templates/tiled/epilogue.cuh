@@ -1,0 +1,122 @@
+// The sums pass through the stages' memory, 16 rows of each warp at a time, and leave as whole rows of the result.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/output.cuh"
+#include "common/scheduler.h"
+#include "tiled/mainloop.cuh"
+#include "tiled/params.h"
+
+namespace gemmsmith::tiled {
+
+template <class C>
+class Epilogue {
+  static constexpr int kPitch = C::tile_n + Atom<C>::kPadding, kTurns = Mainloop<C>::kRows;
+  static constexpr int kRowFactors = ceil_div(C::tile_m, C::threads), kColFactors = ceil_div(C::tile_n, C::threads);
+
+ public:
+  struct alignas(16) Shared {
+    float sums[C::warps_k][C::warps_m * 16][kPitch];
+    float x_scale[C::tile_m], w_scale[C::tile_n], bias[C::tile_n];
+  };
+
+  // The factors wait in registers during the main loop, which leaves all shared memory to the stages.
+  GS_DEVICE void load_factors(const TiledParams& params, const Tile& tile) {
+    const Problem& p = params.problem;
+#pragma unroll
+    for (int i = 0; i < kColFactors; ++i) {
+      const uint32_t place = i * C::threads + threadIdx.x;
+      const int col = lesser<int>(tile.col + place % C::tile_cols, p.n - 1);
+      const bool up = C::gated && place >= C::tile_cols;
+      w_scale_[i] =
+          load_bits(p.w_scale, position(p.w_scale, tile.group, col) + (up ? params.gating.w_scale_offset : 0));
+      bias_[i] = load_bits(p.bias, position(p.bias, tile.group, col) + (up ? params.gating.bias_offset : 0));
+    }
+#pragma unroll
+    for (int i = 0; i < kRowFactors; ++i) {
+      const int row = tile.row + lesser<int>(i * C::threads + threadIdx.x, tile.rows - 1);
+      x_scale_[i] = load_value(p.x_scale, position(p.x_scale, tile.group, C::gather ? params.tokens[row] : row), 1.f);
+      if (C::gather && params.weights) x_scale_[i] *= params.weights[row];
+    }
+  }
+
+  GS_DEVICE void run(const TiledParams& params, const Tile& tile, const Mainloop<C>& loop, Shared& shared) const {
+    share_factors(params.problem, shared);
+    float* own = &shared.sums[loop.warp_k][16 * loop.warp_m][16 * loop.kCols * loop.warp_n];
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns && 16 * turn < tile.rows; ++turn) {
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        if (i != turn) continue;
+#pragma unroll
+        for (int j = 0; j < loop.kCols; ++j) Atom<C>::save(loop.sums[i][j], own + 16 * j, kPitch);
+      }
+      __syncthreads();
+      finish(params, tile, shared, turn);
+      __syncthreads();
+    }
+  }
+
+ private:
+  GS_DEVICE void share_factors(const Problem& p, Shared& shared) const {
+#pragma unroll
+    for (int i = 0; i < kRowFactors; ++i)
+      if (const int row = i * C::threads + threadIdx.x; row < C::tile_m)
+        shared.x_scale[row] = x_scale_[i] * Atom<C>::kCorrection;
+#pragma unroll
+    for (int i = 0; i < kColFactors; ++i)
+      if (const int col = i * C::threads + threadIdx.x; col < C::tile_n) {
+        shared.w_scale[col] = decode(p.w_scale, w_scale_[i], 1.f);
+        shared.bias[col] = decode(p.bias, bias_[i], 0.f);
+      }
+  }
+
+  GS_DEVICE static float4 quad(const float* values, int col) { return *reinterpret_cast<const float4*>(values + col); }
+
+  GS_DEVICE static float4 value(const Shared& shared, int slot, int row, int col) {
+    float4 s = quad(shared.sums[0][slot], col);
+#pragma unroll
+    for (int part = 1; part < C::warps_k; ++part) {
+      const float4 more = quad(shared.sums[part][slot], col);
+      s = {s.x + more.x, s.y + more.y, s.z + more.z, s.w + more.w};
+    }
+    const float x = shared.x_scale[row];
+    const float4 w = quad(shared.w_scale, col), b = quad(shared.bias, col);
+    return {scaled(s.x, x, w.x, b.x), scaled(s.y, x, w.y, b.y), scaled(s.z, x, w.z, b.z), scaled(s.w, x, w.w, b.w)};
+  }
+
+  // One branch serves all four values.
+  template <class... Values>
+  GS_DEVICE static float4 activated(const TiledParams& p, const Values&... v) {
+    return with_known(p.activation, [&](Activation kind) {
+      return float4{activate(kind, p.clamp, v.x...), activate(kind, p.clamp, v.y...), activate(kind, p.clamp, v.z...),
+                    activate(kind, p.clamp, v.w...)};
+    });
+  }
+
+  // A thread keeps to four columns.
+  GS_DEVICE static void finish(const TiledParams& params, const Tile& tile, const Shared& shared, int turn) {
+    constexpr int kQuads = C::tile_cols / 4, kRowsAtOnce = C::threads / kQuads;
+    const Problem& p = params.problem;
+    const int col = threadIdx.x % kQuads * 4, valid = p.n - tile.col - col;
+    if (valid <= 0 || threadIdx.x >= kRowsAtOnce * kQuads) return;
+    const int64_t first = position(p.out, tile.group, tile.row, tile.col + col);
+#pragma unroll 1
+    for (uint32_t slot = threadIdx.x / kQuads; slot < C::warps_m * 16; slot += kRowsAtOnce) {
+      const int row = (slot / 16 * kTurns + turn) * 16 + slot % 16;
+      if (row >= tile.rows) break;
+      float4 result = value(shared, slot, row, col);
+      if constexpr (C::gated) {
+        result = activated(params, result, value(shared, slot, row, col + C::tile_cols));
+      } else if constexpr (C::gather) {
+        result = activated(params, result);
+      }
+      store(p.out, first + row * p.out.row_stride, result, valid);
+    }
+  }
+
+  float x_scale_[kRowFactors];
+  uint32_t w_scale_[kColFactors], bias_[kColFactors];
+};
+
+}  // namespace gemmsmith::tiled

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "common/params.h"
+
+namespace gemmsmith {
+
+struct TiledParams {
+  Operand x;  // where K is not contiguous, row_bytes steps along K
+  Operand w;
+  Problem problem;
+  int32_t units;  // the most tiles that any counts can make
+  int32_t band;   // strips that the scheduler walks together
+  int32_t dies;   // that the hardware deals blocks to in turn, each with an L2 of its own
+
+  // An expert's first GEMM. Row r of the product is row tokens[r] of x, times weights[r] if given.
+  const int32_t* tokens;
+  const float* weights;
+  int64_t up_bytes;  // from a gate row to its up row
+  Gating gating;
+  Activation activation;
+  Clamp clamp;
+};
+
+}  // namespace gemmsmith
