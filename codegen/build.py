@@ -13,7 +13,7 @@ import jinja2
 
 from .build_archs import choose_archs
 from .build_graph import Graph, open_graph
-from .platforms import source_arch, vendor_of
+from .platforms import STAND_INS, source_arch, vendor_of
 from .toolchain import BuildError, Compiler, find_clang, find_cxx, find_nvcc, find_pybind11, inspect_python
 
 __all__ = ["BuildError", "build", "build_binding"]
@@ -24,12 +24,12 @@ _TEMPLATES = _ROOT / "templates"
 _RUNTIME = _ROOT / "runtime" if (_ROOT / "runtime").is_dir() else _ROOT
 
 _KERNEL_FLAGS = ("-std=c++20", "-O3", "-Itemplates", "-Igenerated/include")
-_CUDA_FLAGS = ("-cubin", "-Xptxas=-v", "-Itemplates/cuda")
+_CUDA_FLAGS = ("-cubin", "-Itemplates/cuda")
 # The kernels use only the compiler's builtins, so any ROCm, or a plain clang, builds them.
 _HIP_FLAGS = (
     *("-xhip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-Itemplates/hip"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-Wno-c++11-narrowing", "-Rpass-analysis=kernel-resource-usage"),
-    "-fno-caret-diagnostics",
+    *("-fno-caret-diagnostics", "-Wno-pass-failed"),
 )
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
 
@@ -151,9 +151,11 @@ def _add_library(graph: Graph, vendor: str, compiler: Compiler, cxx: Compiler, m
 def _add_kernel(graph: Graph, compiler: Compiler, instance: dict[str, Any], arch: str) -> Path:
     if vendor_of(arch) == "hip":
         suffix, flags = "hsaco", [*_HIP_FLAGS, f"--offload-arch={arch}"]
+    elif arch in STAND_INS:  # its spills are not reported, as they say nothing of the GPU that it stands in for
+        suffix, flags = "cubin", [*_CUDA_FLAGS, f"-gencode=arch={STAND_INS[arch]},code=sm_90"]
     else:
-        virtual = source_arch(arch).replace("sm_", "compute_")
-        suffix, flags = "cubin", [*_CUDA_FLAGS, f"-gencode=arch={virtual},code={arch.rpartition('@')[2]}"]
+        gencode = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
+        suffix, flags = "cubin", [*_CUDA_FLAGS, "-Xptxas=-v", gencode]
     target = f"cubins/{arch}/{instance['name']}.{suffix}"
     return graph.add(target, f"generated/{instance['file']}", compiler, [*flags, *_KERNEL_FLAGS])
 

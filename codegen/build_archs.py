@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from .platforms import STAND_INS
 from .toolchain import BuildError
 
 DEFAULT_ARCH = "sm_90a"
@@ -22,22 +23,13 @@ def choose_archs(requested: Sequence[str] | None, available: Collection[str]) ->
     names = re.findall(r"[^\s,;]+", text or os.environ.get("GEMMSMITH_ARCHS", ""))
     chosen = set()
     for name in names or _local_archs(available) or [DEFAULT_ARCH]:
-        source, at, card = name.lower().partition("@")
-        arch = _match(source, available)
-        if source == "all" and not at:
+        if name == "all":
             chosen |= set(available)
-        elif arch is None:
-            raise BuildError(f"there are no instances for {name!r}; the manifest has: {', '.join(sorted(available))}")
-        elif at and not (_number(card) >= _number(arch) > 0):
-            raise BuildError(f"{name!r} is no stand-in: that is a portable architecture on a later one, as in sm_80@sm_90")
+        elif arch := name if name in STAND_INS else _match(name.lower(), available):
+            chosen.add(arch)
         else:
-            chosen.add(arch + at + card)
+            raise BuildError(f"there are no instances for {name!r}; the manifest has: {', '.join(sorted(available))}")
     return sorted(chosen)
-
-
-def _number(arch: str) -> int:
-    """Zero for all but plain NVIDIA architectures."""
-    return int(arch[3:]) if re.fullmatch(r"sm_\d+", arch) else 0
 
 
 def _match(name: str, available: Collection[str]) -> str | None:
@@ -45,7 +37,7 @@ def _match(name: str, available: Collection[str]) -> str | None:
     name = name.partition(":")[0]  # as in gfx942:sramecc+:xnack-; the kernels run with any features
     if re.fullmatch(r"\d+\.?\d[a-z]?", name):
         name = "sm_" + name.replace(".", "")
-    number = _number(name)
+    number = int(name[3:]) if re.fullmatch(r"sm_\d+", name) else 0
     earlier = [f"sm_{each}" for each in range(number, number // 10 * 10 - 1, -1)]
     return next((arch for arch in (f"{name}a", name, *earlier) if arch in available), None)
 

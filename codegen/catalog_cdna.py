@@ -18,7 +18,7 @@ t32x32 = partial(tiled, tile=(32, 32), warps=(1, 1), warps_k=4, row_bytes=512)
 t32x128 = partial(tiled, tile=(32, 128), warps=(1, 4), stages=1)
 t64x64 = partial(tiled, tile=(64, 64), row_bytes=256)
 t64x128 = partial(tiled, tile=(64, 128), stages=1)
-t128x128 = partial(tiled, tile=(128, 128), stages=1)
+t128x128 = partial(tiled, tile=(128, 128))
 large = partial(tiled, stages=1)
 
 

@@ -22,8 +22,18 @@ PLATFORMS = {
 }
 
 
+# A stand-in such as sm_80@sm_90 tests one GPU's code on an H100: it is the same PTX, assembled for sm_90. For
+# Blackwell it is older PTX from the same branches of the source.
+STAND_INS = {
+    "sm_80@sm_90": "compute_80",
+    "sm_86@sm_90": "compute_86",
+    "sm_89@sm_90": "compute_89",
+    "sm_100@sm_90": "compute_90",
+    "sm_120@sm_90": "compute_89",
+}
+
+
 def source_arch(arch: str) -> str:
-    """A stand-in such as sm_80@sm_90 is the PTX of the first architecture, assembled to run on the second."""
     return arch.partition("@")[0]
 
 

@@ -1,5 +1,7 @@
 """Markers, seeding and the `device` fixture."""
 
+import contextlib
+import functools
 import os
 import random
 
@@ -13,18 +15,21 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption("--arch", help="run this architecture of the build, such as the stand-in sm_80@sm_90")
+    parser.addoption("--emulate", metavar="GFX", help="run the GPU tests on the host's emulation of this AMD GPU")
     parser.addoption("--shared-bytes", type=int, help="let selection see no more shared memory a block than this")
 
 
 def pytest_configure(config):
-    held.update(arch=config.getoption("arch"), shared_bytes=config.getoption("shared_bytes"))
+    held.update(arch=config.getoption("emulate") or config.getoption("arch"), shared_bytes=config.getoption("shared_bytes"))
     config.addinivalue_line("markers", "large: needs several GB of GPU memory")
+    if config.getoption("emulate"):
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # which skips the tests of graphs and of the allocator
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available() and not config.getoption("emulate"):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -35,15 +40,29 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def emulate(tmp_path_factory):
+    """Takes an AMD architecture, and gives a context in which the operators run its kernels on the host."""
+    from codegen.toolchain import locate_clang
+    from native.wave64 import emulated
+
+    if locate_clang() is None:
+        pytest.skip("needs clang")
+    return functools.partial(emulated, folder=tmp_path_factory.getbasetemp() / "wave64")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     """Give every test the same random numbers, and no stale result that could pass for a right one."""
     random.seed(0)
     torch.manual_seed(0)
-    if request.node.get_closest_marker("gpu"):
-        from support import poison_freed_memory
+    with contextlib.ExitStack() as stack:
+        if request.node.get_closest_marker("gpu") and (arch := request.config.getoption("emulate")):
+            stack.enter_context(request.getfixturevalue("emulate")(arch))
+        elif request.node.get_closest_marker("gpu"):
+            from support import poison_freed_memory
 
-        poison_freed_memory("cuda")
-    yield
+            poison_freed_memory("cuda")
+        yield
     if request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()  # other test processes share the card

@@ -1,9 +1,11 @@
 """Runs every instance of the manifest against float64, on ragged shapes and between guard bands."""
 
+import itertools
 import random
 
 import pytest
 import torch
+from moe_support import ACTIVATIONS
 from support import (
     ACCURATE,
     BF16,
@@ -29,23 +31,25 @@ from support import (
 )
 
 import gemmsmith as gs
-from gemmsmith._core.device import card, profile
+from gemmsmith._core.device import HOPPER, card, held, profile
 from gemmsmith._core.manifest import TYPE_NAMES, shipped
 from gemmsmith._core.plan import Builder, call
+from gemmsmith._core.profiles import PROFILES
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import experts, linear, moe_reference, quantize
 from gemmsmith._select.choose import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
-DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+# With no card and no emulation, the skipped tests are Hopper's.
+TARGET = card(0) if torch.cuda.is_available() else profile({p.arch: n for n, p in PROFILES.items()}[held["arch"] or HOPPER])
+DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
 
 
 def instances(wanted):
-    """Those that the card is meant to run, whether or not they were built. With no card, Hopper's."""
-    device = card(0) if torch.cuda.is_available() else profile("h100")
-    arch = device.arch.partition("@")[0]
-    fitting = [each for each in shipped().instances.values() if each.shared_bytes <= device.shared_bytes]
+    """Those that the card is meant to run, whether or not they were built."""
+    arch = TARGET.arch.partition("@")[0]
+    fitting = [each for each in shipped().instances.values() if each.shared_bytes <= TARGET.shared_bytes]
     found = [each for each in fitting if arch in each.archs and wanted(each)]
     return pytest.mark.parametrize("instance", found, ids=lambda each: each.name)
 
@@ -282,27 +286,30 @@ def test_first_gemm_of_experts(instance):
     rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + 24
     fp8, width = dtype.itemsize == 1, (1 + instance.gated) * inner
 
-    def plan(x, x_scale, w, w_scale, bias, sizes, index, weights, out, name):
-        builder = Builder(card(0), (x, x_scale, w, w_scale, bias, sizes, index, weights, out), plan, (name,))
+    def plan(x, x_scale, w, w_scale, bias, sizes, index, weights, out, name, activation):
+        builder = Builder(card(0), (x, x_scale, w, w_scale, bias, sizes, index, weights, out), plan, (name, activation))
         down = Projection(w.reshaped((groups, x.shape[1], inner), w.strides), None, None)
-        options = {"activation": instance.activation, "gated": instance.gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
+        options = {"activation": activation, "gated": instance.gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
         layer = Layer(x, index, weights, Projection(w, w_scale, bias), down, out, **options)
         chain.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
         return builder.finish(out)
 
     cases = [(k, False, pattern) for pattern in size_patterns(groups, rows)[2:]]
-    for k, positive, pattern in [*cases, *[(16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)]:
+    cases += [(k, False, pattern) for pattern in size_patterns(groups, rows)[:1]]
+    cases += [(16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)
+    activations = itertools.cycle(ACTIVATIONS if instance.activation == "any" else [instance.activation])
+    for (k, positive, pattern), activation in zip(cases, activations, strict=False):
         x, w, x_scale, w_scale = operands(instance, (tokens, k), (groups, width, k), operand, positive=positive)
         w_scale, bias = w_scale * 4 / (k if positive else k**0.5), torch.randn(groups, width, device="cuda")
         index = torch.randint(tokens, (rows,), dtype=torch.int32, device="cuda")
         sizes, weights = counts(pattern, "cuda"), torch.rand(rows, device="cuda") + 0.5
         out, check_guards = guarded((rows, inner), BF16 if fp8 else dtype, "cuda", pad=8)
-        call(plan, (x, x_scale, w, w_scale, bias, sizes, index, weights, out), (instance.name,))
+        call(plan, (x, x_scale, w, w_scale, bias, sizes, index, weights, out), (instance.name, activation))
         both, used = expected_grouped(
             x.float()[index], w, x_scale[index] * weights, w_scale, group_sizes=sizes, bias=bias
         )
         gate, up = both.chunk(2, -1) if instance.gated else (both, None)
-        answer = moe_reference.activate(gate, up, instance.activation, 1.702, 7.0)
+        answer = moe_reference.activate(gate, up, activation, 1.702, 7.0)
         assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
         assert untouched(out[~used])
         check_guards()

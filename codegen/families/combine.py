@@ -37,6 +37,8 @@ class Combine(Instance):
     @property
     def min_blocks(self) -> int:
         """As many as leave room for the sums, the packs in flight and their addresses."""
+        if self.vendor == "hip":
+            return 2
         if self.scatter or not self.aligned:
             return 4
         return 5 if self.slots == 8 else 6 if self.packs == 4 else 8

@@ -42,7 +42,7 @@ class Decode(Instance):
 
     @property
     def min_blocks(self) -> int:
-        return 2 if self.unroll <= 2 else 1
+        return 2 if self.unroll <= 2 and self.vendor == "cuda" else 1
 
     @property
     def entry(self) -> str:

@@ -57,7 +57,8 @@ class Direct(Instance):
     @property
     def min_blocks(self) -> int:
         """Small instances are held to 64 registers, so that an SM takes 32 warps."""
-        return 2 if self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36 else 1
+        small = self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36
+        return 2 if small and self.vendor == "cuda" else 1
 
     @property
     def warp_shared_bytes(self) -> int:

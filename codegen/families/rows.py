@@ -34,6 +34,8 @@ class Rows(Instance):
 
     @property
     def threads(self) -> int:
+        if self.vendor == "hip" and self.source != "quantize":  # clang needs more registers for these
+            return 512 if self.aligned else 256
         return 1024
 
     @property

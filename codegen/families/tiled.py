@@ -13,6 +13,7 @@ PADDING = {"cuda": 8, "hip": 4}
 STAGES = {"cuda": (2, 3, 4, 5, 6, 8), "hip": (1, 2)}  # on AMD's GPUs one more waits in registers
 LANE_REGISTERS = 512  # that the warps of a quarter of an SM share
 MAX_REGISTERS = {"cuda": 256, "hip": 512}
+SPARE_REGISTERS = {"cuda": 32, "hip": 104}  # clang keeps many more addresses in registers than ptxas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +122,7 @@ class Tiled(Instance):
         warps = -(-self.threads // self.warp // 4)
         if self.registers > min(MAX_REGISTERS[self.vendor], LANE_REGISTERS // warps):
             return 0
-        return max(min(LANE_REGISTERS // (warps * (self.registers + 32)), 4), 1)
+        return max(min(LANE_REGISTERS // (warps * (self.registers + SPARE_REGISTERS[self.vendor])), 4), 1)
 
     def derived(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ struct Config {
   static constexpr auto aligned = false;
 };
 
-extern "C" __global__ void __launch_bounds__(256, 4)
+extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_combine_s1_p1_strided(const __grid_constant__ CombineParams params) {
   combine::run<Config>(params);
 }

@@ -11,7 +11,7 @@ struct Config {
   static constexpr auto aligned = true;
 };
 
-extern "C" __global__ void __launch_bounds__(256, 8)
+extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_combine_s2_p2_aligned(const __grid_constant__ CombineParams params) {
   combine::run<Config>(params);
 }

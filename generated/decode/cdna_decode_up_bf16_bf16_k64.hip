@@ -12,7 +12,7 @@ struct Config {
   static constexpr auto unroll = 2;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 2)
+extern "C" __global__ void __launch_bounds__(1024, 1)
     cdna_decode_up_bf16_bf16_k64(const __grid_constant__ DecodeParams params) {
   experts::up<Config>(params);
 }

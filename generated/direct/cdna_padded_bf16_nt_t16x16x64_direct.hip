@@ -14,7 +14,7 @@ struct Config {
   static constexpr auto warp_shared_bytes = 1280;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 2)
+extern "C" __global__ void __launch_bounds__(1024, 1)
     cdna_padded_bf16_nt_t16x16x64_direct(const __grid_constant__ DirectParams params) {
   direct::run<Config>(params);
 }

@@ -11,7 +11,7 @@ struct Config {
   static constexpr auto aligned = true;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
+extern "C" __global__ void __launch_bounds__(512, 1)
     cdna_activate_any_e4m3_p2_aligned(const __grid_constant__ RowParams params) {
   rows::activate<Config>(params);
 }

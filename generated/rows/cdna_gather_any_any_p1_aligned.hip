@@ -10,7 +10,7 @@ struct Config {
   static constexpr auto aligned = true;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
+extern "C" __global__ void __launch_bounds__(512, 1)
     cdna_gather_any_any_p1_aligned(const __grid_constant__ RowParams params) {
   rows::gather<Config>(params);
 }

@@ -10,7 +10,7 @@ struct Config {
   static constexpr auto aligned = false;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
+extern "C" __global__ void __launch_bounds__(256, 1)
     cdna_gather_any_any_p1_strided(const __grid_constant__ RowParams params) {
   rows::gather<Config>(params);
 }

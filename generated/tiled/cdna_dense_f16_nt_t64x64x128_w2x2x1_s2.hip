@@ -27,7 +27,7 @@ struct Config {
   static constexpr auto shared_bytes = 65536;
 };
 
-extern "C" __global__ void __launch_bounds__(256, 3)
+extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_dense_f16_nt_t64x64x128_w2x2x1_s2(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }

@@ -8,9 +8,12 @@
 
 namespace gemmsmith::tiled {
 
+// Ada and the GeForce Blackwells. On the others ptxas would widen for us, at a greater cost in registers.
+constexpr bool kHasFp8Mma = __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
+
 template <class C>
 struct Atom {
-  static constexpr bool kWidens = kBytes<C::x_type> == 1 && !kHasFp8;
+  static constexpr bool kWidens = kBytes<C::x_type> == 1 && !kHasFp8Mma;
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
   static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
@@ -30,6 +33,9 @@ struct Atom {
                                  swizzled<Side::line_bytes>(8 * k_half + lane % 8, row / 8 + row_half));
     }
   }
+
+  // Keeps the compiler from moving the reads before it past the multiplications after it, which ptxas never does.
+  GS_DEVICE static void keep_order() {}
 
   GS_DEVICE static void multiply(Sums& sums, uint4 x, uint4 w, int part) {
 #pragma unroll

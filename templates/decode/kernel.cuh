@@ -101,7 +101,7 @@ GS_DEVICE void down(const DecodeParams& p) {
     dot.run(p.k * kBytes<C::w_type>, part, p.parts, [] { wait_for_previous_kernel(); });
     float sum = dot.sums[0][0][0];
 #pragma unroll
-    for (int i = 1; i < kOwn; ++i) sum = warp::lane() % kOwn == i ? dot.sums[0][0][i * 4 / kOwn] : sum;
+    for (int i = 1; i < kOwn; ++i) sum = warp::lane() % kOwn < i ? sum : dot.sums[0][0][i * 4 / kOwn];
     const bool is_scale = warp::lane() % (2 * kOwn) < kOwn;
     total += decode(c.weights, weight, 1.f) * (is_scale ? sum : part == 0) * decode(vector, factor, is_scale);
   }

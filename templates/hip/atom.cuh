@@ -1,4 +1,5 @@
-// The multiplier of tiled/: 16 rows of x by 16 rows of w by 64 bytes of K. templates/cuda/atom.cuh explains its members.
+// The multiplier of tiled/: 16 rows of x by 16 rows of w by 64 bytes of K. templates/cuda/atom.cuh explains its
+// members.
 #pragma once
 
 #include "mfma.cuh"
@@ -25,6 +26,9 @@ struct Atom {
     const uint32_t place = place_in_lds<C, Side>(row - whole + Instruction::row(), 4 * step + Instruction::piece());
     return *reinterpret_cast<const uint4*>(stage + whole * kRowBytes<C> + place);
   }
+
+  // Left alone, the compiler moves each read down to its use, where the wave then waits for it.
+  GS_DEVICE static void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
   GS_DEVICE static void multiply(Sums& sums, uint4 x, uint4 w, int part) {
     sums = Instruction::multiply(sums, &w, &x, part);

@@ -37,15 +37,9 @@ constexpr bool kFnuz = false;
 template <class T, int Size>
 using Packed = T __attribute__((ext_vector_type(Size)));
 
-struct alignas(8) uint2 {
-  uint32_t x, y;
-};
-struct alignas(16) uint4 {
-  uint32_t x, y, z, w;
-};
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
+using uint2 = Packed<uint32_t, 2>;
+using uint4 = Packed<uint32_t, 4>;
+using float4 = Packed<float, 4>;
 
 GS_DEVICE void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -68,7 +62,8 @@ GS_DEVICE uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t digits) {
 
 GS_DEVICE uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   using Pair = Packed<uint16_t, 2>;
-  return __builtin_bit_cast(uint32_t, __builtin_elementwise_max(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b)));
+  return __builtin_bit_cast(uint32_t,
+                            __builtin_elementwise_max(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b)));
 }
 
 GS_DEVICE uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) { return __builtin_amdgcn_udot4(a, b, sum, false); }

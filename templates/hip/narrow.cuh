@@ -7,7 +7,7 @@ namespace gemmsmith::direct {
 
 GS_DEVICE uint4 load_streaming(const uint8_t* from, bool wanted) {
   if (!wanted) return {};
-  return __builtin_bit_cast(uint4, __builtin_nontemporal_load(reinterpret_cast<const Packed<uint32_t, 4>*>(from)));
+  return __builtin_nontemporal_load(reinterpret_cast<const uint4*>(from));
 }
 
 GS_DEVICE uint4 load_cached(const uint8_t* from, bool wanted) {

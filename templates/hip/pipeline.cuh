@@ -9,9 +9,8 @@ namespace gemmsmith::tiled {
 // A thread's pieces of one operand, between memory and LDS.
 template <class C, class Side>
 class Carrier {
-  using Piece = Packed<uint32_t, 4>;
   // To transpose, a thread takes the same 8 rows of 2 or 4 neighbouring K.
-  static constexpr int kRun = Side::k_major ? 1 : lesser(4, Side::rows * kRowBytes<C> / 16 / C::threads);
+  static constexpr int kRun = Side::k_major ? 1 : lesser(4, Side::rows* kRowBytes<C> / 16 / C::threads);
   using Path = Walk<C, Side, kRun>;
 
  public:
@@ -19,21 +18,21 @@ class Carrier {
 #pragma unroll
     for (int i = 0; i < Path::kPasses; ++i) {
       held_[i] = 0;
-      if (Path::last_bytes(i, k)) held_[i] = *reinterpret_cast<const Piece*>(walk_.last(i, k));
+      if (Path::last_bytes(i, k)) held_[i] = *reinterpret_cast<const uint4*>(walk_.last(i, k));
     }
     if constexpr (Side::k_major) {
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const uint32_t kept = (uint64_t(1) << 8 * clamp(Path::last_bytes(0, k) - 4 * word, 0, 4)) - 1;
 #pragma unroll
-        for (Piece& piece : held_) piece[word] &= kept;
+        for (uint4& piece : held_) piece[word] &= kept;
       }
     }
   }
 
   GS_DEVICE void fetch() {
 #pragma unroll
-    for (int i = 0; i < Path::kPasses; ++i) held_[i] = *reinterpret_cast<const Piece*>(walk_.from[i]);
+    for (int i = 0; i < Path::kPasses; ++i) held_[i] = *reinterpret_cast<const uint4*>(walk_.from[i]);
     walk_.advance();
   }
 
@@ -41,7 +40,8 @@ class Carrier {
 #pragma unroll
     for (int i = 0; i < Path::kPasses; i += kRun) {
       if constexpr (Side::k_major) {
-        *reinterpret_cast<Piece*>(stage + Side::offset + place_in_lds<C, Side>(Path::line(i), Path::piece())) = held_[i];
+        *reinterpret_cast<uint4*>(stage + Side::offset + place_in_lds<C, Side>(Path::line(i), Path::piece())) =
+            held_[i];
       } else {
         store_transposed(stage + Side::offset, Path::line(i), held_ + i);
       }
@@ -49,7 +49,7 @@ class Carrier {
   }
 
  private:
-  GS_DEVICE static void store_transposed(uint8_t* to, uint32_t k, const Piece* lines) {
+  GS_DEVICE static void store_transposed(uint8_t* to, uint32_t k, const uint4* lines) {
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
       Packed<uint32_t, kRun / 2> run;
@@ -61,7 +61,7 @@ class Carrier {
   }
 
   Path walk_;
-  Piece held_[Path::kPasses];
+  uint4 held_[Path::kPasses];
 };
 
 template <class C>

@@ -38,6 +38,7 @@ class Mainloop {
         }
         read(fragments[(step + 1) % 2], pipeline.stage(), (step + 1) % kSteps);
         if (step == 0) pipeline.prefetch();
+        Atom<C>::keep_order();
         multiply(fragments[step % 2], last ? kEarly : 0, kRows);
       }
     }

@@ -5,9 +5,9 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::KGrouped;
-  static constexpr auto x_type = Type::F16;
-  static constexpr auto w_type = Type::F16;
+  static constexpr auto groups = Groups::Padded;
+  static constexpr auto x_type = Type::BF16;
+  static constexpr auto w_type = Type::BF16;
   static constexpr auto x_k_major = false;
   static constexpr auto w_k_major = false;
   static constexpr auto tile_m = 128;
@@ -20,14 +20,14 @@ struct Config {
   static constexpr auto warps_m = 2;
   static constexpr auto warps_n = 2;
   static constexpr auto warps_k = 1;
-  static constexpr auto stages = 1;
+  static constexpr auto stages = 2;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
   static constexpr auto threads = 256;
-  static constexpr auto shared_bytes = 32768;
+  static constexpr auto shared_bytes = 65536;
 };
 
-extern "C" __global__ void __launch_bounds__(256, 2)
-    cdna_k_grouped_f16_tn_t128x128x64_w2x2x1_s1(const __grid_constant__ TiledParams params) {
+extern "C" __global__ void __launch_bounds__(256, 1)
+    cdna_padded_bf16_tn_t128x128x64_w2x2x1_s2(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }

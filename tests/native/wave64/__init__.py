@@ -1,0 +1,113 @@
+"""An AMD GPU on the host. The real planners, binding and HIP library launch the generated .hip files, compiled by clang
+for the CPU, into runtime.cpp. It shows wrong indices, formats and barriers, but neither speed nor faults of the GPU's
+compiler."""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import jinja2
+import torch
+
+from codegen.toolchain import find_clang, find_cxx
+from gemmsmith._core import device, plan
+from gemmsmith._core.manifest import shipped
+from gemmsmith._core.profiles import PROFILES
+from gemmsmith._core.view import View
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+ARCHS = ["gfx90a", "gfx942", "gfx950"]
+SHARED = ["-std=c++20", "-shared", "-fPIC"]
+LOADER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+
+
+class OnHost(torch.overrides.TorchFunctionMode):
+    """Leaves on the CPU what is sent to the GPU."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def here(value):
+            return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+        if func is torch.Tensor.cuda:
+            return args[0].clone()
+        return func(*map(here, args), **{name: here(value) for name, value in (kwargs or {}).items()})
+
+
+@functools.cache
+def _runtime(folder):
+    """The stand-in for HIP's runtime, loaded as torch would load the real one."""
+    folder.mkdir(exist_ok=True)
+    cxx = [*find_cxx().command, *SHARED, f"-I{ROOT}/templates"]
+    images = [
+        {"name": each.name, "arch": arch, "cubin": "empty"}
+        for each in shipped().instances.values()
+        for arch in each.archs
+        if arch in ARCHS
+    ]
+    template = jinja2.Template((ROOT / "templates/host/images.cpp.j2").read_text())
+    (folder / "empty").touch()
+    (folder / "manifest.json").write_bytes((ROOT / "generated/manifest.json").read_bytes())
+    (folder / "images.cpp").write_text(template.render(manifest="manifest.json", images=images))
+    library = [f"-I{ROOT}/templates/host/hip", ROOT / "templates/host/library.cpp", "images.cpp", "-ldl"]
+    subprocess.run([*cxx, *library, "-o", "libgemmsmith_hip.so"], cwd=folder, check=True)
+    subprocess.run([*cxx, "-O2", HERE / "runtime.cpp", "-o", "libamdhip64.so"], cwd=folder, check=True)
+    return ctypes.CDLL(folder / "libamdhip64.so", ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def _kernel(folder, templates, arch, name):
+    output = folder / f"{name}.{arch}.{abs(hash(templates))}.so"
+    flags = ["-xc++", "-O1", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility-inlines-hidden", "-w"]
+    flags += ["-Wno-c++11-narrowing", "-fno-unroll-loops", f"-D__{arch}__", "-include", HERE / "builtins.h"]
+    includes = [f"-I{path}" for path in (templates, templates / "hip", ROOT / "generated/include")]
+    source = ROOT / "generated" / shipped().instances[name].file
+    if subprocess.run([*find_clang().command, *SHARED, *flags, *includes, source, "-o", output]).returncode:
+        return None  # an exception could not cross the library
+    return ctypes.cast(getattr(ctypes.CDLL(output), name), ctypes.c_void_p).value
+
+
+def _forget():
+    for cached in (device.card, device.library):
+        cached.cache_clear()
+    plan._plans.clear()
+
+
+@contextlib.contextmanager
+def emulated(arch, folder, *, sms=None, templates=ROOT / "templates", index=0):
+    """Makes every tensor count as lying on such a GPU, and yields its Device.
+
+    The library keeps a kernel for each device, so other `templates` need an `index` of their own.
+    """
+    like = next(each for each in PROFILES.values() if each.arch == arch)
+    card = SimpleNamespace(name=like.name, gcnArchName=f"{arch}:sramecc+:xnack-", multi_processor_count=sms or like.sms)
+    loader = LOADER(lambda name: _kernel(folder, templates, arch, name.decode()))
+    _runtime(folder).wave64_set_loader(loader)
+    view_of, gpu = View.of, torch.device("cuda", index)
+
+    def allocate(shape, strides, dtype):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    patches = [
+        (torch.version, "hip", "emulated"),
+        (torch.cuda, "get_device_properties", lambda _: card),
+        (torch._C, "_cuda_getDevice", lambda: index),
+        (torch._C, "_cuda_getCurrentRawStream", lambda _: 0),
+        (torch._C._dynamo.guards, "_empty_strided_cuda", allocate),
+        (View, "of", staticmethod(lambda *arguments: replace(view_of(*arguments), device=gpu))),
+        (device, "PACKAGE", folder),
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch, create=True))
+        stack.enter_context(OnHost())
+        stack.callback(_forget)
+        _forget()
+        yield device.card(index)
