@@ -114,7 +114,9 @@ def _parser() -> argparse.ArgumentParser:
     generating.set_defaults(run=_generate)
     building = commands.add_parser("build", parents=[common], help="generate, then compile the kernel library")
     building.add_argument("--out", type=Path, help="the folder for sources and library, instead of the package")
-    building.add_argument("--archs", nargs="+", help="names or `all`; default: GEMMSMITH_ARCHS, else the local GPUs, else sm_90a")
+    building.add_argument(
+        "--archs", nargs="+", help="names or `all`; default: GEMMSMITH_ARCHS, else the local GPUs, else sm_90a"
+    )
     building.add_argument("--jobs", type=int)
     building.set_defaults(run=_build)
     return parser

@@ -17,7 +17,9 @@ class Platform:
 # An instance's name begins with its platform's.
 PLATFORMS = {
     "sm90": Platform("cuda", 32, {"sm_90a": 232448}),
-    "sm80": Platform("cuda", 32, {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_100": 232448, "sm_120": 101376}),
+    "sm80": Platform(
+        "cuda", 32, {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_100": 232448, "sm_120": 101376}
+    ),
     "cdna": Platform("hip", 64, {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}),
 }
 

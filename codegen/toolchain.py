@@ -67,7 +67,11 @@ def find_nvcc() -> Compiler:
 
 def locate_clang() -> str | None:
     """ROCm's clang, from ROCM_PATH, ROCm's usual folder, AMD's wheels or PATH; else the newest plain one on PATH."""
-    roots = [os.environ.get("ROCM_PATH"), DEFAULT_ROCM_PATH, *(os.path.join(entry, "_rocm_sdk_core") for entry in sys.path)]
+    roots = [
+        os.environ.get("ROCM_PATH"),
+        DEFAULT_ROCM_PATH,
+        *(os.path.join(entry, "_rocm_sdk_core") for entry in sys.path),
+    ]
     folders = [f"{root}/{inside}" for root in roots if root for inside in ("lib/llvm/bin", "llvm/bin")]
     numbered = [path.name for folder in os.get_exec_path() for path in Path(folder).glob("clang++-[0-9][0-9]")]
     on_path = (_which(name, os.get_exec_path()) for name in ("amdclang++", *sorted(numbered, reverse=True), "clang++"))

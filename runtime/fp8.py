@@ -9,7 +9,9 @@ from ._ops import checks
 __all__ = ["convert"]
 
 
-def convert(w: Tensor, scale: Tensor | None = None, *, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor | None]:
+def convert(
+    w: Tensor, scale: Tensor | None = None, *, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Returns e4m3 weights and their scale in the format of w's device. Call it once, after loading.
 
     From e4m3fn to e4m3fnuz it is exact: the values halve and the scale doubles. Weights that already have the format
@@ -30,7 +32,9 @@ def convert(w: Tensor, scale: Tensor | None = None, *, dtype: torch.dtype | None
     if w.dtype == dtype:
         return w, scale
     if dtype == torch.float8_e4m3fn:
-        raise TypeError(f"w is {w.dtype}, whose largest values {dtype} cannot hold; quantize the original weights again")
+        raise TypeError(
+            f"w is {w.dtype}, whose largest values {dtype} cannot hold; quantize the original weights again"
+        )
 
     # The same bits mean half as much, except that the code of minus zero is the only NaN.
     bits = w.detach().view(torch.uint8)

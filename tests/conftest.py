@@ -20,7 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    held.update(arch=config.getoption("emulate") or config.getoption("arch"), shared_bytes=config.getoption("shared_bytes"))
+    held.update(
+        arch=config.getoption("emulate") or config.getoption("arch"), shared_bytes=config.getoption("shared_bytes")
+    )
     config.addinivalue_line("markers", "large: needs several GB of GPU memory")
     if config.getoption("emulate"):
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # which skips the tests of graphs and of the allocator

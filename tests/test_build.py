@@ -12,9 +12,10 @@ import time
 
 import pytest
 
-from codegen.build import LIBRARY_NAME, BuildError, build
+from codegen import build_archs
+from codegen.build import BuildError, build
 from codegen.build_archs import choose_archs
-from codegen.toolchain import find_nvcc, locate_nvcc
+from codegen.toolchain import find_clang, find_nvcc, locate_clang, locate_nvcc
 from native import ROOT, kernel, tiny_build, write_generated
 
 SPILLS = """
@@ -47,12 +48,12 @@ class Project:
     def __init__(self, source, folder):
         shutil.copytree(source, folder, symlinks=True)
         self.generated, self.build_dir, self.dest = folder / "generated", folder / "build", folder / "out"
-        self.library = self.dest / LIBRARY_NAME
+        self.library = self.dest / "libgemmsmith_cuda.so"
 
     def build(self, **options):
         """Builds, and returns the kernels that were compiled."""
         before = self._cubins()
-        assert build(self.generated, build_dir=self.build_dir, dest=self.dest, **options) == self.library
+        assert build(self.generated, build_dir=self.build_dir, dest=self.dest, **options) == [self.library]
         return sorted(path.name.split(".")[0] for path, _ in self._cubins() - before)
 
     def start(self, *names):
@@ -227,6 +228,9 @@ def test_bad_options_are_refused(project, options, message):
         (["sm_90"], "8.0", "echo 8.0", ["sm_90a"], False),
         (None, "9.0, sm_80 sm_90a", "echo 8.0", ["sm_80", "sm_90a"], False),
         (None, "", "echo 8.0; echo 8.0", ["sm_80"], False),
+        (None, "", "echo 8.7; echo 10.3", ["sm_100", "sm_80"], False),
+        (["all"], "", "echo 8.0", ["gfx942", "sm_100", "sm_80", "sm_90a"], False),
+        (None, "gfx942:xnack- sm_80@sm_90", "echo 8.0", ["gfx942", "sm_80@sm_90"], False),
         (None, "", "echo 7.5", ["sm_90a"], True),
         (None, "", "echo driver 8.0 is not loaded; exit 9", ["sm_90a"], False),
     ],
@@ -235,5 +239,52 @@ def test_choice_of_archs(argument, variable, gpus, expected, warns, tmp_path, mo
     write_script(tmp_path / "nvidia-smi", gpus)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("GEMMSMITH_ARCHS", variable)
-    assert choose_archs(argument, {"sm_80", "sm_90a"}) == expected
+    monkeypatch.setattr(build_archs, "AMD_NODES", tmp_path)
+    assert choose_archs(argument, {"sm_80", "sm_90a", "sm_100", "gfx942"}) == expected
     assert ("no instances for the local GPU" in caplog.text) == warns
+
+
+def test_local_amd_gpus_are_found(tmp_path, monkeypatch):
+    for node, version in enumerate((0, 90010, 90402, 110000)):
+        write_script(tmp_path / f"{node}/properties", f"simd_count 4\ngfx_target_version {version}")
+    monkeypatch.setattr(build_archs, "AMD_NODES", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("GEMMSMITH_ARCHS", "")
+    assert choose_archs(None, {"gfx90a", "gfx942", "gfx950", "sm_90a"}) == ["gfx90a", "gfx942"]
+
+
+def test_rocm_path_comes_first_and_an_old_clang_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    write_script(tmp_path / "llvm/bin/clang++", "echo AMD clang version 19.0.0git")
+    assert find_clang().command == (str(tmp_path / "llvm/bin/clang++"),)
+    write_script(tmp_path / "llvm/bin/clang++", "echo AMD clang version 17.0.0")
+    with pytest.raises(BuildError, match=r"too old .*17\.0\.0.* ROCM_PATH"):
+        find_clang()
+
+
+USES_SCRATCH = """
+extern "C" __attribute__((global)) void gamma(volatile float* p, int i) {
+  volatile float v[500];
+  v[i] = *p;
+  *p = v[0];
+}
+"""
+
+
+def test_one_build_serves_both_vendors_and_refuses_scratch_memory(project, capfd):
+    if locate_clang() is None:
+        pytest.skip("needs clang")
+    manifest = json.loads((project.generated / "manifest.json").read_text())
+    manifest["instances"].append({"name": "gamma", "file": "gamma.hip", "archs": ["gfx90a", "gfx942"]})
+    (project.generated / "manifest.json").write_text(json.dumps(manifest))
+    options = {"archs": ["sm_90a", "gfx942"], "build_dir": project.build_dir, "dest": project.dest}
+    (project.generated / "gamma.hip").write_text(USES_SCRATCH)
+    with pytest.raises(BuildError, match=r"gamma\.hsaco"):
+        build(project.generated, **options)
+    assert "rejected as slow" in capfd.readouterr().out
+    (project.generated / "gamma.hip").write_text('extern "C" __attribute__((global)) void gamma() {}')
+    _, project.library = build(project.generated, **options)
+    assert project.manifest()["instances"] == [{"name": "gamma", "file": "gamma.hip", "archs": ["gfx942"]}]
+    assert b"amdgcn-amd-amdhsa--gfx942" in project.library.read_bytes()
+    project.library = project.dest / "libgemmsmith_cuda.so"
+    assert project.names() == ["alpha", "beta"]

@@ -70,7 +70,7 @@ def test_filters_make_variants_beyond_the_catalog(tmp_path):
 
 
 def test_filters_keep_shipped_instances(tmp_path):
-    main(["generate", "--out", str(tmp_path), "--groups", "k_grouped", "--match", "*_bf16_*"])
+    main(["generate", "--out", str(tmp_path), "--groups", "k_grouped", "--match", "sm90*_bf16_*"])
     wanted = [each.name for each in shipped() if each.name.startswith("sm90_k_grouped_bf16_")]
     assert wanted and names_in(tmp_path) == sorted(wanted)
 
@@ -95,6 +95,13 @@ def test_filters_cannot_thin_out_the_committed_folder():
         ("--dtype int4", "dtype must be one of"),
         ("--family direct --schedule pingpong", "no axis schedule"),
         ("--family direct --tile 16x32 --unroll 4", "registers"),
+        ("--platform sm80 --tile 128x104", "multiple of 16"),
+        ("--platform sm80 --tile 256x256", "registers"),
+        ("--platform sm80 --dtype e4m3 --layout nn", "K contiguous"),
+        ("--platform sm80 --tile 128x256 --warps 2x4 --stages 8", "shared memory"),
+        ("--platform cdna --row-bytes 64", "even number of steps"),
+        ("--platform cdna --tile 256x96 --dtype f16 --layout nn", "32, 64, 128 or 256"),
+        ("--family wgmma --platform cdna", "platform must be one of sm90"),
         ("--match nothing", "nothing"),
     ],
 )

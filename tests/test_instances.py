@@ -42,7 +42,9 @@ from gemmsmith._select.choose import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
 # With no card and no emulation, the skipped tests are Hopper's.
-TARGET = card(0) if torch.cuda.is_available() else profile({p.arch: n for n, p in PROFILES.items()}[held["arch"] or HOPPER])
+TARGET = (
+    card(0) if torch.cuda.is_available() else profile({p.arch: n for n, p in PROFILES.items()}[held["arch"] or HOPPER])
+)
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
 
 
@@ -56,11 +58,7 @@ def instances(wanted):
 
 def gemms(*groups):
     return instances(
-        lambda each: (
-            each.family in FAMILIES
-            and each.groups in groups
-            and getattr(each, "activation", "none") == "none"
-        )
+        lambda each: each.family in FAMILIES and each.groups in groups and getattr(each, "activation", "none") == "none"
     )
 
 

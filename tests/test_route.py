@@ -67,7 +67,9 @@ def test_every_size_and_type(device, method):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("most", [each.experts for each in shipped().instances.values() if each.family == "route"])
+@pytest.mark.parametrize(
+    "most", sorted({each.experts for each in shipped().instances.values() if each.family == "route"})
+)
 def test_every_instance(most):
     """The smallest instance that holds the experts is the one that runs."""
     for method in METHODS:

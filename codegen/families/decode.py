@@ -49,7 +49,11 @@ class Decode(Instance):
         return f"experts::{self.stage}"
 
     def derived(self) -> dict[str, Any]:
-        return {"w_dtype": self.w_dtype, "tile_k": self.tile_k, "resident_warps": self.threads // self.warp * self.min_blocks}
+        return {
+            "w_dtype": self.w_dtype,
+            "tile_k": self.tile_k,
+            "resident_warps": self.threads // self.warp * self.min_blocks,
+        }
 
     def config(self) -> dict[str, Any]:
         return {

@@ -17,7 +17,9 @@ class Route(Instance):
     experts: int = 256  # the most that it takes; a warp holds them in registers
 
     def objections(self) -> Iterator[str]:
-        yield from one_of("experts", self.experts, [count for count in (32, 64, 128, 256, 512, 1024) if count >= self.warp])
+        yield from one_of(
+            "experts", self.experts, [count for count in (32, 64, 128, 256, 512, 1024) if count >= self.warp]
+        )
 
     @property
     def name(self) -> str:

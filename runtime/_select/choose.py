@@ -130,11 +130,15 @@ def choose(query: Query, device: Device, name: str | None = None) -> Choice:
     if instance is None or instance.family not in FAMILIES:
         raise ValueError(f"instance {name!r} is no GEMM of this build; `python -m gemmsmith.codegen list` shows them")
     if instance.shared_bytes > device.shared_bytes:
-        raise ValueError(f"instance {name} needs {instance.shared_bytes} bytes of shared memory, not {device.shared_bytes}")
+        raise ValueError(
+            f"instance {name} needs {instance.shared_bytes} bytes of shared memory, not {device.shared_bytes}"
+        )
     if instance not in device.instances:
         raise ValueError(f"instance {name} is built for {', '.join(instance.archs)}, not {device.arch}")
     if kind(instance) != _wanted(query, device):
-        raise ValueError(f"instance {name} is for {kind(instance)[:4]}, but the operands are {_wanted(query, device)[:4]}")
+        raise ValueError(
+            f"instance {name} is for {kind(instance)[:4]}, but the operands are {_wanted(query, device)[:4]}"
+        )
     if reason := objection(instance, query, device):
         raise ValueError(f"instance {name} cannot serve this call: {reason}")
     if not splits:

@@ -55,7 +55,11 @@ def _tiled(instance: Instance, query: Query, device: Device) -> float:
     columns, sms = ceil_div(query.n, instance.tile_cols), min(query.max_sms or device.sms, device.sms)
     tiles = sum(max(math.ceil((strips + doubt * z) * columns / sms - 1e-9), 1) for z in (-1, 0, 1)) / 3  # of one SM
     resident = min(instance.min_blocks, device.shared_bytes // instance.shared_bytes) if sms == device.sms else 1
-    steps = query.k / query.group_count / instance.tile_k + 0.5 if query.groups == "k_grouped" else ceil_div(query.k, instance.tile_k)
+    steps = (
+        query.k / query.group_count / instance.tile_k + 0.5
+        if query.groups == "k_grouped"
+        else ceil_div(query.k, instance.tile_k)
+    )
 
     fetched, read = tile_m + tile_n, tile_m * warps_n + tile_n * warps_m  # rows, in one step
     step = _soft_max(

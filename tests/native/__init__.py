@@ -24,13 +24,17 @@ def write_generated(folder, sources, archs=("sm_90a",)):
     return folder
 
 
+def start_from_host_code(folder):
+    """It is slow to compile. Outputs are named by content, so it is safe to start from the checkout's."""
+    if (ROOT / "build/host").is_dir():
+        shutil.copytree(ROOT / "build/host", folder / "build/host", ignore=shutil.ignore_patterns("lib*.so*", "*.tmp"))
+    return folder
+
+
 @functools.cache
 def tiny_build(base):
     """A folder with `generated`, `build` and `out` for the kernels alpha and beta, made once for all tests."""
-    folder = base / "tiny"
-    # The host code is slow to compile. Outputs are named by content, so it is safe to start from the checkout's.
-    if (ROOT / "build/host").is_dir():
-        shutil.copytree(ROOT / "build/host", folder / "build/host", ignore=shutil.ignore_patterns("lib*.so*", "*.tmp"))
+    folder = start_from_host_code(base / "tiny")
     generated = write_generated(folder / "generated", {name: kernel(name) for name in ("alpha", "beta")})
     build(generated, archs=["sm_90a"], build_dir=folder / "build", dest=folder / "out")
     return folder

@@ -40,7 +40,7 @@ class OnHost(torch.overrides.TorchFunctionMode):
 
 
 @functools.cache
-def _runtime(folder):
+def runtime(folder):
     """The stand-in for HIP's runtime, loaded as torch would load the real one."""
     folder.mkdir(exist_ok=True)
     cxx = [*find_cxx().command, *SHARED, f"-I{ROOT}/templates"]
@@ -60,16 +60,20 @@ def _runtime(folder):
     return ctypes.CDLL(folder / "libamdhip64.so", ctypes.RTLD_GLOBAL)
 
 
-@functools.cache
-def _kernel(folder, templates, arch, name):
-    output = folder / f"{name}.{arch}.{abs(hash(templates))}.so"
-    flags = ["-xc++", "-O1", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility-inlines-hidden", "-w"]
-    flags += ["-Wno-c++11-narrowing", "-fno-unroll-loops", f"-D__{arch}__", "-include", HERE / "builtins.h"]
+def compile_for_host(source, arch, output, templates=ROOT / "templates"):
+    flags = ["-xc++", "-O1", "-fno-unroll-loops", "-fno-strict-aliasing", "-ffp-contract=off", "-w"]
+    flags += ["-Wno-c++11-narrowing", "-fvisibility-inlines-hidden", f"-D__{arch}__", "-include", HERE / "builtins.h"]
     includes = [f"-I{path}" for path in (templates, templates / "hip", ROOT / "generated/include")]
-    source = ROOT / "generated" / shipped().instances[name].file
-    if subprocess.run([*find_clang().command, *SHARED, *flags, *includes, source, "-o", output]).returncode:
-        return None  # an exception could not cross the library
-    return ctypes.cast(getattr(ctypes.CDLL(output), name), ctypes.c_void_p).value
+    subprocess.run([*find_clang().command, *SHARED, *flags, *includes, source, "-o", output], check=True)
+    return ctypes.CDLL(output)
+
+
+def _load(name, arch, output, templates):
+    try:
+        library = compile_for_host(ROOT / "generated" / shipped().instances[name].file, arch, output, templates)
+    except subprocess.CalledProcessError:  # which could not cross the kernel library
+        return None
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
 
 
 def _forget():
@@ -86,8 +90,8 @@ def emulated(arch, folder, *, sms=None, templates=ROOT / "templates", index=0):
     """
     like = next(each for each in PROFILES.values() if each.arch == arch)
     card = SimpleNamespace(name=like.name, gcnArchName=f"{arch}:sramecc+:xnack-", multi_processor_count=sms or like.sms)
-    loader = LOADER(lambda name: _kernel(folder, templates, arch, name.decode()))
-    _runtime(folder).wave64_set_loader(loader)
+    loader = LOADER(lambda name: _load(name.decode(), arch, folder / f"{name.decode()}.{arch}.{index}.so", templates))
+    runtime(folder).wave64_set_loader(loader)
     view_of, gpu = View.of, torch.device("cuda", index)
 
     def allocate(shape, strides, dtype):

@@ -14,12 +14,6 @@ template <class T, int Size>
 using Packed = T __attribute__((ext_vector_type(Size)));
 using Sums = Packed<float, 4>;
 
-// Where element `e` of `count` in a lane's operand lies in K, and where its sum `v` lies. A has the result's rows.
-constexpr int operand_row(int lane) { return lane % 16; }
-constexpr int operand_k(int lane, int e, int count) { return lane / 16 * count + e; }
-constexpr int sum_row(int lane, int v) { return lane / 16 * 4 + v; }
-constexpr int sum_col(int lane) { return lane % 16; }
-
 inline int lane() { return place.thread % kLanes; }
 
 // FP8 with this many bits of mantissa, in the target's format.
@@ -73,14 +67,14 @@ inline float flushed(float value, [[maybe_unused]] float least_normal) {
   return value;
 }
 
+// tests/test_wave64.py checks which lane holds what.
 template <int Count, class A, class B>
 __attribute__((noinline)) Sums mfma(A a, B b, Sums sums) {
-  static_assert(operand_k(17, 1, Count) == Count + 1 && operand_row(17) == 1, "the loops below follow this layout");
   Post& own = post();
   for (int e = 0; e < Count; ++e) own.a[e] = a(e), own.b[e] = b(e);
   const Post* posts = meet(Meeting::Mfma);
   for (int v = 0; v < 4; ++v) {
-    const Post *row = posts + sum_row(lane(), v), *col = posts + sum_col(lane());
+    const Post *row = posts + lane() / 16 * 4 + v, *col = posts + lane() % 16;
     float parts[Count] = {};
     for (int other = 0; other < kLanes; other += 16)
       for (int e = 0; e < Count; ++e) parts[e] += row[other].a[e] * col[other].b[e];

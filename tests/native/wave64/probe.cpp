@@ -1,0 +1,28 @@
+// Kernels of one emulated instruction each, on registers that the test fills.
+#include "builtins.h"
+
+using namespace wave64;
+
+struct Registers {
+  const char *a, *b;
+  Sums* d;
+  char rest[64];  // so that it is passed in memory, like the parameters of a real kernel
+};
+
+#define PROBE(name, ...)                                                                                       \
+  extern "C" void name(Registers r) {                                                                          \
+    using Operand = __VA_ARGS__;                                                                               \
+    const Operand a = reinterpret_cast<const Operand*>(r.a)[lane()], b = reinterpret_cast<const Operand*>(r.b)[lane()]; \
+    r.d[lane()] = __builtin_amdgcn_##name(a, b, r.d[lane()], 0, 0, 0);                                         \
+  }
+
+PROBE(mfma_f32_16x16x16f16, Packed<_Float16, 4>)
+PROBE(mfma_f32_16x16x32_f16, Packed<_Float16, 8>)
+PROBE(mfma_f32_16x16x16bf16_1k, Packed<int16_t, 4>)
+PROBE(mfma_f32_16x16x32_bf16, Packed<__bf16, 8>)
+PROBE(mfma_f32_16x16x32_fp8_fp8, int64_t)
+PROBE(mfma_f32_16x16x32_fp8_bf8, int64_t)
+
+extern "C" void only_half_the_wave(Registers) {
+  if (lane() < 32) __builtin_amdgcn_ballot_w64(true);
+}
