@@ -1,4 +1,4 @@
-"""Finds the programs that a build needs: nvcc, clang for HIP, a C++ compiler, ninja and a Python to build the binding for."""
+"""Finds the programs that a build needs: nvcc or clang, a C++ compiler, ninja and a Python to build the binding for."""
 
 import json
 import os

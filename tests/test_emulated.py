@@ -272,6 +272,6 @@ def test_a_planted_fault_fails(emulate, tmp_path, fault):
     path = shutil.copytree(ROOT / "templates", tmp_path / "templates") / file
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
-    with emulate("gfx942", templates=tmp_path / "templates", index=1 + list(FAULTS).index(fault)) as gpu:
-        with pytest.raises(pytest.fail.Exception, match="elements of .* differ"):
-            check_dense(shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1"], gpu)
+    faulty = emulate("gfx942", templates=tmp_path / "templates", index=1 + list(FAULTS).index(fault))
+    with faulty as gpu, pytest.raises(pytest.fail.Exception, match=r"elements of .* differ"):
+        check_dense(shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1"], gpu)

@@ -29,30 +29,23 @@ from support import (
     relative_error,
     untouched,
 )
+from target import INSTANCES, TARGET
 
 import gemmsmith as gs
-from gemmsmith._core.device import HOPPER, card, held, profile
-from gemmsmith._core.manifest import TYPE_NAMES, shipped
+from gemmsmith._core.device import card
+from gemmsmith._core.manifest import TYPE_NAMES
 from gemmsmith._core.plan import Builder, call
-from gemmsmith._core.profiles import PROFILES
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import experts, linear, moe_reference, quantize
 from gemmsmith._select.choose import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
-# With no card and no emulation, the skipped tests are Hopper's.
-TARGET = (
-    card(0) if torch.cuda.is_available() else profile({p.arch: n for n, p in PROFILES.items()}[held["arch"] or HOPPER])
-)
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
 
 
 def instances(wanted):
-    """Those that the card is meant to run, whether or not they were built."""
-    arch = TARGET.arch.partition("@")[0]
-    fitting = [each for each in shipped().instances.values() if each.shared_bytes <= TARGET.shared_bytes]
-    found = [each for each in fitting if arch in each.archs and wanted(each)]
+    found = [each for each in INSTANCES if wanted(each)]
     return pytest.mark.parametrize("instance", found, ids=lambda each: each.name)
 
 
@@ -119,6 +112,20 @@ def test_dense_is_exact_on_whole_numbers(instance):
             out, check_guards = guarded((m, n), dtype, "cuda", pad=8)
             assert_exact(*run_dense(instance, *tensors, integer_bias((n,), "cuda", dtype), out, **keywords))
             check_guards()
+
+
+@instances(lambda each: each.family in FAMILIES and each.groups == "dense" and each.w_dtype == "e4m3")
+def test_every_fp8_code_is_read_exactly(instance):
+    """Each row holds one code, so that NaN and infinity stay in their own."""
+    codes = torch.zeros(256, 256, dtype=torch.uint8, device="cuda")
+    codes.diagonal().copy_(torch.arange(256))
+    x_type, w_type = DTYPES[instance.dtype], DTYPES[instance.w_dtype]
+    ones = torch.ones(256, 256, device="cuda")
+    cases = [(ones.to(x_type), codes.view(w_type)), *[(codes.view(x_type), ones.to(w_type))] * (x_type.itemsize == 1)]
+    for x, w in cases:
+        out = guarded((256, 256), F32, "cuda")[0]
+        y, answer = run_dense(instance, x, w, None, None, None, out, instance=instance.name)
+        torch.testing.assert_close(y.double(), answer, rtol=0, atol=0, equal_nan=True)
 
 
 @gemms("dense", "stacked", "padded")

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import BF16, E4M3, operand
+from target import TARGET
 
 import gemmsmith as gs
 from benchmarks import fit
@@ -116,6 +117,8 @@ def test_explain_refuses_bad_arguments(changes, error, name):
     ],
 )
 def test_an_unsuitable_instance_is_refused_with_the_reason(device, name, keywords, reason):
+    if device == "cuda" and (TARGET.arch, TARGET.shared_bytes) != (H100.arch, H100.shared_bytes):
+        pytest.skip("the instances are Hopper's")
     x, w = (operand((8, 128), E4M3, device)[0] for _ in range(2))
     with pytest.raises(ValueError, match=reason):
         gs.gemm(x, w, instance=name, **keywords)
@@ -132,6 +135,6 @@ def test_the_demo_runs_and_says_what_it_did(tmp_path):
     text = subprocess.run(
         [sys.executable, "-m", "gemmsmith", "demo"], cwd=tmp_path, check=True, capture_output=True, text=True
     ).stdout
-    assert text.count("sm90_dense_e4m3") == 16
+    assert text.count("_dense_e4m3") == 16
     assert ("no kernel ran" in text) != torch.cuda.is_available()
     assert ("torch µs" in text) == torch.cuda.is_available()

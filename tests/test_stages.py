@@ -25,11 +25,11 @@ from support import (
     relative_error,
     untouched,
 )
+from target import INSTANCES
 
 import gemmsmith as gs
 from gemmsmith import moe
 from gemmsmith._core import plan
-from gemmsmith._core.manifest import shipped
 from gemmsmith._kernels import rows as row_kernels
 
 
@@ -232,15 +232,13 @@ def test_the_stages_make_a_layer(device):
     assert relative_error(moe.combine(y, pairs.positions, weights), expected_layer(x, ids, weights, **w)) < FP8_ERROR
 
 
-INSTANCES = [
-    each
-    for each in shipped().instances.values()
-    if each.family == "combine" or getattr(each, "source", None) in ("gather", "activate")
+STAGES = [
+    each for each in INSTANCES if each.family == "combine" or getattr(each, "source", None) in ("gather", "activate")
 ]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("instance", INSTANCES, ids=lambda each: each.name)
+@pytest.mark.parametrize("instance", STAGES, ids=lambda each: each.name)
 def test_every_instance(instance, monkeypatch):
     monkeypatch.setattr(plan, "_plans", {})
     monkeypatch.setattr(row_kernels, "built", lambda _device, _family, suits, _purpose: list(filter(suits, [instance])))

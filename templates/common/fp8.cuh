@@ -26,12 +26,4 @@ GS_DEVICE uint32_t encode_fp8(float value) {
 // An e5m2 value is the high byte of a float16.
 GS_DEVICE uint2 spread_e5m2(uint32_t word) { return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)}; }
 
-// Four e4m3 values as float16 ones 256 times smaller. Only NaN carries into the fifth bit of the exponent.
-GS_DEVICE uint2 spread_e4m3(uint32_t word) {
-  constexpr uint32_t kSigns = 0x80808080;
-  const uint32_t magnitudes = word & ~kSigns, with_nan = magnitudes | ((magnitudes + 0x01010101) & kSigns);
-  const uint32_t high = (word & kSigns) | (with_nan >> 1 & ~kSigns), low = word << 7 & kSigns;
-  return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
-}
-
 }  // namespace gemmsmith

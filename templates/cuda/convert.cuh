@@ -43,12 +43,24 @@ GS_DEVICE uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
-// The two e4m3 values in the even bytes of a word.
-GS_DEVICE uint32_t e4m3_to_bf16(uint32_t bytes) {
-  const uint32_t tiny = (bytes + (bytes & 0x00800080) * 15) << 4;
-  const uint32_t value = fma_bf16(tiny, 0x7B807B80, 0);  // times 2^120
-  // NaN has become 480, the only value that overflows when multiplied by 1.125 * 2^119.
-  return fma_bf16(fma_bf16(value, 0x7B107B10, 0), 0, value);
+// Bytes 2 * Pair and 2 * Pair + 1 of a word, each with its sign extended to 16 bits.
+template <int Pair>
+GS_DEVICE uint32_t extend_signs(uint32_t word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(Pair ? 0xB3A2 : 0x9180));
+  return word;
+}
+
+// Two e4m3 values with extended signs. Their bits move to the low end of the wider exponent.
+template <Type to>
+GS_DEVICE uint32_t from_e4m3(uint32_t extended) {
+  if constexpr (to == Type::F16) {
+    const uint32_t small = extended << 7 & 0xBF80BF80;
+    return small | ((small + 0x00800080) & 0x40004000);  // only NaN carries into the exponent's fifth bit
+  } else {
+    const uint32_t value = fma_bf16(extended << 4 & 0x87F087F0, 0x7B807B80, 0);  // times 2^120
+    // NaN has become 480, the only value that overflows when multiplied by 1.125 * 2^119.
+    return fma_bf16(fma_bf16(value, 0x7B107B10, 0), 0, value);
+  }
 }
 
 // How many times too small the results of `widen` are. It is cheaper to correct the sums than each value.
@@ -59,8 +71,7 @@ constexpr float kShrunk = from == Type::E4M3 && to == Type::F16 && !kHasFp8 ? 25
 template <Type from, Type to>
 GS_DEVICE uint2 widen(uint32_t word) {
   if constexpr (from == Type::E4M3 && !kHasFp8) {
-    if constexpr (to == Type::F16) return spread_e4m3(word);
-    return {e4m3_to_bf16(__byte_perm(word, 0, 0x4140)), e4m3_to_bf16(__byte_perm(word, 0, 0x4342))};
+    return {from_e4m3<to>(extend_signs<0>(word)), from_e4m3<to>(extend_signs<1>(word))};
   } else {
     uint2 halves = spread_e5m2(word);
     if constexpr (from == Type::E4M3)

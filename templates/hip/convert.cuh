@@ -53,6 +53,14 @@ GS_DEVICE uint32_t pack_exact(float low, float high) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
+// Four e4m3 values as float16 ones 256 times smaller. Only NaN carries into the fifth bit of the exponent.
+GS_DEVICE uint2 spread_e4m3(uint32_t word) {
+  constexpr uint32_t kSigns = 0x80808080;
+  const uint32_t magnitudes = word & ~kSigns, with_nan = magnitudes | ((magnitudes + 0x01010101) & kSigns);
+  const uint32_t high = (word & kSigns) | (with_nan >> 1 & ~kSigns), low = word << 7 & kSigns;
+  return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+}
+
 // No e4m3 value comes out subnormal, which matters because an MI200's MFMA reads those as zero.
 template <Type from, Type to>
 GS_DEVICE uint2 widen(uint32_t word) {

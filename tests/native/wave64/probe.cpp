@@ -9,11 +9,12 @@ struct Registers {
   char rest[64];  // so that it is passed in memory, like the parameters of a real kernel
 };
 
-#define PROBE(name, ...)                                                                                       \
-  extern "C" void name(Registers r) {                                                                          \
-    using Operand = __VA_ARGS__;                                                                               \
-    const Operand a = reinterpret_cast<const Operand*>(r.a)[lane()], b = reinterpret_cast<const Operand*>(r.b)[lane()]; \
-    r.d[lane()] = __builtin_amdgcn_##name(a, b, r.d[lane()], 0, 0, 0);                                         \
+#define PROBE(name, ...)                                               \
+  extern "C" void name(Registers r) {                                  \
+    using Operand = __VA_ARGS__;                                       \
+    const Operand a = reinterpret_cast<const Operand*>(r.a)[lane()],   \
+                  b = reinterpret_cast<const Operand*>(r.b)[lane()];   \
+    r.d[lane()] = __builtin_amdgcn_##name(a, b, r.d[lane()], 0, 0, 0); \
   }
 
 PROBE(mfma_f32_16x16x16f16, Packed<_Float16, 4>)
