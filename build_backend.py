@@ -1,4 +1,4 @@
-"""setuptools' build backend, with the generator run first and NVIDIA's compiler fetched where there is none."""
+"""setuptools' build backend, with the generator run first and NVIDIA's compiler fetched where it is needed."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403 (the hooks that need no change)
 
+from codegen.build_archs import choose_archs
 from codegen.generate import generate
+from codegen.platforms import PLATFORMS, vendor_of
 from codegen.toolchain import NVCC_WHEELS, locate_nvcc
 
 
 def _compiler_wheels() -> list[str]:
-    return [] if locate_nvcc() else list(NVCC_WHEELS)
+    archs = choose_archs(None, [arch for platform in PLATFORMS.values() for arch in platform.archs])
+    return list(NVCC_WHEELS) if "cuda" in map(vendor_of, archs) and not locate_nvcc() else []
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:

@@ -30,6 +30,7 @@ _HIP_FLAGS = (
     *("-xhip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-Itemplates/hip"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-Wno-c++11-narrowing", "-Rpass-analysis=kernel-resource-usage"),
     *("-fno-caret-diagnostics", "-Wno-pass-failed"),
+    "-mcode-object-version=5",  # a new clang's default is too new for the runtime in an older torch
 )
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
 

@@ -53,7 +53,7 @@ def _nvidia_gpus() -> list[str]:
 
 def _amd_gpus() -> list[str]:
     """The kernel's driver gives gfx90a as 90010, and a CPU as 0."""
-    versions = []
+    versions: list[int] = []
     for path in AMD_NODES.glob("*/properties"):
         with contextlib.suppress(OSError):  # a container may not read the GPUs that it was not given
             versions += map(int, re.findall(r"gfx_target_version ([1-9]\d*)", path.read_text()))
