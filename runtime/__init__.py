@@ -1,6 +1,6 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import moe
+from . import _autograd, moe  # noqa: F401 (importing _autograd attaches the backward formulas)
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
 from ._ops.module import Experts

@@ -34,7 +34,8 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
                 pointers.append(0)
             else:
                 pointer = tensor.data_ptr()
-                key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT)
+                place = tensor.get_device() if tensor.is_cuda else tensor.device  # a device is slow to make and hash
+                key += (tensor.shape, tensor.stride(), tensor.dtype, place, pointer % ALIGNMENT)
                 pointers.append(pointer)
         plan = _plans.get(known := tuple(key))
     except (AttributeError, TypeError):  # no tensor, or an unhashable option: the checks below name it
@@ -62,7 +63,12 @@ def views_of(names: Sequence[str], tensors: Tensors) -> list[Any]:
 
 def on_cpu(reference: Callable[..., Any]) -> Plan:
     """A plan that hands the tensors to plain PyTorch code."""
-    return lambda tensors, _: torch.no_grad()(reference)(*tensors)
+
+    def run(tensors: Tensors, _: list[int]) -> Any:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return reference(*tensors)
+
+    return run
 
 
 def aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -174,6 +180,7 @@ class Builder:
         pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
         aside = through_temporary(self._planner, self._options, *given)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        increment_version = torch._C._increment_version
         # The allocator of torch.compile's generated code takes a third of the time of torch.empty.
         allocate_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
@@ -190,6 +197,8 @@ class Builder:
                 tensors.append(tensor)
                 pointers.append(tensor.data_ptr())
             program(current_stream(index), *pointers)
+            for out in given:  # so that autograd notices if it had saved the old values
+                increment_version((tensors[out],))
             return tensors[places[0]] if len(places) == 1 else tuple(tensors[i] for i in places)
 
         return run

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Plan, call, on_cpu
+from .._core.plan import Builder, Plan, on_cpu
 from .._core.view import View
 from .._kernels import routing, rows
+from .._library.operator import Operator
 from . import checks, moe_checks, moe_reference, reference
 
 
@@ -31,7 +32,7 @@ def combine(
         valid_tokens: how many tokens count, on the device. The others are zero in a new result and untouched in `out`.
         out: `[T, H]`, to write to.
     """
-    result: Tensor = call(plan_combine, (y, positions, weights, valid_tokens, out), (out_dtype,))
+    result: Tensor = COMBINE.run((y, positions, weights, valid_tokens, out), (out_dtype,))
     return result
 
 
@@ -49,7 +50,7 @@ def scatter_add(
         out: `[T, H]` in bfloat16, float16 or float32.
         valid_rows: how many rows of y count, on the device.
     """
-    result: Tensor = call(plan_scatter_add, (y, index, scale, valid_rows, out), ())
+    result: Tensor = SCATTER_ADD.run((y, index, scale, valid_rows, out), ())
     return result
 
 
@@ -116,3 +117,18 @@ def plan_scatter_add(y: View, index: View, scale: View | None, valid_rows: View 
         )
         builder.launches.append(rows.add_runs(builder.device, y, order, weights, starts, sizes, out))
     return builder.finish(out)
+
+
+COMBINE = Operator(
+    "combine",
+    plan_combine,
+    inputs="Tensor y, Tensor positions, Tensor? weights=None, Tensor? valid_tokens=None",
+    options="ScalarType? out_dtype=None",
+    results=lambda a: [((a.positions.shape[0], a.y.shape[1]), a.out_dtype or a.y.dtype)],
+)
+SCATTER_ADD = Operator(
+    "scatter_add",
+    plan_scatter_add,
+    inputs="Tensor y, Tensor index, Tensor? scale=None, Tensor? valid_rows=None",
+    results=None,
+)

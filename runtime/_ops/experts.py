@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Plan, after_copying, aligned_copy, call, on_cpu
+from .._core.plan import Builder, Plan, after_copying, aligned_copy, on_cpu
 from .._core.view import View
 from .._kernels import chain, decode
 from .._kernels.layer import Layer, Projection
+from .._library.operator import Operator
 from .._select.cost import decode_pays
 from . import checks, moe_checks, moe_reference, reference
 from .experts_reference import run_experts
@@ -17,6 +18,7 @@ from .product import Copies
 
 MAX_EXPERTS = 4096
 MAX_ROW_BYTES = 2**32  # of x, for the gathering loader
+OPTIONS = ("activation", "interleaved", "weight_input", "alpha", "limit", "first_expert", "fast_accum")
 
 
 def experts(
@@ -65,8 +67,7 @@ def experts(
         valid_tokens: how many tokens count, on the device. The rest are zero in a new result and untouched in `out`.
         fast_accum: as for `gemm`.
     """
-    y: Tensor = call(
-        plan,
+    y: Tensor = EXPERTS.run(
         (
             x,
             ids,
@@ -83,7 +84,7 @@ def experts(
             valid_tokens,
             out,
         ),
-        (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum, None),
+        (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum),
     )
     return y
 
@@ -176,10 +177,11 @@ def plan(
     out: View | None,
     *options: Any,
 ) -> Plan:
-    """The last option, for tests and sweeps, is None or forces the "decode" or the "chain" path."""
+    """One more option than the operator has, for tests and sweeps, may force the "decode" or the "chain" path."""
+    settings, path = options[: len(OPTIONS)], (*options, None)[len(OPTIONS)]
     input_scales = (gate_up_input_scale, down_input_scale)
     stored = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
-    fields = check_weights(*stored, *options[:-1])
+    fields = check_weights(*stored, *settings)
     checks.required("x", x, checks.HALVES if down.dtype == checks.E4M3 else (down.dtype,), "[T, H]")
     checks.shaped("x", x, (x.shape[0], down.shape[1]))
     checks.required("ids", ids, checks.INTEGERS, "[T, k]")
@@ -203,6 +205,19 @@ def plan(
     if x.numel:
         if copies := _copies(layer):
             return after_copying(plan, options, copies)
-        decodes = _decodes(layer) if options[-1] is None else options[-1] == "decode"
+        decodes = _decodes(layer) if path is None else path == "decode"
         (decode if decodes else chain).plan(builder, layer)
     return builder.finish(layer.out)
+
+
+EXPERTS = Operator(
+    "experts",
+    plan,
+    inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_scale=None, "
+    "Tensor? down_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? gate_up_input_scale=None, "
+    "Tensor? down_input_scale=None, Tensor? expert_map=None, Tensor? valid_tokens=None",
+    options='str activation="silu", bool interleaved=False, bool weight_input=False, float? alpha=None, '
+    "float? limit=None, int first_expert=0, bool fast_accum=True",
+    results=lambda a: [(a.x.shape, a.x.dtype)],
+    operands=("x", "gate_up", "down"),
+)

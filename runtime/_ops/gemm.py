@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.plan import Builder, Plan, Planner, after_copying, aligned_copy, call, on_cpu, through_temporary
+from .._core.plan import Builder, Plan, Planner, after_copying, aligned_copy, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels.product import Product
+from .._library.operator import Layout, Operator
 from .._select.choose import choose
 from . import checks, reference
 from .product import Copies, add, copies_for, device_of
@@ -43,7 +44,7 @@ def gemm(
         instance: the name of a kernel to use instead of the chosen one.
         max_sms: use no more SMs than this.
     """
-    y: Tensor = call(plan_dense, (x, w, x_scale, w_scale, bias, out), (out_dtype, fast_accum, instance, max_sms))
+    y: Tensor = DENSE.run((x, w, x_scale, w_scale, bias, out), (out_dtype, fast_accum, instance, max_sms))
     return y
 
 
@@ -76,7 +77,7 @@ def grouped_gemm(
         bias: `[G, N]`.
     """
     tensors = (x, w, x_scale, w_scale, bias, group_sizes, group_ends, out)
-    y: Tensor = call(plan_grouped, tensors, (out_dtype, fast_accum, instance, max_sms))
+    y: Tensor = GROUPED.run(tensors, (out_dtype, fast_accum, instance, max_sms))
     return y
 
 
@@ -99,7 +100,7 @@ def grouped_gemm_wgrad(
         x: `[M, K]` of the same type.
         accumulate: add to `out`, which must be float32. Without it an empty group's gradient is exactly zero.
     """
-    dw: Tensor = call(plan_wgrad, (dy, x, group_sizes, group_ends, out), (out_dtype, accumulate, instance, max_sms))
+    dw: Tensor = WGRAD.run((dy, x, group_sizes, group_ends, out), (out_dtype, accumulate, instance, max_sms))
     return dw
 
 
@@ -276,3 +277,41 @@ def plan_wgrad(
         return reference.deliver(result + tensors[-1] if accumulate else result, None, tensors[-1], dtype)
 
     return _plan(plan_wgrad, (dy, x, group_sizes, group_ends, out), options, (shape, dtype), describe, compute)
+
+
+def _product_result(a: Any) -> list[Layout]:
+    return [((*a.x.shape[:-1], a.w.shape[-2]), a.out_dtype or (a.x.dtype if a.x.itemsize > 1 else torch.bfloat16))]
+
+
+def _wgrad_result(a: Any) -> list[Layout]:
+    counts = a.group_ends if a.group_sizes is None else a.group_sizes
+    return [((counts.shape[0], a.dy.shape[1], a.x.shape[1]), a.out_dtype or a.dy.dtype)]
+
+
+_FACTORS = "Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None"
+_COUNTS = "Tensor? group_sizes=None, Tensor? group_ends=None"
+_CHOICE = "str? instance=None, int? max_sms=None"
+DENSE = Operator(
+    "gemm",
+    plan_dense,
+    inputs=f"Tensor x, Tensor w, {_FACTORS}",
+    options=f"ScalarType? out_dtype=None, bool fast_accum=True, {_CHOICE}",
+    results=_product_result,
+    operands=("x", "w"),
+)
+GROUPED = Operator(
+    "grouped_gemm",
+    plan_grouped,
+    inputs=f"Tensor x, Tensor w, {_FACTORS}, {_COUNTS}",
+    options=f"ScalarType? out_dtype=None, bool fast_accum=True, {_CHOICE}",
+    results=_product_result,
+    operands=("x", "w"),
+)
+WGRAD = Operator(
+    "grouped_gemm_wgrad",
+    plan_wgrad,
+    inputs=f"Tensor dy, Tensor x, {_COUNTS}",
+    options=f"ScalarType? out_dtype=None, bool accumulate=False, {_CHOICE}",
+    results=_wgrad_result,
+    operands=("dy", "x"),
+)

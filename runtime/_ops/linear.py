@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Plan, after_copying, aligned_copy, call, on_cpu, through_temporary
+from .._core.plan import Builder, Plan, after_copying, aligned_copy, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels import rows
 from .._kernels.product import Product
+from .._library.operator import Operator
 from .._select.choose import best, choose
 from .._select.cost import quantize_micros
 from . import checks, reference
@@ -40,7 +41,7 @@ def linear(
         input_scale: one positive scale that every row is quantized with, as static checkpoints hold it.
     """
     limit, number = checks.split_limit(scale_ub)
-    y: Tensor = call(plan, (x, w, w_scale, bias, limit, input_scale, out), (number, fast_accum, None))
+    y: Tensor = LINEAR.run((x, w, w_scale, bias, limit, input_scale, out), (number, fast_accum))
     return y
 
 
@@ -54,7 +55,7 @@ def plan(
     out: View | None,
     number: float | None,
     fast_accum: bool,
-    instance: str | None,
+    instance: str | None = None,
 ) -> Plan:
     views, options = (x, w, w_scale, bias, scale_ub, input_scale, out), (number, fast_accum, instance)
     checks.required("x", x, checks.HALVES, "[..., K]")
@@ -122,3 +123,14 @@ def plan(
         chained = replace(fused, x=q.with_leading(), x_scale=scale.with_leading(), follows=True, early_weights=True)
         add(builder, chained, chain_query, instance)
     return builder.finish(out)
+
+
+LINEAR = Operator(
+    "linear",
+    plan,
+    inputs="Tensor x, Tensor w, Tensor? w_scale=None, Tensor? bias=None, Tensor? scale_ub=None, "
+    "Tensor? input_scale=None",
+    options="float? scale_ub_number=None, bool fast_accum=True",
+    results=lambda a: [((*a.x.shape[:-1], a.w.shape[0]), a.x.dtype)],
+    operands=("x",),
+)

@@ -1,10 +1,12 @@
 """The expert layer as a module."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from .._core.plan import views_of
-from .experts import check_weights, experts
+from .experts import OPTIONS, check_weights, experts
 
 TENSORS = (
     "gate_up",
@@ -17,7 +19,6 @@ TENSORS = (
     "down_input_scale",
     "expert_map",
 )
-OPTIONS = ("activation", "interleaved", "weight_input", "alpha", "limit", "first_expert", "fast_accum")
 
 
 class Experts(torch.nn.Module):
@@ -25,6 +26,7 @@ class Experts(torch.nn.Module):
 
     It aliases the tensors and never changes or repacks them, so writing to them, as `load_state_dict` does, takes
     effect at once, in captured graphs too. Parameters stay parameters and other tensors become buffers.
+    Parameters may be float32, for calls under `torch.autocast`.
     """
 
     def __init__(
@@ -51,7 +53,10 @@ class Experts(torch.nn.Module):
         input_scales = (gate_up_input_scale, down_input_scale)
         tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
         options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
-        check_weights(*views_of(TENSORS, tensors), *options)
+        views = views_of(TENSORS, tensors)
+        if all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in (gate_up, down)):
+            views[:2] = (replace(view, dtype=torch.bfloat16) for view in views[:2])  # as autocast will make them
+        check_weights(*views, *options)
         for name, tensor in zip(TENSORS, tensors, strict=True):
             if isinstance(tensor, torch.nn.Parameter):
                 self.register_parameter(name, tensor)

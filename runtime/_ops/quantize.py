@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Plan, after_copying, call, on_cpu, through_temporary
+from .._core.plan import Builder, Plan, after_copying, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels import rows
 from .._kernels.product import counts
+from .._library.operator import Operator
 from . import checks, reference
 
 
@@ -34,7 +35,7 @@ def quantize_rowwise(
     """
     limit, number = checks.split_limit(scale_ub)
     q, scale = (None, None) if out is None else pair(out)
-    result: tuple[Tensor, Tensor] = call(plan, (x, limit, valid_rows, q, scale), (dtype, number, None))
+    result: tuple[Tensor, Tensor] = QUANTIZE.run((x, limit, valid_rows, q, scale), (dtype, number))
     return result
 
 
@@ -52,7 +53,7 @@ def plan(
     out_scale: View | None,
     dtype: torch.dtype | None,
     number: float | None,
-    instance: str | None,
+    instance: str | None = None,
 ) -> Plan:
     options = (dtype, number, instance)
     checks.required("x", x, checks.FLOATS, "[..., K]")
@@ -102,3 +103,14 @@ def plan(
         }
         builder.launches.append(rows.quantize(builder.device, flat_x, flat_q, flat_scale, params, name=instance))
     return builder.finish(q, scale)
+
+
+QUANTIZE = Operator(
+    "quantize_rowwise",
+    plan,
+    inputs="Tensor x, Tensor? scale_ub=None, Tensor? valid_rows=None",
+    options="ScalarType? dtype=None, float? scale_ub_number=None",
+    outputs=("out", "out_scale"),
+    results=lambda a: [(a.x.shape, a.dtype or checks.E4M3), (a.x.shape[:-1], torch.float32)],
+    returns="(Tensor, Tensor)",
+)

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Plan, call, on_cpu
+from .._core.plan import Builder, Plan, on_cpu
 from .._core.view import View
 from .._kernels import routing
 from .._kernels.product import counts, vector
+from .._library.operator import Operator
 from . import checks, moe_checks, moe_reference
 from .reference import deliver
 
 METHODS = ("softmax", "topk_softmax", "sigmoid", "grouped_sigmoid", "sparse_mixer")
+RENORMALIZED = ("softmax", "grouped_sigmoid")  # by default
+JITTER_EPS = 0.01
 MAX_EXPERTS = 1024
 MAX_CHOICES = 32  # of slots and of groups: each has a lane of a warp
 
@@ -50,7 +53,7 @@ def route(
     """
     outs = (None, None) if out is None else moe_checks.two_outputs(out, "(ids, weights)")
     options = (top_k, method, renormalize, groups, top_groups, scale, jitter_eps)
-    result: tuple[Tensor, Tensor] = call(plan, (logits, bias, valid_tokens, *outs), options)
+    result: tuple[Tensor, Tensor] = ROUTE.run((logits, bias, valid_tokens, *outs), options)
     return result
 
 
@@ -91,7 +94,7 @@ def plan(
     if top_k > (most := min(_candidates(experts, groups, top_groups), MAX_CHOICES)):
         raise ValueError(f"top_k must be at most {most}, not {top_k}")
     if renormalize is None:
-        renormalize = method in ("softmax", "grouped_sigmoid")
+        renormalize = method in RENORMALIZED
     checks.flag("renormalize", renormalize)
     checks.bias("bias", bias, (experts,))
     checks.one_count("valid_tokens", valid_tokens)
@@ -100,7 +103,7 @@ def plan(
         "groups": 0 if groups == top_groups else groups,
         "top_groups": top_groups or 0,
         "scale": moe_checks.number("scale", scale),
-        "jitter_eps": 0.01 if jitter_eps is None else moe_checks.number("jitter_eps", jitter_eps),
+        "jitter_eps": JITTER_EPS if jitter_eps is None else moe_checks.number("jitter_eps", jitter_eps),
     }
     if settings["jitter_eps"] < 0:
         raise ValueError(f"jitter_eps must be at least 0, not {jitter_eps}")
@@ -126,3 +129,16 @@ def plan(
         params = {"bias": vector(bias and bias.with_leading()), "valid": counts(valid_tokens), "zero_rest": not out}
         builder.launches.append(routing.route(builder.device, logits, ids, weights, method, params | settings))
     return builder.finish(ids, weights)
+
+
+ROUTE = Operator(
+    "route",
+    plan,
+    inputs="Tensor logits, Tensor? bias=None, Tensor? valid_tokens=None",
+    options='int top_k=1, str method="softmax", bool? renormalize=None, int? groups=None, int? top_groups=None, '
+    "float scale=1.0, float? jitter_eps=None",
+    outputs=("out", "out_weights"),
+    results=lambda a: [((a.logits.shape[0], a.top_k), dtype) for dtype in (torch.int32, torch.float32)],
+    returns="(Tensor weights, Tensor ids)",
+    reverse=True,
+)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Launch, Plan, call, on_cpu
+from .._core.plan import Builder, Launch, Plan, on_cpu
 from .._core.view import View
 from .._kernels import rows
+from .._library.operator import Layout, Operator
 from . import checks, moe_checks, moe_reference, reference
 
 OUTPUTS = (*checks.FLOATS, checks.E4M3)
@@ -39,7 +40,7 @@ def gather(
         out: a tensor, or a `(q, scale)` pair, to write to.
     """
     limit, number = checks.split_limit(scale_ub)
-    return call(plan_gather, (x, index, scale, limit, valid_rows, *_outputs(out)), (out_dtype, number))
+    return GATHER.run((x, index, scale, limit, valid_rows, *_outputs(out)), (out_dtype, number))
 
 
 def activate(
@@ -66,7 +67,7 @@ def activate(
     """
     bound, number = checks.split_limit(scale_ub)
     options = (out_dtype, number, activation, alpha, limit)
-    return call(plan_activate, (gate, up, bound, valid_rows, *_outputs(out)), options)
+    return ACTIVATE.run((gate, up, bound, valid_rows, *_outputs(out)), options)
 
 
 def _outputs(out: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -171,3 +172,28 @@ def plan_activate(
     builder = Builder(card(gate.device.index), (gate, up, *shared), plan_activate, options)
     launch = partial(rows.activate, builder.device, gate, up, activation=activation, alpha=alpha, clamp=limit)
     return sink.gpu_plan(builder, launch)
+
+
+def _results(shape: tuple[int, ...], dtype: torch.dtype) -> list[Layout]:
+    return [(shape, dtype), (shape[:1], torch.float32)] if dtype.itemsize == 1 else [(shape, dtype)]
+
+
+_SINK = "ScalarType? out_dtype=None, float? scale_ub_number=None"
+GATHER = Operator(
+    "gather",
+    plan_gather,
+    inputs="Tensor x, Tensor index, Tensor? scale=None, Tensor? scale_ub=None, Tensor? valid_rows=None",
+    options=_SINK,
+    outputs=("out", "out_scale"),
+    results=lambda a: _results((a.index.shape[0], a.x.shape[1]), a.out_dtype or a.x.dtype),
+    returns="Tensor[]",
+)
+ACTIVATE = Operator(
+    "activate",
+    plan_activate,
+    inputs="Tensor gate, Tensor? up=None, Tensor? scale_ub=None, Tensor? valid_rows=None",
+    options=f'{_SINK}, str activation="silu", float? alpha=None, float? limit=None',
+    outputs=("out", "out_scale"),
+    results=lambda a: _results(a.gate.shape, a.out_dtype or a.gate.dtype),
+    returns="Tensor[]",
+)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
-from .._core.plan import Builder, Plan, call, on_cpu, through_temporary
+from .._core.plan import Builder, Plan, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels import routing
+from .._library.operator import Layout, Operator
 from . import checks, moe_checks, moe_reference
 from .reference import deliver
 
@@ -53,7 +54,13 @@ def sort_pairs(
     ):
         raise TypeError(f"out must be a SortedPairs of tensors, not {type(out).__name__}")
     tensors = (ids, weights, expert_map, valid_tokens, *(out or (None,) * fields))
-    return SortedPairs(*call(plan, tensors, (experts, first_expert)))
+    return SortedPairs(*SORT_PAIRS.run(tensors, (experts, first_expert)))
+
+
+def _layouts(pairs: tuple[int, ...], experts: int, weighted: bool) -> list[Layout]:
+    rows = (pairs[0] * pairs[1],)
+    layouts = [(shape, torch.int32) for shape in ((experts,), (1,), rows, rows, pairs)]
+    return [*layouts, (rows, torch.float32)] if weighted else layouts
 
 
 def _compute(experts: int, first_expert: int) -> Plan:
@@ -99,9 +106,7 @@ def plan(
     moe_checks.factors("weights", weights, ids.shape)
     moe_checks.local_experts(expert_map, first_expert)
     checks.one_count("valid_tokens", valid_tokens)
-    rows = (ids.numel,)
-    layouts = [(shape, torch.int32) for shape in ((experts,), (1,), rows, rows, ids.shape)]
-    layouts += [(rows, torch.float32)] if weights else []
+    layouts = _layouts(ids.shape, experts, weights is not None)
     if out and bool(weights) != bool(out_weights):
         raise ValueError("out.weights must be a tensor if weights is given, and None if not")
     given = [view for view in outs if view]
@@ -132,3 +137,15 @@ def plan(
         zero_rest=not out,
     )
     return builder.finish(*results)
+
+
+SORT_PAIRS = Operator(
+    "sort_pairs",
+    plan,
+    inputs="Tensor ids, Tensor? weights=None, Tensor? expert_map=None, Tensor? valid_tokens=None",
+    options="int experts=0, int first_expert=0",
+    outputs=[f"out_{name}" for name in SortedPairs._fields],
+    results=lambda a: _layouts(a.ids.shape, a.experts, a.weights is not None),
+    returns="Tensor[]",
+    reverse=True,
+)

@@ -1,0 +1,276 @@
+"""The operators under torch.library: opcheck, torch.compile, export, and tensors without memory."""
+
+import inspect
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from moe_support import expert_weights, routed_tokens
+from support import BF16, E4M3, E5M2, F32, assert_same_bits, counts, operand, relative_error
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import gemmsmith as gs
+from gemmsmith import moe
+
+
+def calls(device):
+    """Each operator with its tensors and its other arguments. Those named "trained" have every gradient."""
+    x, ids, weights = routed_tokens(12, 32, 4, 2, device)
+    (q, scale), (w8, w_scale) = operand((12, 32), E4M3, device), operand((3, 16, 32), E4M3, device)
+    w, bias = w8.to(BF16), torch.randn(3, 16, device=device)
+    sizes, valid, index = counts([5, 0, 4], device), counts([9], device), ids[:, 0].long()
+    routed = {"x": x, "ids": ids, "weights": weights}
+    return {
+        "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
+        "gemm": (gs.gemm, {"x": q, "w": w8[0], "x_scale": scale, "w_scale": w_scale[0]}, {"out_dtype": F32}),
+        "gemm trained": (gs.gemm, {"x": x.view(3, 4, 32), "w": w[0], "bias": bias[0]}, {}),
+        "linear": (gs.linear, {"x": x, "w": w8[0], "w_scale": w_scale[0], "input_scale": scale[:1]}, {}),
+        "padded": (gs.grouped_gemm, {"x": q.view(3, 4, 32), "w": w8, "w_scale": w_scale, "group_sizes": sizes}, {}),
+        "stacked trained": (gs.grouped_gemm, {"x": x, "w": w, "bias": bias, "group_sizes": sizes}, {}),
+        "wgrad trained": (gs.grouped_gemm_wgrad, {"dy": x[:, :16].clone(), "x": x, "group_ends": sizes}, {}),
+        "route trained": (gs.route, {"logits": x.float(), "valid_tokens": valid}, {"top_k": 2, "method": "sigmoid"}),
+        "layer": (moe.experts, routed | expert_weights(4, 32, 16, device, fp8=True), {"activation": "gelu"}),
+        "layer trained": (moe.experts, routed | expert_weights(4, 32, 16, device, biases=True), {}),
+        "sort": (moe.sort_pairs, {"ids": ids}, {"experts": 3, "first_expert": 1}),
+        "sort trained": (moe.sort_pairs, {"ids": ids, "weights": weights, "valid_tokens": valid}, {"experts": 4}),
+        "gather": (moe.gather, {"x": x, "index": index}, {"out_dtype": E4M3}),
+        "gather trained": (moe.gather, {"x": x, "index": index, "scale": scale, "valid_rows": valid}, {}),
+        "activate": (moe.activate, {"gate": x, "scale_ub": scale[:1]}, {"out_dtype": E4M3}),
+        "activate trained": (moe.activate, {"gate": x, "up": x.flip(0)}, {}),
+        "combine trained": (moe.combine, {"y": x, "positions": ids, "weights": weights}, {}),
+        "scatter_add": (moe.scatter_add, {"y": x, "index": index, "out": x.flip(0)}, {}),
+    }
+
+
+CASES = list(calls("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def _no_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+def blank(results):
+    return tree_map_only(torch.Tensor, torch.zeros_like, results)
+
+
+def assert_same_results(actual, expected):
+    assert type(actual) is type(expected)
+    for found, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if wanted is not None:
+            assert_same_bits(found.detach(), wanted.detach())
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "gemmsmith":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def registered_calls(case, device):
+    """What the public function hands to torch.ops, for a new result and for `out=`."""
+    function, tensors, options = calls(device)[case]
+    with Recorder() as recorder:
+        result = function(**tensors, **options)
+        if "out" not in tensors:
+            function(**tensors, **options, out=blank(result))
+    return recorder.calls
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_opcheck(device, case, monkeypatch):
+    allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
+    for op, arguments in registered_calls(case, device):
+        trained = "trained" in case and not op._schema.is_mutable
+        arguments = tree_map_only(
+            torch.Tensor,
+            lambda t, trained=trained: t.clone().requires_grad_(trained and t.is_floating_point()),
+            arguments,
+        )
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_cases_cover_every_operator():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmsmith::")}
+    covered = {op.name() for case in CASES for op, _ in registered_calls(case, "cpu")}
+    assert registered == covered | {"gemmsmith::no_gradient"}  # which only raises
+    public = {getattr(module, name) for module in (gs, moe) for name in module.__all__}
+    operators = {each for each in public if inspect.isfunction(each) and "out" in inspect.signature(each).parameters}
+    assert operators == {function for function, *_ in calls("cpu").values()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_registered_arguments_have_the_public_names(case):
+    """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
+    _, tensors, options = calls("cpu")[case]
+    for op, arguments in registered_calls(case, "cpu"):
+        named = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False))
+        assert all(named[name].shape == tensor.shape for name, tensor in tensors.items())
+        assert all(named.get(f"{name}_number", named[name]) == value for name, value in options.items())
+
+
+def test_every_operator_compiles_into_one_graph(device):
+    def everything(problems, outs):
+        results = {case: function(**tensors, **options) for case, (function, tensors, options) in problems.items()}
+        for case, out in outs.items():
+            function, tensors, options = problems[case]
+            results[f"{case} out"] = function(**tensors, **options, out=out)
+        return results
+
+    problems = calls(device)
+    results = everything(tree_map_only(torch.Tensor, torch.clone, problems), {})
+    del results["scatter_add"]
+    expected = everything(tree_map_only(torch.Tensor, torch.clone, problems), blank(results))
+    outs = blank(results)
+    found = torch.compile(everything, fullgraph=True)(tree_map_only(torch.Tensor, torch.clone, problems), outs)
+    for case, wanted in expected.items():
+        assert_same_results(found[case], wanted)
+    for case, out in outs.items():
+        assert_same_results(out, expected[f"{case} out"])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tensors_without_memory(device, case):
+    function, tensors, options = calls(device)[case]
+    mode = FakeTensorMode()
+    expected = [(t.shape, t.stride(), t.dtype) for t in tree_leaves(function(**tensors, **options)) if t is not None]
+    for convert, place in ((lambda t: t.to("meta"), "meta"), (mode.from_tensor, device)):
+        results = tree_leaves(function(**tree_map_only(torch.Tensor, convert, tensors), **options))
+        assert [(t.shape, t.stride(), t.dtype) for t in results if t is not None] == expected
+        assert results[0].device.type == place
+
+
+def test_wrong_arguments_are_named_while_tracing():
+    x = torch.empty(4, 8, dtype=BF16, device="meta")
+    with pytest.raises(ValueError, match="must have the same K"):
+        gs.gemm(x, x.T)
+    with pytest.raises(RuntimeError, match="must have the same K"):
+        torch.compile(lambda x: gs.gemm(x, x.T), fullgraph=True, dynamic=True)(torch.ones(4, 8, dtype=BF16))
+
+
+def test_vmap(device):
+    x, w = operand((3, 4, 32), BF16, device)[0], operand((16, 32), BF16, device)[0]
+    assert_same_bits(torch.vmap(lambda rows: gs.gemm(rows, w))(x), torch.stack([gs.gemm(rows, w) for rows in x]))
+
+
+class Block(torch.nn.Module):
+    def __init__(self, device, fp8):
+        super().__init__()
+        weights = expert_weights(8, 128, 64, device, fp8=fp8)
+        self.router = torch.nn.Parameter(torch.randn(8, 128, device=device).div(8).to(BF16))
+        self.experts = gs.Experts(**weights if fp8 else tree_map_only(torch.Tensor, torch.nn.Parameter, weights))
+
+    def forward(self, x):
+        return self.experts(x, *gs.route(gs.gemm(x, self.router, out_dtype=F32), 2))
+
+
+def tokens(count, device):
+    return torch.randn(count, 128, device=device).to(BF16)
+
+
+formats = pytest.mark.parametrize("fp8", [False, True], ids=["16-bit", "fp8"])
+
+
+@formats
+def test_one_graph_serves_every_token_count(device, fp8):
+    block = Block(device, fp8)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    for count in (5, 2, 33, 700, 0, 1):
+        x, compiles = tokens(count, device), count in (5, 0, 1)  # torch always treats 0 and 1 apart
+        with torch.no_grad(), torch.compiler.set_stance("default" if compiles else "fail_on_recompile"):
+            assert_same_bits(compiled(x), block(x))
+
+
+@pytest.mark.gpu
+@formats
+def test_reduce_overhead(fp8):
+    block = Block("cuda", fp8)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for count in (4, 300) * 4:
+            x = tokens(count, "cuda")
+            assert_same_bits(compiled(x), block(x))
+        with Recorder() as recorder:
+            block(x)
+        assert len(recorder.calls) == 3
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            compiled(x)
+    assert not [event for event in profile.events() if "gemmsmith" in event.name], "it was not replayed from a graph"
+
+
+@pytest.mark.parametrize(
+    ("device", "keywords"),
+    [
+        ("cpu", {"backend": "aot_eager"}),  # inductor would spend its time in the C++ compiler
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+        pytest.param("cuda", {"mode": "reduce-overhead"}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_compiled_training(device, keywords):
+    block = Block(device, fp8=False)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, **keywords)
+    for step, count in enumerate((40, 300, 40, 40)):
+        x, upstream = tokens(count, device).requires_grad_(), tokens(count, device)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            found = torch.autograd.grad(compiled(x), [x, *block.parameters()], upstream)
+        for ours, eager in zip(found, torch.autograd.grad(block(x), [x, *block.parameters()], upstream), strict=True):
+            assert relative_error(ours, eager) < 0.005  # fused elementwise steps skip some roundings
+
+
+def test_a_compiled_model_without_gradients_raises_only_in_backward(device):
+    block, x = Block(device, fp8=True), tokens(5, device)
+    y = torch.compile(block, backend="aot_eager", fullgraph=True)(x)
+    assert_same_bits(y.detach(), block(x).detach())
+    with pytest.raises(RuntimeError, match="experts has no gradient for weights"):
+        y.sum().backward()
+
+
+def test_compiled_autocast(device):
+    block, x = Block(device, fp8=False), tokens(5, device)
+    expected = block(x)
+    with torch.autocast(device, BF16):
+        assert_same_results(torch.compile(block.float(), backend="aot_eager", fullgraph=True)(x.float()), expected)
+
+
+def test_a_row_count_that_depends_on_data(device):
+    def chosen_rows(x, mask, w):
+        return gs.gemm(x[mask], w)
+
+    x, mask = tokens(9, device), torch.arange(9, device=device) % 3 > 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found = torch.compile(chosen_rows, backend="aot_eager", fullgraph=True)(x, mask, x)
+    assert_same_bits(found, chosen_rows(x, mask, x))
+
+
+@formats
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(device, fp8, strict):
+    block, stored = Block(device, fp8), io.BytesIO()
+    shapes = {"x": {0: torch.export.Dim("tokens")}}
+    torch.export.save(torch.export.export(block, (tokens(5, device),), dynamic_shapes=shapes, strict=strict), stored)
+    loaded = torch.export.load(stored).run_decompositions().module()
+    for count in (1, 70):
+        x = tokens(count, device)
+        assert_same_results(loaded(x), block(x))
+
+
+def test_eager_calls_load_no_compiler():
+    code = """if True:
+        import sys, torch, gemmsmith
+        x = torch.ones(8, 8, dtype=torch.bfloat16, requires_grad=True)
+        gemmsmith.gemm(x, x).sum().backward()
+        assert not {"torch._dynamo", "torch._inductor", "sympy"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
