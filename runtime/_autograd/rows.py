@@ -20,7 +20,8 @@ def row_dots(a: Tensor, b: Tensor) -> Tensor:
 
 def scaled_rows(values: Tensor, factors: Tensor) -> Tensor:
     """In one pass and rounded once, where torch would round the factors or widen the result."""
-    return gather(values, torch.arange(values.shape[0], device=values.device), factors)
+    result: Tensor = gather(values, torch.arange(values.shape[0], device=values.device), factors)
+    return result
 
 
 def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) -> Tensor:

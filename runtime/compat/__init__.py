@@ -1,0 +1,1 @@
+"""Other libraries' functions on gemmsmith's kernels: `gemmsmith.compat.fbgemm` and `gemmsmith.compat.torch`."""

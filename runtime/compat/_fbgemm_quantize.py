@@ -1,0 +1,53 @@
+"""FBGEMM's rowwise quantizers."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._ops import checks
+from .._ops.quantize import quantize_rowwise
+from .._ops.reference import MIN_AMAX
+from . import _checks
+
+
+def quantize_fp8_per_row(
+    input: Tensor,
+    bs: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    output_dtype: torch.dtype | None = None,
+    stochastic_rounding: bool = False,
+) -> list[Tensor]:
+    """Returns `[q, scale]`. Every row is quantized whatever `bs` holds, as in FBGEMM."""
+    if stochastic_rounding:
+        raise ValueError("quantize_fp8_per_row rounds to nearest, so stochastic_rounding must be False")
+    return list(quantize_rowwise(input, dtype=output_dtype, scale_ub=scale_ub))
+
+
+def quantize_fp8_row(
+    a: Tensor,
+    scale_ub: Tensor | None = None,
+    zero_start_index_M: Tensor | None = None,
+    use_triton: bool = True,
+    output_device: torch.device | None = None,
+    align_rows_to: int | None = None,
+    eps_opt: float | None = MIN_AMAX,
+) -> tuple[Tensor, Tensor]:
+    """Returns `(q, scale)`. There is one implementation, so `use_triton` has nothing to choose."""
+    _checks.tensor("a", a)
+    if eps_opt != MIN_AMAX:
+        raise ValueError(f"eps_opt must be 1/512, the floor that the kernels have, not {eps_opt}")
+    if align_rows_to is not None:
+        checks.whole("align_rows_to", align_rows_to, 1)
+        if padding := -a.shape[-1] % align_rows_to:
+            a = torch.nn.functional.pad(a, (0, padding))
+    valid = zero_start_index_M
+    if valid is not None:
+        _checks.tensor("zero_start_index_M", valid)
+        if valid.numel() != math.prod(a.shape[:-2]):
+            raise ValueError(f"zero_start_index_M {list(valid.shape)} must count each matrix of a {list(a.shape)}")
+        valid = valid.reshape(a.shape[:-2])
+    q, scale = quantize_rowwise(a, scale_ub=scale_ub, valid_rows=valid)
+    if valid is not None:  # callers may divide by the scales of unused rows
+        scale = scale.clamp(min=MIN_AMAX / torch.finfo(q.dtype).max)
+    return (q, scale) if output_device is None else (q.to(output_device), scale.to(output_device))

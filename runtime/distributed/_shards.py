@@ -1,0 +1,44 @@
+"""Cuts an expert layer into the ranks' parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._ops.experts import OPTIONS
+from .._ops.module import TENSORS, Experts
+from ._collectives import Group
+
+
+def place(group: Group) -> tuple[int, int]:
+    """This rank, and how many there are."""
+    if (rank := dist.get_rank(group)) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not in group")
+    return rank, dist.get_world_size(group)
+
+
+def share(count: int, rank: int, ranks: int) -> slice:
+    """As `torch.tensor_split` cuts: the first ranks take one more."""
+    each, extra = divmod(count, ranks)
+    return slice(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
+def sizes(experts: Any) -> tuple[int, int, int]:
+    """E, H and I."""
+    if not isinstance(experts, Experts):
+        raise TypeError(f"experts must be a gemmsmith.Experts, not {type(experts).__name__}")
+    down: Any = experts.down
+    return down.shape[0], down.shape[1], down.shape[2]
+
+
+def rebuilt(experts: Experts, cut: Callable[[str, Tensor], Tensor | None]) -> Experts:
+    """A layer with the same options, and copies of the cut tensors so that the whole ones can be freed."""
+    arguments: dict[str, Any] = {name: getattr(experts, name) for name in OPTIONS}
+    for name in TENSORS:
+        whole = getattr(experts, name)
+        if whole is not None and (part := cut(name, whole.detach())) is not None:
+            trained = isinstance(whole, torch.nn.Parameter)
+            arguments[name] = torch.nn.Parameter(part.clone(), whole.requires_grad) if trained else part.clone()
+    return Experts(**arguments).train(experts.training)

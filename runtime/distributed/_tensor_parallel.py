@@ -1,0 +1,60 @@
+"""Each rank holds a slice of every expert's inner dimension."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._ops.module import Experts
+from ._collectives import Group, Shared, Summed
+from ._shards import place, rebuilt, share, sizes
+
+STEP = 16  # of the inner dimension: FP8 rows of such a length are read in place
+
+
+class TensorParallel(torch.nn.Module):
+    """Called like `Experts`, with the same tokens and routing on every rank. Every rank gets the whole result.
+
+    Args:
+        experts: this rank's slice: some gate rows, the matching up rows and those columns of `down`. Only rank 0's
+            may have a `down_bias`.
+        group: the ranks; all of them by default.
+    """
+
+    def __init__(self, experts: Experts, group: Group = None) -> None:
+        super().__init__()
+        sizes(experts)
+        if place(group)[0] and experts.down_bias is not None:
+            raise ValueError("only the experts of the group's rank 0 may have a down_bias, or it is added many times")
+        self.experts, self.group = experts, group
+
+    @classmethod
+    def shard(cls, experts: Experts, group: Group = None) -> Self:
+        """Copies this rank's slice out of a whole layer."""
+        (count, _, inner), (rank, ranks) = sizes(experts), place(group)
+        step = STEP if inner >= STEP * ranks else 1
+        steps = share(inner // step, rank, ranks)
+        start, stop = steps.start * step, inner if rank == ranks - 1 else steps.stop * step
+        gate_up: Any = experts.gate_up
+        rows = gate_up.shape[1]
+
+        def cut(name: str, tensor: Tensor) -> Tensor | None:
+            if name == "down":
+                return tensor[:, :, start:stop]
+            if name == "down_bias" and rank:
+                return None
+            if not name.startswith("gate_up") or tensor.shape[:2] != (count, rows):
+                return tensor
+            if rows == inner:
+                return tensor[:, start:stop]
+            if experts.interleaved:
+                return tensor[:, 2 * start : 2 * stop]
+            return torch.cat((tensor[:, start:stop], tensor[:, inner + start : inner + stop]), 1)
+
+        return cls(rebuilt(experts, cut), group)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, *, valid_tokens: Tensor | None = None) -> Tensor:
+        if torch.is_grad_enabled() and isinstance(x, Tensor) and isinstance(weights, Tensor):
+            x, weights = Shared.apply(self.group, x, weights)
+        result: Tensor = Summed.apply(self.group, self.experts(x, ids, weights, valid_tokens=valid_tokens))
+        return result

@@ -1,0 +1,80 @@
+"""Expert and tensor parallelism against one undivided layer: gloo on the CPU, and NCCL on the GPUs at hand."""
+
+import os
+import subprocess
+import sys
+
+import distributed_ranks
+import pytest
+import torch
+from distributed_ranks import KINDS, LAYERS
+from moe_support import FP8_ERROR
+from support import assert_same_bits, relative_error
+
+# Each rank rounds its part to 16 bits, and so does each step of a sum. Below that, the same products are formed.
+ERROR = 0.008
+
+
+def torchrun(count, device, folder):
+    """The ranks meet through files, because torch's TCP store listens on every interface, and talk on loopback."""
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'meeting'}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--local-addr=127.0.0.1"]
+    command = [*launcher, *meeting, distributed_ranks.__file__, device, folder]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-8000:]
+    return [torch.load(folder / f"{rank}.pt", map_location="cpu") for rank in range(count)]
+
+
+@pytest.fixture(scope="module", params=[2, 4, pytest.param("nccl", marks=pytest.mark.gpu)])
+def ranks(request, tmp_path_factory):
+    """What each rank found."""
+    if request.param == "nccl":
+        return torchrun(min(torch.cuda.device_count(), 2), "cuda", tmp_path_factory.mktemp("ranks"))
+    return torchrun(request.param, "cpu", tmp_path_factory.mktemp("ranks"))
+
+
+def assert_equal_to_one_rank(ranks, key, limit=ERROR):
+    for rank, results in enumerate(ranks):
+        for name, (found, expected) in results[key].items():
+            assert found.dtype == expected.dtype
+            assert relative_error(found, expected) < limit, f"{name} on rank {rank}"
+
+
+@pytest.mark.parametrize("layer", [*LAYERS, "subgroups"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_and_gradients_equal_one_ranks(ranks, kind, layer):
+    requantizes = (kind, layer) == ("tensor", "fp8")  # each rank scales its own slice of the hidden values
+    assert_equal_to_one_rank(ranks, (kind, layer), FP8_ERROR if requantizes else ERROR)
+
+
+@pytest.mark.parametrize("kind", ["expert", "padded"])
+def test_a_token_with_one_expert_keeps_its_value(ranks, kind):
+    for results in ranks:
+        assert relative_error(*results[kind, "one expert"]["y"]) < 0.001
+
+
+def test_tensor_parallel_ranks_agree_to_the_bit(ranks):
+    for layer in LAYERS:
+        for results in ranks:
+            assert_same_bits(results["tensor", layer]["y"][0], ranks[0]["tensor", layer]["y"][0])
+
+
+@pytest.mark.parametrize(
+    "key", [(kind, "compiled") for kind in KINDS] + [("padded", "captured"), ("tensor", "captured")], ids=" ".join
+)
+def test_compiled_and_captured(ranks, key):
+    if key not in ranks[0]:
+        pytest.skip("compiled on at most two ranks, and captured only on GPUs")
+    assert_equal_to_one_rank(ranks, key, FP8_ERROR if key[1] == "captured" and len(ranks) > 1 else ERROR)
+
+
+def test_wrong_arguments_raise_on_every_rank(ranks):
+    causes = {"count": "experts must hold", "type": "gemmsmith.Experts", "mapped": "first_expert"}
+    causes |= {"too many tokens": "max_tokens is 8", "shape": "weights [T, k]", "ids": "ids must be"}
+    if len(ranks) > 1:
+        causes |= {"top-k": "agree on top-k", "gradient": "agree on whether x requires a gradient"}
+    for rank, results in enumerate(ranks):
+        for name, cause in causes.items():
+            assert cause in results["refusals"][name]
+        assert ("down_bias" in (results["refusals"]["bias"] or "")) == (rank > 0)
