@@ -95,7 +95,10 @@ def compiled(kind, device):
     parallel, inputs = KINDS[kind](whole_layer(device)), routed_tokens(20, HIDDEN, 8, 2, device)
     batch = (*inputs, None, torch.randn_like(inputs[0]), True)
     found = step(torch.compile(parallel, backend="aot_eager", fullgraph=kind != "expert"), *batch)
-    return {name: (found[name], expected) for name, expected in step(parallel, *batch).items()}
+    found |= {name: parameter.grad for name, parameter in parallel.named_parameters()}
+    parallel.zero_grad()
+    expected = step(parallel, *batch) | {name: parameter.grad for name, parameter in parallel.named_parameters()}
+    return {name: (found[name], expected[name]) for name in expected}
 
 
 def captured(kind, device):

@@ -66,6 +66,8 @@ def test_scaled_mm(device, dtypes, rowwise, out_dtype):
     ids=str,
 )
 def test_scaled_mm_is_torchs(device, dtypes, rowwise, out_dtype, fast):
+    if rowwise and device == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("this torch has rowwise scales only on GPUs")
     bias = integer_bias((80,), device, out_dtype) if out_dtype in (BF16, F16) else None
     keywords = {"bias": bias, "out_dtype": out_dtype, "use_fast_accum": fast}
     arguments = dense_problem(device, dtypes, rowwise)

@@ -10,16 +10,21 @@ from torch import Tensor
 Group = dist.ProcessGroup | None
 
 
+def _returnable(result: Tensor) -> Tensor:
+    """Traced by torch 2.11, a Function that returns a tensor which it changed in place gets zeros for its gradient."""
+    return result.clone() if torch.compiler.is_compiling() else result
+
+
 def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
     result = rows.new_empty(sum(received), rows.shape[1])
     dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
-    return result
+    return _returnable(result)
 
 
 def _all_reduce(values: Tensor, group: Group) -> Tensor:
     result = values.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(result, group=group)
-    return result
+    return _returnable(result)
 
 
 def _mark_constants(ctx: Any, results: Sequence[Tensor], needs: Sequence[bool]) -> None:
@@ -61,13 +66,11 @@ class Shared(torch.autograd.Function):
 
 
 class Summed(torch.autograd.Function):
-    """The sum of the ranks' parts, in place. All ranks go on alike, so each has the whole gradient."""
+    """The sum of the ranks' parts. All ranks go on alike, so each has the whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, group: Group, part: Tensor) -> Tensor:
-        dist.all_reduce(part, group=group)
-        ctx.mark_dirty(part)
-        return part
+        return _all_reduce(part, group)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:

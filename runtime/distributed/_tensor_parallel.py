@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._ops.module import Experts
@@ -56,5 +57,9 @@ class TensorParallel(torch.nn.Module):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, *, valid_tokens: Tensor | None = None) -> Tensor:
         if torch.is_grad_enabled() and isinstance(x, Tensor) and isinstance(weights, Tensor):
             x, weights = Shared.apply(self.group, x, weights)
-        result: Tensor = Summed.apply(self.group, self.experts(x, ids, weights, valid_tokens=valid_tokens))
+        result: Tensor = self.experts(x, ids, weights, valid_tokens=valid_tokens)
+        if result.requires_grad:
+            result = Summed.apply(self.group, result)
+        else:
+            dist.all_reduce(result, group=self.group)
         return result
