@@ -159,6 +159,34 @@ def test_wrong_arguments_are_named_while_tracing():
         torch.compile(lambda x: gs.gemm(x, x.T), fullgraph=True, dynamic=True)(torch.ones(4, 8, dtype=BF16))
 
 
+def test_a_layer_is_built_on_the_meta_device():
+    with torch.device("meta"):
+        block = Block("meta", fp8=False)
+        block(tokens(5, "meta")).sum().backward()
+    assert block.experts.down.grad.shape == block.experts.down.shape
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_trace_records_the_operator(device):
+    x, other = tokens(4, device), tokens(9, device)
+    assert_same_bits(torch.jit.trace(lambda x: gs.gemm(x, x), x)(other), gs.gemm(other, other))
+
+
+def test_functorch_gradients_raise(device):
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: gs.gemm(x, x).sum())(tokens(4, device))
+
+
+def test_a_model_with_graph_breaks(device):
+    def broken(x):
+        y = block(x)
+        torch._dynamo.graph_break()
+        return block(y) if y.sum().isfinite() else y
+
+    block, x = Block(device, fp8=False), tokens(5, device)
+    assert_same_results(torch.compile(broken, backend="aot_eager")(x), broken(x))
+
+
 def test_vmap(device):
     x, w = operand((3, 4, 32), BF16, device)[0], operand((16, 32), BF16, device)[0]
     assert_same_bits(torch.vmap(lambda rows: gs.gemm(rows, w))(x), torch.stack([gs.gemm(rows, w) for rows in x]))

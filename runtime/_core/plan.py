@@ -48,13 +48,13 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     return plan(tensors, pointers)
 
 
-def views_of(names: Sequence[str], tensors: Tensors) -> list[Any]:
+def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cpu", "cuda")) -> list[Any]:
     """Checks that all are tensors on one device, and that the first is not None."""
     for name, tensor in zip(names, tensors, strict=False):
         if not isinstance(tensor, torch.Tensor):
             if tensor is not None or name == names[0]:
                 raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        elif tensor.device.type not in ("cpu", "cuda"):
+        elif tensor.device.type not in kinds:
             raise ValueError(f"{name} must be on a CPU or CUDA device, not {tensor.device}")
         elif tensor.device != tensors[0].device:
             raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {tensors[0].device}")

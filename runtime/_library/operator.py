@@ -124,11 +124,16 @@ class Operator:
     def _split(self, outs: Tensors, arguments: Tensors) -> tuple[Tensors, tuple[Any, ...]]:
         return (*arguments[: self._inputs], *outs), tuple(arguments[self._inputs :])
 
+    def _check(self, outs: Tensors, arguments: Tensors) -> None:
+        """Whether a named instance suits depends on the card and on addresses, which only the real call knows."""
+        arguments = [None if name == "instance" else each for name, each in zip(self._names, arguments, strict=True)]
+        check_on_stand_ins(self.planner, *self._split(outs, arguments))
+
     def _write(self, *arguments: Any) -> None:
         call(self.planner, *self._split(arguments[: self._outputs], arguments[self._outputs :]))
 
     def _fake_write(self, *arguments: Any) -> None:
-        check_on_stand_ins(self.planner, *self._split(arguments[: self._outputs], arguments[self._outputs :]))
+        self._check(arguments[: self._outputs], arguments[self._outputs :])
 
     def _compute(self, *arguments: Any) -> Any:
         result = call(self.planner, *self._split((None,) * self._outputs, arguments))
@@ -136,7 +141,7 @@ class Operator:
 
     def _fake_compute(self, *arguments: Any) -> Any:
         assert self._results
-        check_on_stand_ins(self.planner, *self._split((None,) * self._outputs, arguments))
+        self._check((None,) * self._outputs, arguments)
         layouts = self._results(SimpleNamespace(**dict(zip(self._names, arguments, strict=True))))
         return self._as_declared([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts])
 

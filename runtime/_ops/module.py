@@ -53,7 +53,7 @@ class Experts(torch.nn.Module):
         input_scales = (gate_up_input_scale, down_input_scale)
         tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
         options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
-        views = views_of(TENSORS, tensors)
+        views = views_of(TENSORS, tensors, ("cpu", "cuda", "meta"))
         if all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in (gate_up, down)):
             views[:2] = (replace(view, dtype=torch.bfloat16) for view in views[:2])  # as autocast will make them
         check_weights(*views, *options)
