@@ -1,6 +1,7 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import moe
+from . import moe, nn
+from ._models.convert import convert
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
 from ._ops.module import Experts
@@ -10,12 +11,14 @@ from ._select.explain import explain
 
 __all__ = [
     "Experts",
+    "convert",
     "explain",
     "gemm",
     "grouped_gemm",
     "grouped_gemm_wgrad",
     "linear",
     "moe",
+    "nn",
     "quantize_rowwise",
     "route",
 ]

@@ -1,0 +1,91 @@
+"""The files of a checkpoint, and the account of which of their tensors were used."""
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+MOST_LISTED = 8
+
+
+def listed(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(names)[:MOST_LISTED])
+    return shown if len(names) <= MOST_LISTED else f"{shown} and {len(names) - MOST_LISTED} more"
+
+
+def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{source} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def read_json(path: str) -> dict[str, Any]:
+    return parse_json(Path(path).read_bytes(), path)
+
+
+def read_tensors(path: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors map the file, so nothing is read before it is used, and whatever is kept must be copied."""
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def read_shards(index: str, locate: Callable[[str], str]) -> dict[str, Tensor]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise ValueError(f"{index} must have a weight_map from the names of tensors to those of files")
+    tensors: dict[str, Tensor] = {}
+    for shard in sorted(set(shards.values())):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise ValueError(f"{index} names {shard}, which is outside the checkpoint")
+        more, _ = read_tensors(locate(shard))
+        if twice := more.keys() & tensors.keys():
+            raise ValueError(f"{shard} repeats tensors of another file: {listed(twice)}")
+        tensors |= more
+    if absent := shards.keys() - tensors.keys():
+        raise ValueError(f"{index} lists tensors that no file holds: {listed(absent)}")
+    return tensors
+
+
+class Stored:
+    """A checkpoint's tensors under the model's names. Errors spell names as the checkpoint does."""
+
+    def __init__(self, tensors: dict[str, Tensor], rename: Callable[[str], str] = str) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._spellings: dict[str, str] = {}
+        for stored, tensor in tensors.items():
+            name = rename(stored)
+            if name in self._tensors:
+                raise ValueError(f"the checkpoint has both {self._spellings[name]} and {stored} for the model's {name}")
+            self._tensors[name] = tensor
+            self._spellings |= {name: stored, name.rpartition(".")[0]: stored.rpartition(".")[0]}
+        self.unused = set(self._tensors)
+
+    def spelled(self, name: str) -> str:
+        owner, dot, last = name.rpartition(".")
+        return self._spellings.get(name) or (self.spelled(owner) + dot + last if owner else name)
+
+    def peek(self, name: str) -> Tensor | None:
+        return self._tensors.get(name)
+
+    def first(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if name in self._tensors), None)
+
+    def take(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self._tensors:
+            raise ValueError(f"the checkpoint lacks {self.spelled(name)}")
+        tensor = self._tensors[name]
+        if shape is not None and tensor.shape != shape:
+            raise ValueError(f"{self.spelled(name)} must be shaped {list(shape)}, not {list(tensor.shape)}")
+        self.unused.discard(name)
+        return tensor

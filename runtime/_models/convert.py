@@ -1,0 +1,166 @@
+"""Quantizes a model in place."""
+
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils import model_zoo
+
+from .._ops import checks, moe_checks
+from .._ops.quantize import quantize_rowwise
+from . import record, stock, tree
+from .either import is_experts, options_of, quantizable_experts, tensors_of
+from .layers import Linear, QuantizedExperts
+
+SCHEMES = ("fp8",)
+# Its fast path reads the weights of its children instead of calling them.
+OPAQUE = torch.nn.TransformerEncoderLayer
+
+
+def convert(
+    model: Module,
+    *,
+    scheme: str | None = "fp8",
+    ignore: str | Iterable[str] = (),
+    device: torch.device | str | None = None,
+    fast_accum: bool = True,
+    progress: bool = True,
+) -> Any:
+    """Quantizes the linear layers and experts of `model` in place, one at a time, and frees the originals.
+
+    The output head, routers, tied weights and subclasses of `torch.nn.Linear` stay as they are.
+
+    Args:
+        scheme: "fp8" is e4m3 with a scale for each row. None quantizes nothing, and only moves the experts of a
+            transformers model, Llama 4's too, to gemmsmith's kernels.
+        ignore: layers to leave, with all below them. Each is a name or its last parts, with shell wildcards.
+        device: where to quantize and leave the model, which then never has to fit there unquantized.
+        fast_accum: as for `gemm`.
+        progress: show a progress bar.
+
+    Returns:
+        `model`, or the new layer if `model` is itself one layer.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if stock.is_llama4(model):
+        raise ValueError("Llama 4's experts change together with their block, so convert that or the whole model")
+    if scheme is not None:
+        moe_checks.choice("scheme", scheme, SCHEMES)
+    checks.flag("fast_accum", fast_accum)
+    checks.flag("progress", progress)
+    target = None if device is None else torch.device(device)
+    places = tree.places(model)
+    patterns = _patterns(ignore, [name for names in places for name in names])
+    if scheme is None:
+        if patterns or not fast_accum:
+            raise ValueError("ignore and fast_accum apply to quantized layers, and scheme=None makes none")
+        if not any(map(stock.is_experts, model.modules())):
+            raise ValueError("scheme=None acts on the unquantized experts of a transformers model, and model has none")
+        from .plugin import switch_experts
+
+        switch_experts(model)
+    else:
+        chosen = _choose(model, places, patterns)
+        for names in chosen:
+            _check(model, names[0])
+        try:
+            with model_zoo.tqdm(total=len(chosen), desc="Quantizing", unit="layer", disable=not progress) as bar:
+                for names in chosen:
+                    model = tree.replace(model, names, _quantized(model.get_submodule(names[0]), target, fast_accum))
+                    bar.update(1)
+        finally:
+            record.mark_config(model)  # an interrupted conversion leaves a model that runs, saves and resumes
+    return model if target is None else model.to(target)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _patterns(ignore: str | Iterable[str], names: list[str]) -> list[str]:
+    patterns = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"ignore must hold the names of modules, not {type(pattern).__name__}")
+        if not any(_matches(name, pattern) for name in names if name):
+            raise ValueError(f"ignore has {pattern!r}, which matches no module of model.named_modules()")
+    return patterns
+
+
+def _routers(model: Module) -> set[Module]:
+    """Linear layers with an output for each expert beside them. A rounded logit can change the choice of expert."""
+    found: set[Module] = set()
+    for block in model.modules():
+        counts = {len(tensors_of(child)["down"]) for child in block.children() if is_experts(child)}
+        for name, child in block.named_children():
+            if name not in ("gate", "router") or not counts:
+                continue
+            found.update(each for each in child.modules() if getattr(each, "out_features", None) in counts)
+    return found
+
+
+def _choose(model: Any, places: list[list[str]], patterns: list[str]) -> list[list[str]]:
+    kept = _routers(model)
+    for module in model.modules():
+        if isinstance(module, OPAQUE):
+            kept.update(module.children())
+        if stock.is_transformers(module):
+            kept.add(module.get_output_embeddings())
+            patterns = [*patterns, *(module._keep_in_fp32_modules or ()), *(module._keep_in_fp32_modules_strict or ())]
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+
+    def wanted(names: list[str]) -> bool:
+        layer = model.get_submodule(names[0])
+        if layer in kept or any(_matches(name, pattern) for name in names for pattern in patterns):
+            return False
+        if type(layer) is torch.nn.Linear:
+            # A weight that a hook computes, as in pruning, is no parameter and has no owner.
+            return owners[id(layer.weight)] == 1
+        return quantizable_experts(layer)
+
+    return list(filter(wanted, places))
+
+
+def _check(model: Module, name: str) -> None:
+    """Raises before any layer has changed."""
+    layer, label = model.get_submodule(name), name or "model"
+    if is_experts(layer):
+        options_of(layer, name)
+    for key, tensor in (tensors_of(layer) if is_experts(layer) else dict(layer.named_parameters())).items():
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            raise TypeError(f"{label} must hold plain tensors, but its {key} is a {type(tensor).__name__}")
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{label} must be on a CPU or CUDA device, not {tensor.device}")
+        if key != "expert_map":
+            checks.dtype_in(f"{key} of {label}", tensor.dtype, checks.FLOATS)
+
+
+def _quantize_experts(weights: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """An expert at a time, which bounds the copies made of transposed weights and on the CPU."""
+    q = torch.empty(weights.shape, dtype=checks.E4M3, device=device)
+    scale = torch.empty(weights.shape[:2], dtype=torch.float32, device=device)
+    for index, matrix in enumerate(weights):
+        quantize_rowwise(matrix.to(device), out=(q[index], scale[index]))
+    return q, scale
+
+
+@torch.no_grad()
+def _quantized(layer: Any, device: torch.device | None, fast_accum: bool) -> Module:
+    if isinstance(layer, torch.nn.Linear):
+        q, scale = quantize_rowwise(layer.weight.detach().to(device))
+        bias = layer.bias if layer.bias is None or layer.bias.device == q.device else layer.bias.to(q.device)
+        return Linear(q, scale, bias, fast_accum=fast_accum)
+    source = {name: tensor.detach() for name, tensor in tensors_of(layer).items()}
+    device = device or source["down"].device
+    tensors = {name: tensor.to(device) for name, tensor in source.items() if name not in ("gate_up", "down")}
+    for name in ("gate_up", "down"):
+        tensors[name], scale = _quantize_experts(source[name], device)
+        if (earlier := tensors.get(f"{name}_scale")) is not None:
+            scale *= earlier.reshape(len(scale) if earlier.numel() > 1 else 1, -1)
+        tensors[f"{name}_scale"] = scale
+    return QuantizedExperts(**tensors, **(options_of(layer) | {"fast_accum": fast_accum}))

@@ -1,0 +1,38 @@
+"""Reads experts alike, whether they are ours or transformers'."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from .._ops.checks import E4M3
+from .._ops.module import OPTIONS, TENSORS, Experts
+from . import stock
+
+
+def is_experts(layer: Module) -> bool:
+    return isinstance(layer, Experts) or stock.is_experts(layer)
+
+
+def quantizable_experts(layer: Module) -> bool:
+    return (type(layer) is Experts and tensors_of(layer)["down"].dtype != E4M3) or stock.is_experts(layer)
+
+
+def tensors_of(layer: Module) -> dict[str, Tensor]:
+    """By the names of the arguments of `Experts`."""
+    if isinstance(layer, Experts):
+        return {name: tensor for name in TENSORS if (tensor := getattr(layer, name)) is not None}
+    return stock.tensors(layer)
+
+
+def options_of(layer: Module, name: str = "") -> dict[str, Any]:
+    """The keywords of an `Experts` that replaces the layer, and so cannot borrow its code."""
+    if isinstance(layer, Experts):
+        return {option: getattr(layer, option) for option in OPTIONS}
+    found = stock.options(layer)
+    if found is None:
+        raise ValueError(
+            f"{name or 'model'} ({type(layer).__name__}) has a gate, activation or norm that gemmsmith's FP8 experts "
+            "lack, so it must stay unquantized"
+        )
+    return found

@@ -1,0 +1,107 @@
+"""The FP8 layers of a converted model."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._core.plan import views_of
+from .._ops import checks
+from .._ops.linear import linear
+from .._ops.module import Experts
+
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Rounding float32 to 16 bits loses little beside FP8. The result has the type that torch's layers would give."""
+    dtype = autocast_dtype(x)
+    return layer(x.to(dtype)) if dtype else layer(x.bfloat16()).float()
+
+
+class _Quantized(torch.nn.Module):
+    """Keeps `model.half()` and its like from widening FP8 weights and rounding their scales."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = {id(tensor) for name, tensor in self._buffers.items() if not name.endswith("bias")}
+
+        def move(tensor: Tensor) -> Tensor:
+            if id(tensor) in kept and tensor.is_floating_point():
+                return fn(tensor.view(BITS[tensor.itemsize])).view(tensor.dtype)
+            return fn(tensor)
+
+        super()._apply(move, recurse)
+        return self
+
+
+class Linear(_Quantized):
+    """A linear layer with FP8 weights. `gemmsmith.linear` describes the arguments, which it aliases.
+
+    `gemmsmith.convert` makes one from a `torch.nn.Linear`. Casting the module changes only the type of the bias.
+    """
+
+    weight: Tensor
+    weight_scale: Tensor
+    bias: Tensor | None
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        input_scale: Tensor | None = None,
+        scale_ub: float | None = None,
+        fast_accum: bool = True,
+    ) -> None:
+        super().__init__()
+        tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
+        w, scale, offset, static = views_of(list(tensors), list(tensors.values()))
+        self.out_features, self.in_features = checks.required("weight", w, (checks.E4M3,), "[N, K]").shape
+        if checks.scale("weight_scale", scale, w.shape[:1]) is None:
+            raise TypeError("weight_scale must be a tensor, not None")
+        checks.bias("bias", offset, w.shape[:1])
+        checks.input_scale("input_scale", static, w)
+        checks.amax_limit(None, scale_ub)
+        if static and scale_ub is not None:
+            raise ValueError("input_scale fixes the scale, so scale_ub cannot also bound it")
+        checks.flag("fast_accum", fast_accum)
+        self.scale_ub, self.fast_accum = scale_ub, fast_accum
+        for name, tensor in tensors.items():
+            if name == "bias" and isinstance(tensor, torch.nn.Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                self.register_buffer(name, None if tensor is None else tensor.detach())
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype == torch.float32:
+            return _in_16_bits(self.forward, input)
+        return linear(
+            input,
+            self.weight,
+            self.weight_scale,
+            bias=self.bias,
+            scale_ub=self.scale_ub,
+            input_scale=self.input_scale,
+            fast_accum=self.fast_accum,
+        )
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, dtype={self.weight.dtype}"
+
+
+class QuantizedExperts(_Quantized, Experts):
+    """FP8 `Experts` that take what a model may hand them: float32 tokens, and casts of the whole model."""
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
+        if x.dtype == torch.float32:
+            return _in_16_bits(lambda rounded: self.forward(rounded, ids, weights, **keywords), x)
+        return Experts.forward(self, x, ids, weights, **keywords)

@@ -1,0 +1,51 @@
+"""Our entries in transformers' registries."""
+
+from functools import cache
+from typing import Any, NoReturn
+
+import transformers
+from packaging.version import Version
+
+from . import live, stock, tree
+from .either import options_of
+from .record import METHOD
+
+OLDEST = "5.7"  # earlier releases accept only their own implementations
+
+
+def _refuse_fp8_experts(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "experts_implementation='gemmsmith' cannot run transformers' own FP8 experts: load the checkpoint with "
+        "gemmsmith.transformers.from_pretrained, which also names a scheme that it lacks, such as block FP8"
+    )
+
+
+def _refuse_own_loader(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError("this checkpoint is in gemmsmith's format: load it with gemmsmith.transformers.from_pretrained")
+
+
+@cache
+def register() -> None:
+    if Version(transformers.__version__) < Version(OLDEST):
+        raise ImportError(f"gemmsmith needs transformers {OLDEST} or later, not {transformers.__version__}")
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.quantizers import register_quantization_config
+    from transformers.utils.quantization_config import QuantizationConfigMixin
+
+    ALL_EXPERTS_FUNCTIONS.register(METHOD, live.forward)
+    # A name in either registry passes for both, and would fail in the other as an unknown key.
+    ALL_FP8_EXPERTS_FUNCTIONS.register(METHOD, _refuse_fp8_experts)
+    # Of a quant_method that it does not know, transformers only warns, and then drops the scales.
+    register_quantization_config(METHOD)(type("Refusal", (QuantizationConfigMixin,), {"__init__": _refuse_own_loader}))
+
+
+def switch_experts(model: Any) -> None:
+    """Moves all of transformers' own expert modules to our kernels, on the weights that they have."""
+    register()
+    for name, module in list(model.named_modules()):
+        if stock.is_llama4(module):
+            options_of(module, name)  # refuses an activation that we lack
+            tree.route_llama4(model, name)
+        elif stock.is_experts(module):
+            module.config._experts_implementation = METHOD

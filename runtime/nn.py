@@ -1,0 +1,35 @@
+"""The FP8 linear layer, and saving and loading of models that `gemmsmith.convert` has changed."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+
+from ._models.layers import Linear
+
+__all__ = ["Linear", "load", "save"]
+
+
+def save(model: torch.nn.Module, path: str | PathLike[str]) -> None:
+    """Writes the state of `model` to one safetensors file. An earlier file stays whole until the new one is."""
+    from ._checkpoints import native
+
+    native.save(model, path)
+
+
+def load(model: torch.nn.Module, path: str | PathLike[str], *, device: torch.device | str | None = None) -> Any:
+    """Fills `model` from a file of `save`, and swaps in an FP8 layer wherever the file has one.
+
+    If the file does not fit, the error names the tensors and `model` is unchanged.
+
+    Args:
+        model: of the architecture that was saved, converted or not. It may be on the meta device. Its tensors are
+            replaced by the file's, in the file's types.
+        device: where the model goes. By default each tensor stays where it is, and meta tensors go to the CPU.
+
+    Returns:
+        `model`, or the new layer if `model` is itself one layer.
+    """
+    from ._checkpoints import native
+
+    return native.load(model, path, device)

@@ -1,0 +1,320 @@
+"""gemmsmith.transformers.from_pretrained on checkpoints that other libraries wrote."""
+
+import json
+import re
+import shutil
+
+import checkpoint_writers as write
+import pytest
+import torch
+from model_support import (
+    FAMILIES,
+    FP8_LOGITS,
+    logits,
+    prompt,
+    randomize,
+    tiny_config,
+    tiny_model,
+    token_errors,
+    transformers,
+)
+from safetensors.torch import load_file, save_file
+from support import BF16, E4M3, E5M2, F16, assert_exact, assert_same_bits
+
+import gemmsmith as gs
+from gemmsmith.transformers import from_pretrained
+
+EXPERT = "model.layers.0.block_sparse_moe.experts.1"
+QUERY = "model.layers.0.self_attn.q_proj"
+
+
+def assert_same_model(ours, theirs):
+    """Every weight is the library's dequantized one, exactly. Returns how many are FP8."""
+    state, quantized = ours.state_dict(), 0
+    for name, expected in theirs.state_dict().items():
+        key = name if name in state else re.sub(r"_proj(_bias)?$", r"\1", name)
+        actual = state[key]
+        if actual.dtype == E4M3:
+            quantized += 1
+            actual = (actual.float() * state[f"{key}_scale"][..., None]).to(expected.dtype)
+            if actual.dim() == 3 and theirs.config.model_type in write.HALVES:
+                actual = actual.mT
+        assert torch.equal(actual.cpu().to(expected.dtype), expected), name
+    assert token_errors(logits(ours), logits(theirs)).median() < FP8_LOGITS
+    return quantized
+
+
+def quantized_in(folder, marker=""):
+    tensors = {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    return [name for name, each in tensors.items() if each.dtype == E4M3 and marker in name]
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8"], ids=["by_row", "by_tensor_static"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_compressed_tensors_with_split_experts_in_shards(device, tmp_path, family, preset):
+    theirs = write.compressed_tensors(tiny_model(family, layers=1), tmp_path, preset, shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    linears = len(quantized_in(tmp_path)) - len(quantized_in(tmp_path, ".experts."))
+    assert assert_same_model(from_pretrained(tmp_path, device=device), theirs) == linears + 2
+
+
+@pytest.mark.filterwarnings("ignore:activation_scale_ub")
+@pytest.mark.parametrize("family", ["llama", "llama4_text", "mixtral"])
+def test_fbgemm(device, tmp_path, family):
+    rowwise = write.rowwise_of_mslk() if device == "cuda" else write.rowwise_of_compressed_tensors()
+    theirs = write.fbgemm(tiny_model(family, layers=1, attention_bias=True), tmp_path, rowwise)
+    ours = from_pretrained(tmp_path, device=device)
+    assert assert_same_model(ours, theirs) == len(quantized_in(tmp_path)) >= 4
+    assert ours.get_submodule(QUERY).scale_ub == 900
+
+
+def test_fbgemm_says_that_its_bound_skips_fused_experts(tmp_path):
+    write.fbgemm(tiny_model("llama4_text", layers=1), tmp_path, write.rowwise_of_compressed_tensors())
+    with pytest.warns(UserWarning, match="activation_scale_ub"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_fused_experts_with_a_scale_for_each_tensor(device, tmp_path, family):
+    theirs = write.finegrained(tiny_model(family, layers=1), tmp_path, block=None)
+    assert assert_same_model(from_pretrained(tmp_path, device=device), theirs) == 6
+
+
+@pytest.mark.parametrize("family", ["phimoe", "gpt_oss", "llama4_text"])
+def test_experts_that_the_checkpoint_leaves_unquantized(device, tmp_path, family):
+    theirs = write.compressed_tensors(tiny_model(family, layers=1), tmp_path, ignore=[r"re:.*\.experts\..*"])
+    assert assert_same_model(from_pretrained(tmp_path, device=device), theirs) == len(quantized_in(tmp_path))
+
+
+def test_tied_embeddings_generation_settings_and_dtype(tmp_path):
+    model = tiny_model("deepseek_v3", layers=1, tie_word_embeddings=True)
+    model.generation_config.max_new_tokens = 3
+    theirs = write.compressed_tensors(model, tmp_path)
+    ours = from_pretrained(tmp_path, dtype=F16, attn_implementation="eager")
+    assert ours.lm_head.weight is ours.model.embed_tokens.weight
+    assert (ours.dtype, ours.config._attn_implementation, ours.training) == (F16, "eager", False)
+    assert ours.model.layers[0].mlp.gate.e_score_correction_bias.dtype == torch.float32
+    assert token_errors(logits(ours), logits(theirs)).median() < FP8_LOGITS
+    assert ours.generate(prompt("cpu"), min_new_tokens=3).shape == (3, 27)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("static")
+    torch.manual_seed(0)
+    write.compressed_tensors(tiny_model("mixtral", layers=1), folder, "FP8")
+    return folder
+
+
+@pytest.fixture
+def folder(written, tmp_path):
+    """A Mixtral with static scales, to be changed."""
+    return shutil.copytree(written, tmp_path / "a folder é")
+
+
+def change_tensors(folder, changes):
+    """None removes a tensor, and a function changes one."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    for name, change in changes.items():
+        tensors[name] = change(tensors[name]) if callable(change) else change
+    save_file({name: each for name, each in tensors.items() if each is not None}, folder / "model.safetensors")
+
+
+def change_config(folder, path, value):
+    config = holder = json.loads((folder / "config.json").read_text())
+    *parents, last = path.split(".")
+    for key in parents:
+        holder = next(iter(holder.values())) if key == "*" else holder[key]
+    holder[last] = value
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_static_scales_act(device, folder):
+    change_tensors(folder, {f"{QUERY}.input_scale": torch.tensor([2**-10]), f"{EXPERT}.w3.input_scale": torch.ones(1)})
+    model, stored = from_pretrained(folder, device=device), load_file(folder / "model.safetensors")
+    layer, x = model.get_submodule(QUERY), torch.full((5, 64), 3.0, dtype=BF16, device=device)
+    with torch.no_grad():
+        assert_exact(layer(x), layer(torch.full_like(x, 448 / 1024)))
+    experts = model.model.layers[0].mlp.experts
+    assert experts.gate_up_input_scale.item() == 1
+    assert experts.down_input_scale.item() == max(v.item() for k, v in stored.items() if "w2.input_scale" in k)
+
+
+@pytest.mark.filterwarnings("ignore:activation_scale_ub")
+@pytest.mark.parametrize("source", ["static", "fbgemm"])
+def test_a_loaded_model_saves_over_its_source_and_reloads(folder, source):
+    if source == "fbgemm":
+        write.fbgemm(tiny_model("llama4_text", layers=1), folder, write.rowwise_of_compressed_tensors())
+    model = from_pretrained(folder)
+    before = logits(model)
+    model.save_pretrained(folder)
+    again = from_pretrained(folder)
+    assert again.get_submodule(QUERY).scale_ub == model.get_submodule(QUERY).scale_ub
+    assert_same_bits(logits(again), before)
+    assert_same_bits(logits(model), before)
+
+
+def test_block_fp8_is_refused_by_name(tmp_path):
+    write.finegrained(tiny_model("qwen3_moe", layers=1), tmp_path, block=(16, 16))
+    with pytest.raises(ValueError, match=r"block FP8 \(weight_scale_inv"):
+        from_pretrained(tmp_path)
+    change_config(tmp_path, "quantization_config.weight_block_size", None)
+    with pytest.raises(ValueError, match=r"block FP8 \(.*weight_scale_inv is \[4, 4\]"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("preset", "message"),
+    [("FP8_BLOCK", "block FP8"), ("W8A8", "int8 weights"), ("W4A16", "int4 weights"), ("NVFP4", "float4 weights")],
+)
+def test_other_presets_are_refused_by_name(folder, preset, message):
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    group = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")
+    change_config(folder, "quantization_config.config_groups.extra", group)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("quantization_config.quant_method", "awq", "quant_method 'awq'"),
+        ("quantization_config.format", "dense", "format 'dense'"),
+        ("quantization_config.kv_cache_scheme", {"num_bits": 8}, "KV cache"),
+        ("quantization_config.transform_config", {"config_groups": {}}, "transform_config"),
+        ("quantization_config.sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
+        ("quantization_config.config_groups", [], "config_groups must be a JSON object"),
+        ("quantization_config.config_groups.*.input_activations", None, "weight-only"),
+        ("quantization_config.config_groups.*.output_activations", {"num_bits": 8}, "output_activations"),
+        ("quantization_config.config_groups.*.weights.symmetric", False, "asymmetric weights"),
+        ("quantization_config.config_groups.*.weights.strategy", "group", "strategy 'group'"),
+        ("quantization_config", {"quant_method": "fbgemm_fp8", "activation_scale_ub": "1"}, "activation_scale_ub"),
+        ("quantization_config", {"quant_method": "gemmsmith", "version": 2}, "version 2"),
+        ("architectures", ["pipeline"], "must name a model class"),
+        ("num_local_experts", 5, "lacks model.layers.0.*experts.4.w1.weight"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(folder, path, value, message):
+    change_config(folder, path, value)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (f"{EXPERT}.w3.weight", None, "lacks"),
+        (f"{EXPERT}.w2.weight_scale", None, "lacks"),
+        (f"{EXPERT}.w1.input_scale", None, "lacks"),
+        (f"{QUERY}.weight", None, "lacks"),
+        ("model.norm.weight", None, "lacks"),
+        (f"{QUERY}.k_scale", torch.ones(1), "no place"),
+        (f"{QUERY}.bias", torch.ones(64), "no place"),
+        (f"{EXPERT}0.w1.weight", torch.ones(1), "no place"),
+        (f"{QUERY}.weight", lambda w: w[1:], "must be shaped"),
+        (f"{QUERY}.weight", lambda w: w.view(E5M2), "float8_e5m2"),
+        (f"{QUERY}.weight_scale", torch.ones(63), "a scale for each row"),
+        (f"{QUERY}.weight_scale", torch.tensor([torch.nan]), "finite"),
+        (f"{QUERY}.weight_zero_point", torch.ones(1), "asymmetric"),
+        (f"{QUERY}.input_scale", torch.ones(2), "one scale"),
+        (f"{EXPERT}.w1.weight", lambda w: w.to(BF16), "of one type"),
+        ("model.layers.0.block_sparse_moe.gate.weight", lambda w: w.to(E4M3), "Router needs"),
+    ],
+)
+def test_a_wrong_tensor_is_named_as_the_file_spells_it(folder, name, change, message):
+    change_tensors(folder, {name: change})
+    with pytest.raises(ValueError, match=message) as caught:
+        from_pretrained(folder)
+    assert name in str(caught.value)
+
+
+def test_an_input_scale_of_zero_is_refused_unless_another_expert_has_a_real_one(folder):
+    change_tensors(folder, {f"{EXPERT}.w2.input_scale": torch.zeros(1)})
+    assert logits(from_pretrained(folder)).isfinite().all()
+    change_tensors(folder, {f"{QUERY}.input_scale": torch.zeros(1)})
+    with pytest.raises(ValueError, match=f"input_scale of {QUERY}.weight must be above zero"):
+        from_pretrained(folder)
+
+
+def test_tensors_that_transformers_also_skips_are_reported(folder):
+    change_tensors(folder, {"model.rotary_emb.inv_freq": torch.ones(8), f"{QUERY}.weight_zero_point": torch.zeros(1)})
+    with pytest.warns(UserWarning, match=r"not loaded.*: model.rotary_emb.inv_freq$"):
+        from_pretrained(folder)
+
+
+def test_row_scales_of_interleaved_fused_experts_are_ambiguous(tmp_path):
+    model = tiny_model("gpt_oss", layers=1)
+    model.save_pretrained(tmp_path)
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    change_tensors(tmp_path, {name: lambda w: w.to(E4M3), f"{name}_scale": torch.ones(4, 128, 1)})
+    with pytest.raises(ValueError, match="gate_up_proj_scale has a scale for each row of interleaved"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_editors_save_it(tmp_path, encoding):
+    write.compressed_tensors(tiny_model("olmoe", layers=1), tmp_path, shard_size="30KB")
+    before = logits(from_pretrained(tmp_path))
+    for file in tmp_path.glob("*.json"):
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert_same_bits(logits(from_pretrained(tmp_path)), before)
+
+
+def test_damaged_files_are_named(tmp_path):
+    tiny_model("olmoe", layers=1).save_pretrained(tmp_path, max_shard_size="60KB")
+    index = tmp_path / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"]
+    shard = tmp_path / shards["lm_head.weight"]
+    shutil.copy(shard, tmp_path / "twin.safetensors")
+    for entry, error, message in [
+        ({"ghost": shard.name}, ValueError, "no file holds: ghost"),
+        ({"ghost": "absent.safetensors"}, FileNotFoundError, "has no absent.safetensors"),
+        ({"ghost": "twin.safetensors"}, ValueError, "twin.safetensors repeats.*lm_head.weight"),
+        ({"ghost": "../other.safetensors"}, ValueError, "outside the checkpoint"),
+        ({"ghost": 1}, ValueError, "must have a weight_map"),
+    ]:
+        index.write_text(json.dumps({"weight_map": shards | entry}))
+        with pytest.raises(error, match=message):
+            from_pretrained(tmp_path)
+    index.write_text(json.dumps({"weight_map": shards}))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=f"{shard.name} is not a whole safetensors file"):
+        from_pretrained(tmp_path)
+    index.write_text("{")
+    with pytest.raises(ValueError, match=r"index\.json is not valid JSON"):
+        from_pretrained(tmp_path)
+    with pytest.raises(NotADirectoryError, match="give the checkpoint's folder"):
+        from_pretrained(shard)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_converted_model_saves_and_reloads(device, tmp_path, family):
+    model = tiny_model(family, device)
+    gs.convert(model, ignore=["layers.1.*.experts", "o_proj"], fast_accum=False, progress=False)
+    gs.convert(model, scheme=None)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    again = from_pretrained(tmp_path, device=device)
+    assert [type(each) for each in again.modules()] == [type(each) for each in model.modules()]
+    assert not any(getattr(each, "fast_accum", False) for each in again.modules())
+    assert_same_bits(logits(again), logits(model))
+
+
+def test_transformers_own_loader_points_to_ours(tmp_path):
+    gs.convert(tiny_model("olmoe", layers=1), progress=False).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"gemmsmith\.transformers\.from_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_with_a_vision_tower(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32)
+    vision = transformers.Llama4VisionConfig(image_size=28, **sizes)
+    config = transformers.Llama4Config(text_config=tiny_config("llama4_text", 1), vision_config=vision)
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config, dtype=BF16))
+    gs.convert(model, ignore="vision_model", progress=False).save_pretrained(tmp_path)
+    again = from_pretrained(tmp_path)
+    assert_same_bits(logits(again), logits(model))
+    pixels = torch.randn(1, 3, 28, 28, dtype=BF16)
+    with torch.no_grad():
+        assert_same_bits(*(each.get_image_features(pixels, "default").last_hidden_state for each in (again, model)))
