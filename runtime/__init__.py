@@ -1,6 +1,6 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import moe, nn
+from . import _autograd, moe, nn  # noqa: F401 (importing _autograd attaches the backward formulas)
 from ._models.convert import convert
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear

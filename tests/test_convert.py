@@ -94,7 +94,8 @@ def test_each_family_converts(device, family):
     assert convert(model) is model
     left = {name.split(".")[-2] for name, each in model.named_parameters() if each.dim() > 1}
     assert left - {"gate", "router"} == {"embed_tokens", "lm_head"} != left
-    assert token_errors(actual := logits(model), expected).median() < 1.5 * FP8_LOGITS
+    actual = logits(model)
+    assert token_errors(actual, expected).median() < 1.5 * FP8_LOGITS
     assert_same_bits(logits(convert(model)), actual)
 
 

@@ -9,7 +9,7 @@ from moe_support import HALF_ERROR, routed_tokens
 from support import BF16, F16, F32, assert_same_bits, relative_error
 
 import gemmsmith as gs
-import gemmsmith.transformers  # noqa: F401
+import gemmsmith.transformers
 from gemmsmith._models import live, stock
 
 ROUNDING = {BF16: 0.02, F16: 0.0025}  # a few units in the last place
@@ -165,7 +165,7 @@ def test_gradients_are_those_of_eager(device, family):
 
 
 def losses(model, device):
-    """Mixed precision, as transformers' Trainer does it. Only the experts learn, so the loss falls by their gradients."""
+    """Mixed precision, as in transformers' Trainer. Only the routers and experts learn."""
     learning = [each.requires_grad_() for name, each in model.requires_grad_(False).named_parameters() if "mlp" in name]
     optimizer, generator, history = torch.optim.Adam(learning, 3e-3), torch.Generator().manual_seed(2), []
     successor = torch.randperm(VOCABULARY, generator=generator)
