@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import inspect
 import json
 import statistics
 import time
@@ -63,12 +64,18 @@ def prefill(model: Any, ids: Tensor) -> Step:
     return lambda: model(ids, use_cache=True, logits_to_keep=1).logits
 
 
+def _with(model: Any, cache: Any) -> dict[str, Any]:
+    """Later releases of transformers have renamed the keyword."""
+    return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
+
+
 def decode(model: Any, cache: Any, ids: Tensor) -> Step:
     """One more token for each sequence, always at the same position."""
     prompts = [(layer.keys, layer.values) for layer in cache.layers]
+    keywords = _with(model, cache)
 
     def step() -> Any:
-        logits = model(ids, past_key_values=cache).logits
+        logits = model(ids, **keywords).logits
         for layer, kept in zip(cache.layers, prompts, strict=True):
             layer.keys, layer.values = kept
         return logits
@@ -105,7 +112,8 @@ def steps_of(models: dict[str, Any], case: Case) -> dict[str, Step]:
     ids = torch.randint(stock.config.vocab_size, (case.batch, case.length + 1), device=stock.device)
     if case.phase == "prefill":  # where batched_mm would copy an expert for every token
         return {name: prefill(model, ids[:, :-1]) for name, model in models.items() if name != "batched_mm"}
-    cache = stock(ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+    cache = transformers.DynamicCache(config=stock.config)
+    stock(ids[:, :-1], logits_to_keep=1, **_with(stock, cache))
     steps = {name: decode(model, cache, ids[:, -1:]) for name, model in models.items()}
     return steps if case.phase == "decode" else {name: captured(step) for name, step in steps.items()}
 

@@ -286,6 +286,8 @@ def test_damaged_files_are_named(tmp_path):
         from_pretrained(tmp_path)
     with pytest.raises(NotADirectoryError, match="give the checkpoint's folder"):
         from_pretrained(shard)
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        from_pretrained(tmp_path / "absent")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

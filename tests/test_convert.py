@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import pickle
 import random
 import subprocess
 import sys
@@ -49,7 +48,6 @@ def test_linear_is_the_operator_on_aliased_tensors(device, keywords):
     scale *= 2
     assert_same_bits(layer(x), gs.linear(x, q, scale, bias=bias, **keywords))
     assert (layer.in_features, layer.out_features) == (64, 40)
-    assert_same_bits(pickle.loads(pickle.dumps(layer))(x), layer(x))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from model_support import COMMON, FAMILIES
-from support import E4M3, assert_same_bits
+from support import E4M3, assert_same_bits, relative_error
 
 from benchmarks import model as benchmark
 
@@ -21,10 +21,15 @@ def test_each_contender_is_what_its_name_says(models):
     assert models[benchmark.FP8].model.layers[0].mlp.experts.down.dtype == E4M3
 
 
-def test_decoding_repeats_one_position(device, models):
+def test_decoding_repeats_the_position_after_the_prompt(device, models):
     for phase in ["decode", "decode, graph"][: 1 + (device == "cuda")]:
-        for step in benchmark.steps_of(models, benchmark.Case(phase, 2, 5)).values():
+        torch.manual_seed(1)
+        whole = models["gemmsmith"](torch.randint(COMMON["vocab_size"], (2, 6), device=device)).logits
+        torch.manual_seed(1)
+        steps = benchmark.steps_of(models, benchmark.Case(phase, 2, 5))
+        for step in steps.values():
             assert_same_bits(step().clone(), step())
+        assert relative_error(steps["gemmsmith"](), whole[:, -1:]) < 0.005
 
 
 def test_rates_count_the_new_tokens(models, monkeypatch):

@@ -46,9 +46,11 @@ def test_every_token_has_the_logits_of_eager(device, family, dtype, fused_calls)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_deeper_model_is_as_close_to_float32_as_eager_is(device, family):
-    eager = tiny_model(family, device, layers=3)
-    exact = logits(copy.deepcopy(eager).float())
-    assert token_errors(logits(switched(eager)), exact).median() < 1.2 * token_errors(logits(eager), exact).median()
+    """Rounding can change a token's experts, and so all later tokens: hence short prompts, and the median."""
+    eager, ids = tiny_model(family, device, layers=3), prompt(device, 64, 3)
+    exact = logits(copy.deepcopy(eager).float(), ids)
+    ours, theirs = (token_errors(logits(model, ids), exact).median() for model in (switched(eager), eager))
+    assert ours < 1.2 * theirs
 
 
 @pytest.mark.parametrize("family", PLUGGABLE)
@@ -78,11 +80,16 @@ def compare_experts(module, device, ids_past_the_end=False):
         else:
             y = layer(tokens, ids, factors.masked_fill(absent, 0))
         results.append([y, *torch.autograd.grad((y * probe).sum(), [tokens, factors, *layer.parameters()])])
-    return [relative_error(*pair) for pair in zip(*results, strict=True)]
+    return [relative_error(ours.detach(), theirs.detach()) for ours, theirs in zip(*results, strict=True)]
 
 
 def experts_of(family, device, **settings):
     return tiny_model(family, device, layers=1, **settings).model.layers[0].mlp.experts
+
+
+@pytest.mark.parametrize("family", PLUGGABLE)
+def test_experts_and_their_gradients_beside_float32(device, family):
+    assert max(compare_experts(experts_of(family, device), device, ids_past_the_end=True)) < 2 * HALF_ERROR
 
 
 @pytest.mark.parametrize("activation", ["swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "relu2"])
@@ -155,13 +162,14 @@ def test_transformers_own_fp8_experts_get_a_clear_error():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_those_of_eager(device, family):
-    eager, ids = tiny_model(family, device, layers=1), prompt(device)
+    """In float16, as eager's bfloat16 gradient for a sparse mixer is too coarse to judge by."""
+    eager, ids = tiny_model(family, device, F16, layers=1), prompt(device)
     ours = switched(eager)
     for model in (eager, ours):
-        model(ids, labels=ids).loss.backward()
+        (model(ids, labels=ids).loss * 1024).backward()
     for (name, actual), expected in zip(ours.named_parameters(), eager.parameters(), strict=True):
         if "mlp" in name or "feed_forward" in name or "embed" in name:
-            assert relative_error(actual.grad, expected.grad) < 1.5 * ROUNDING[BF16], name
+            assert relative_error(actual.grad, expected.grad) < ROUNDING[BF16], name
 
 
 def losses(model, device):

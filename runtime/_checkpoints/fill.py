@@ -12,6 +12,7 @@ from torch.nn import Module
 from .._models import record, tree
 from . import layers
 from .files import Stored, listed
+from .matrix import is_quantized
 from .schemes import Scheme
 
 
@@ -34,7 +35,7 @@ def _plain(model: Module, stored: Stored, built: Collection[str]) -> list[list[s
         own = state[names[0]]
         values = {name: stored.take(name, own.shape) for name in names if stored.peek(name) is not None}
         for name, value in values.items():
-            if value.dtype != own.dtype and (layers.is_quantized(value) or layers.is_quantized(own)):
+            if value.dtype != own.dtype and (is_quantized(value) or is_quantized(own)):
                 owner = type(tree.parent_of(model, name)).__name__
                 raise ValueError(f"{stored.spelled(name)} is {value.dtype}, but the model's {owner} needs {own.dtype}")
         # Weights that the model ties and the checkpoint has apart stay apart.

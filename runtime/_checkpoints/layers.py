@@ -33,7 +33,7 @@ def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | Non
         return None
     found = matrix.read(stored, scheme, join(name, "weight"), tuple(layer.weight.shape), layer.bias is not None)
     static = matrix.shared_input_scale([found])
-    options = {"scale_ub": scheme.scale_ub} | scheme.options.get(name, {})
+    options: dict[str, Any] = {"scale_ub": scheme.scale_ub} | scheme.options.get(name, {})
     if static is not None and options["scale_ub"] is not None:
         raise ValueError(f"{found.name} has an input_scale, which fixes the scale, and also a bound on that scale")
     return lambda device: Linear(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.utils.hub import cached_file
 
 from .._models import tree
 from .._models.plugin import switch_experts
@@ -30,11 +31,13 @@ class Source:
         self.path, self.revision = str(path), revision
         if Path(path).is_file():
             raise NotADirectoryError(f"{path} is a file: give the checkpoint's folder")
+        if not Path(path).exists() and (not isinstance(path, str) or path.startswith(("/", ".", "~"))):
+            raise FileNotFoundError(f"there is no folder {path}")
         if revision is not None and Path(path).is_dir():
             raise ValueError(f"revision applies to a repository of the Hub, and {path} is a folder")
 
     def find(self, name: str) -> str | None:
-        found: str | None = transformers.utils.cached_file(
+        found: str | None = cached_file(
             self.path, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
         return found

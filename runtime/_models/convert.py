@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import model_zoo
+from torch.utils.model_zoo import tqdm  # type: ignore[attr-defined]  # a plain counter where tqdm is absent
 
 from .._ops import checks, moe_checks
 from .._ops.quantize import quantize_rowwise
@@ -69,7 +69,7 @@ def convert(
         for names in chosen:
             _check(model, names[0])
         try:
-            with model_zoo.tqdm(total=len(chosen), desc="Quantizing", unit="layer", disable=not progress) as bar:
+            with tqdm(total=len(chosen), desc="Quantizing", unit="layer", disable=not progress) as bar:
                 for names in chosen:
                     model = tree.replace(model, names, _quantized(model.get_submodule(names[0]), target, fast_accum))
                     bar.update(1)
@@ -163,4 +163,5 @@ def _quantized(layer: Any, device: torch.device | None, fast_accum: bool) -> Mod
         if (earlier := tensors.get(f"{name}_scale")) is not None:
             scale *= earlier.reshape(len(scale) if earlier.numel() > 1 else 1, -1)
         tensors[f"{name}_scale"] = scale
-    return QuantizedExperts(**tensors, **(options_of(layer) | {"fast_accum": fast_accum}))
+    arguments: dict[str, Any] = {**tensors, **options_of(layer), "fast_accum": fast_accum}
+    return QuantizedExperts(**arguments)

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._ops.checks import E4M3
-from .._ops.module import OPTIONS, TENSORS, Experts
+from .._ops.experts import OPTIONS
+from .._ops.module import TENSORS, Experts
 from . import stock
 
 

@@ -15,10 +15,7 @@ from .layers import autocast_dtype
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, tensors = hidden_states, stock.tensors(module)
-    if dtype := autocast_dtype(x):
-        x = x.to(dtype)
-        tensors |= {name: tensors[name].to(dtype) for name in ("gate_up", "down")}
-    if tensors["down"].dtype not in checks.HALVES:
+    if tensors["down"].dtype not in checks.HALVES and not autocast_dtype(x):
         raise TypeError(
             f"gemmsmith runs the experts of a model in torch.bfloat16 or torch.float16, not {tensors['down'].dtype}: "
             "load it with dtype=torch.bfloat16, or run it under torch.autocast"
@@ -28,7 +25,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         y = _around_own_gate(module, x, top_k_index, top_k_weights, tensors)
     else:
         y = experts(x, top_k_index, top_k_weights, **tensors, **options)  # type: ignore[arg-type]
-    return y.to(hidden_states.dtype) if dtype else y
+    return y if y.dtype == x.dtype else y.to(x.dtype)  # under autocast, as transformers' own do
 
 
 def _around_own_gate(module: Any, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Tensor]) -> Tensor:

@@ -30,7 +30,7 @@ def register() -> None:
         raise ImportError(f"gemmsmith needs transformers {OLDEST} or later, not {transformers.__version__}")
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.quantizers import register_quantization_config
+    from transformers.quantizers.auto import register_quantization_config
     from transformers.utils.quantization_config import QuantizationConfigMixin
 
     ALL_EXPERTS_FUNCTIONS.register(METHOD, live.forward)

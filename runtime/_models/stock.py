@@ -56,8 +56,11 @@ def options(module: Any) -> dict[str, Any] | None:
     if getattr(module, "has_post_expert_norm", False):
         return None
     llama4 = is_llama4(module)
-    gate = type(module)._apply_gate.__qualname__ if not llama4 and module.has_gate else "_default_apply_gate"
-    if gate == "GptOssExperts._apply_gate":
-        return {"activation": "swiglu_clamped", "interleaved": True, "alpha": module.alpha, "limit": module.limit}
-    activation = ACTIVATIONS.get(type(module.act_fn).__name__) if gate == "_default_apply_gate" else None
+    if not llama4 and module.has_gate:
+        gate = type(module)._apply_gate  # known by names that torch.compile can read, which __qualname__ is not
+        if gate.__module__ == "transformers.models.gpt_oss.modeling_gpt_oss":
+            return {"activation": "swiglu_clamped", "interleaved": True, "alpha": module.alpha, "limit": module.limit}
+        if gate.__name__ != "_default_apply_gate":
+            return None
+    activation = ACTIVATIONS.get(type(module.act_fn).__name__)
     return None if activation is None else {"activation": activation, "weight_input": llama4}

@@ -47,7 +47,7 @@ def replace(model: Module, names: Iterable[str], new: Module) -> Module:
         for hooks in HOOKS:
             setattr(new, hooks, getattr(old, hooks))  # the same dicts, so that handles can still remove them
         if hasattr(old, "_hf_hook"):
-            from accelerate.hooks import add_hook_to_module
+            from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
             add_hook_to_module(new, old._hf_hook)
         if not name:
