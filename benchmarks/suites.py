@@ -58,6 +58,7 @@ SUITES: dict[str, Suite[Any]] = {
             "vllm": two_steps(vllm.quantize, vllm.gemm),
         },
     ),
+    "block": Suite(dense.block_gemm, ours.gemm, {"deepgemm": vllm.deep_gemm, "vllm": vllm.block_gemm}),
     "quantize": Suite(quantize.rowwise, ours.quantize, {"mslk": mslk.quantize, "vllm": vllm.quantize}),
     "grouped": Suite(partial(grouped.forward, dtype=FP8), ours.grouped, GROUPED_FP8),
     "grouped-bf16": Suite(partial(grouped.forward, dtype=BF16), ours.grouped, GROUPED_16_BIT),
@@ -68,6 +69,7 @@ SUITES: dict[str, Suite[Any]] = {
         partial(moe.layer, dtype=FP8), ours.moe, {"vllm-triton": vllm.triton_moe, "vllm-cutlass": vllm.cutlass_moe}
     ),
     "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
+    "moe-block": Suite(partial(moe.layer, dtype=FP8, blocks=True), ours.moe, {"vllm-triton": vllm.triton_moe}),
     "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),
     "gather": Suite(partial(stages.problems, make=stages.gather), ours.gather, {"mslk": mslk.gather}),
     "gather-fp8": Suite(

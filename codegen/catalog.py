@@ -39,6 +39,7 @@ def dense_fp8() -> Iterator[Instance]:
     yield from cooperative(tile=tiles(256, 112, 128), cluster=SHARE_X, promote=True)
 
     yield from split_k(tile=[*tiles(64, 32, 64), (128, 64)])
+    yield from split_k(tile=(160, 64), swap=True)
     yield from cooperative(tile=tiles(64, 16, 32, 48, 64, 80, 96, 128))
     yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 112, 144, 160))
     yield from cooperative(tile=tiles(128, 112, 128, 208, 224, 256), cluster=SHARE_W)
@@ -109,11 +110,40 @@ def experts() -> Iterator[Instance]:
     plain = partial(first, tile=(128, 128), gated=False, activation=list(ACTIVATIONS))
     yield from plain(promote=True)
     yield from plain(schedule="pingpong", dtype=HALVES)
-    yield from first(tile=(128, 256), dtype=HALVES, layout="nn")
 
     yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=[False, True], unroll=2)
     yield from each(Decode, stage="down", dtype=HALVES, fp8_weights=True, unroll=2)
     yield from each(Decode, stage="down", dtype=HALVES, unroll=4)
+
+
+def block_scaled() -> Iterator[Instance]:
+    """Hopper's alone. Unswapped tiles scale more cheaply, and swapped ones narrow to their rows."""
+    narrow = partial(direct, blockwise=True)
+    yield from narrow(tile=[(8, 16), (16, 16)])
+    yield from narrow(tile=[(8, 16), (16, 16)], dtype=HALVES, fp8_weights=True)
+    yield from narrow(tile=(8, 16), groups="stacked")
+
+    wide = partial(each, Wgmma, promote=True, blockwise=True)
+    yield from wide(tile=(32, 64), schedule="split_k", swap=True, max_stages=8)
+    yield from wide(tile=[(64, 64), (128, 64)], schedule="split_k")
+    yield from wide(tile=tiles(64, 64, 128), swap=True)
+    yield from wide(tile=tiles(128, 64, 112))
+    yield from wide(tile=tiles(128, 96, 128, 160, 192), cluster=SHARE_W)
+    yield from wide(tile=(256, 128), cluster=SHARE_X)
+    yield from wide(tile=[(32, 128), (128, 128)], groups="stacked", swap=True)
+    yield from wide(tile=(128, 192), groups="stacked", cluster=SHARE_X)
+    yield from wide(tile=(128, 128), groups="padded", swap=True)
+    first = partial(wide, groups="stacked", swap=True, activation="silu", gated=True)
+    yield from first(tile=(64, 128), schedule="pingpong")
+    yield from first(tile=(96, 256))
+    yield from each(Decode, stage=["up", "down"], dtype=HALVES, fp8_weights=True, unroll=2, blockwise=True)
+
+    rows = partial(each, Rows, blockwise=True)
+    yield from rows(dtype=HALVES, packs=[2, 4])
+    yield from rows(dtype="f32", packs=2)
+    yield from rows(dtype=[*HALVES, "f32"], packs=1, aligned=False)
+    yield from rows(source=["gather", "activate"], dtype="any", packs=1, aligned=[True, False])
+    yield from rows(source="tiles", dtype="any", packs=4, aligned=False)
 
 
 def quantizers() -> Iterator[Instance]:
@@ -139,4 +169,4 @@ def shipped() -> list[Instance]:
     parts = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, quantizers, moe_stages)
     hopper = [instance for part in parts for instance in part()]
     shared = [instance for instance in hopper if instance.family != "wgmma"]
-    return [*hopper, *catalog_sm80.shipped(shared), *catalog_cdna.shipped(shared)]
+    return [*hopper, *block_scaled(), *catalog_sm80.shipped(shared), *catalog_cdna.shipped(shared)]

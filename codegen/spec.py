@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from .platforms import PLATFORMS
 
 BYTES = {"e4m3": 1, "e5m2": 1, "bf16": 2, "f16": 2, "f32": 4}
+BLOCK = 128  # elements of K that share a block scale
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
 

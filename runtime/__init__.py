@@ -6,6 +6,7 @@ from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
 from ._ops.module import Experts
 from ._ops.quantize import quantize_rowwise
+from ._ops.quantize_blocks import quantize_blockwise
 from ._ops.route import route
 from ._select.explain import explain
 
@@ -20,6 +21,7 @@ __all__ = [
     "linear",
     "moe",
     "nn",
+    "quantize_blockwise",
     "quantize_rowwise",
     "route",
 ]

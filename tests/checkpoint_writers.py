@@ -73,14 +73,19 @@ def compressed_tensors(model, folder, preset="FP8_DYNAMIC", ignore=(), shard_siz
     quantization.apply_quantization_config(tree, config)
     for layer in tree.modules():
         if scheme := getattr(layer, "quantization_scheme", None):
-            rows = layer.weight.reshape(len(layer.weight_scale), -1)
-            scale, _ = calculate_qparams(rows.amin(1), rows.amax(1), scheme.weights)
-            layer.weight_scale.copy_(scale[:, None] if layer.weight_scale.dim() == 2 else scale)
+            if scheme.weights.strategy == "block":
+                largest = torch.nn.functional.max_pool2d(layer.weight.abs()[None], 128, ceil_mode=True)[0]
+                bounds = -largest, largest
+            else:
+                bounds = layer.weight.reshape(len(layer.weight_scale), -1).aminmax(dim=1)
+            layer.weight_scale.copy_(calculate_qparams(*bounds, scheme.weights)[0].view_as(layer.weight_scale))
             if hasattr(layer, "input_scale"):
                 layer.input_scale.uniform_(0.03, 0.06)  # as if calibrated on inputs of up to about 20
     compressor = library.ModelCompressor.from_pretrained_model(tree)
     compressor.compress_model(tree)
-    save_torch_state_dict(tree.state_dict(), folder, max_shard_size=shard_size)
+    save_torch_state_dict(
+        {name: each.clone() for name, each in tree.state_dict().items()}, folder, max_shard_size=shard_size
+    )
     compressor.update_config(str(folder))
 
     compressor.decompress_model(tree)
@@ -145,7 +150,7 @@ def fbgemm(model, folder, rowwise):
 @torch.no_grad()
 def finegrained(model, folder, block):
     """transformers' own FP8, with fused experts. Without a block there is a scale for each tensor."""
-    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     config, dequantized = transformers.FineGrainedFP8Config(weight_block_size=block), copy.deepcopy(model)
     operation, model = Fp8Quantize(SimpleNamespace(quantization_config=config)), copy.deepcopy(model)
@@ -154,6 +159,8 @@ def finegrained(model, folder, block):
             _assign(model, tensors := operation.convert({name: [weight]}))
             if block is None:
                 weight.copy_(tensors[name].float() * tensors[f"{name}_scale_inv"])
+            elif f"{name}_scale_inv" in tensors:  # it leaves partial blocks unquantized
+                weight.copy_(Fp8Dequantize(None)._dequantize_one(tensors[name], tensors[f"{name}_scale_inv"]))
     model.config.quantization_config = config
     model.save_pretrained(folder, save_original_format=False)
     return dequantized

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from moe_support import expert_weights, routed_tokens
-from support import F16, capture, counts
+from support import F16, block_scales, capture, counts, dequantize, expected_blocks
 
 import gemmsmith as gs
 from gemmsmith.distributed import ExpertParallel, TensorParallel
@@ -38,10 +38,16 @@ KINDS = {
 }
 
 
-def whole_layer(device, experts=8, inner=128, transposed=False, static=False, options=None, **keywords):
+def whole_layer(device, experts=8, inner=128, transposed=False, static=False, blocks=False, options=None, **keywords):
     tensors = expert_weights(experts, HIDDEN, inner, device, **keywords)
     if transposed:
         tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    if blocks:
+        for name in ("gate_up", "down"):
+            values = dequantize(tensors[name], tensors[f"{name}_scale"])
+            tensors[name], tensors[f"{name}_scale"] = expected_blocks(
+                dequantize(values, block_scales(values, 128)), 128
+            )
     if static:
         tensors["gate_up_scale"] = tensors["gate_up_scale"].mean(1)
         tensors["down_scale"] = tensors["down_scale"].mean()
@@ -142,6 +148,10 @@ def main(device, folder):
     backend, patience = "nccl" if device == "cuda" else "gloo", datetime.timedelta(minutes=3)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), patience, ranks, rank)
     cases = {(kind, name): partial(compare, kind, **layer) for kind in KINDS for name, layer in LAYERS.items()}
+    if device == "cpu":  # not every GPU takes block scales, and they are cut alike everywhere
+        cases |= {
+            (kind, "blocks"): partial(compare, kind, experts=3, inner=640, fp8=True, blocks=True) for kind in KINDS
+        }
     cases |= {(kind, "subgroups"): partial(in_pairs, kind) for kind in KINDS}
     if device == "cuda":
         cases |= {(kind, "captured"): partial(captured, kind) for kind in ("padded", "tensor")}

@@ -42,6 +42,12 @@ def integers(shape, dtype, device):
     return values.to(device), torch.randint(-2, 2, shape[:-1], dtype=F32).exp2().to(device)
 
 
+def block_scales(values, rows):
+    """A power of two for each block of `rows` x 128."""
+    *leading, height, width = values.shape
+    return torch.randint(-2, 2, (*leading, -(-height // rows), -(-width // 128)), dtype=F32).exp2().to(values.device)
+
+
 def integer_bias(shape, device, dtype=F32):
     """A bias that keeps a product of `integers` exact in float32."""
     return torch.randint(-60, 61, shape, dtype=F32).div(4).to(dtype).to(device)
@@ -153,6 +159,9 @@ def dequantize(values, scale=None):
     values = values.float().double()
     if scale is None:
         return values
+    if scale.dim() == values.dim() and scale.numel() > 1 and scale.shape != (*values.shape[:-1], 1):  # of blocks
+        rows = scale if scale.shape[-2] == values.shape[-2] else scale.repeat_interleave(128, -2)
+        return values * rows.repeat_interleave(128, -1)[..., : values.shape[-2], : values.shape[-1]].double()
     return values * scale.double().reshape(() if scale.numel() == 1 else (*values.shape[:-1], 1))
 
 
@@ -205,6 +214,22 @@ def expected_quantized(x, dtype=E4M3, scale_ub=math.inf):
     amax = values.abs().amax(-1) if x.shape[-1] else values.new_zeros(x.shape[:-1])
     scale = amax.clamp(max=float(scale_ub)).clamp(min=1 / 512) / torch.full_like(amax, largest)
     return (values / scale[..., None]).clamp(-largest, largest).to(dtype).to(x.device), scale.to(x.device)
+
+
+def expected_blocks(x, rows):
+    """The same formula for each block of `rows` x 128."""
+    q, scale = torch.empty(x.shape, dtype=E4M3), torch.empty(block_scales(x, rows).shape)
+    for band in [slice(None)] if rows == 1 else range(scale.shape[-2]):
+        for block in range(scale.shape[-1]):
+            part = (
+                ...,
+                band if rows == 1 else slice(rows * band, rows * (band + 1)),
+                slice(128 * block, 128 * (block + 1)),
+            )
+            values = x[part].cpu()
+            codes, scale[..., band, block] = expected_quantized(values if rows == 1 else values.flatten(-2))
+            q[part] = codes.view(values.shape)
+    return q.to(x.device), scale.to(x.device)
 
 
 # Checks

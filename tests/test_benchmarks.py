@@ -21,12 +21,13 @@ from benchmarks.suites import SUITES, Suite, two_steps
 TINY = Cases(
     {
         "dense": {"rows": [4, 20], "layers": {"narrow": [64, 256], "wide": [256, 128]}},
+        "block": {"rows": [4], "layers": {"tiny": [256, 384]}},
         "moe": {
             "tokens": [2, 20],
             "skewed_tokens": [20],
             "gradient_tokens": [6],
             "padded_tokens": [64],
-            "layers": {"tiny": [8, 2, 128, 64]},
+            "layers": {"tiny": [8, 2, 128, 128]},
         },
         "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "sort": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
@@ -81,7 +82,7 @@ def test_weights_rotate_through_the_cold_bytes():
 
 def test_only_the_experts_with_rows_count_towards_the_floor():
     problem = first_problem("grouped", replace(TINY, row_counts=(1,)))
-    assert problem.bytes == 2 * 128 * 128 + 2 * 128 + 2 * 2 * 128
+    assert problem.bytes == 2 * 256 * 128 + 2 * 128 + 2 * 2 * 256
 
 
 def test_hard_inputs_are_positive():

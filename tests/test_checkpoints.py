@@ -19,7 +19,7 @@ from model_support import (
     transformers,
 )
 from safetensors.torch import load_file, save_file
-from support import BF16, E4M3, E5M2, F16, assert_exact, assert_same_bits
+from support import BF16, E4M3, E5M2, F16, assert_exact, assert_same_bits, dequantize
 
 import gemmsmith as gs
 from gemmsmith.transformers import from_pretrained
@@ -36,7 +36,7 @@ def assert_same_model(ours, theirs):
         actual = state[key]
         if actual.dtype == E4M3:
             quantized += 1
-            actual = (actual.float() * state[f"{key}_scale"][..., None]).to(expected.dtype)
+            actual = dequantize(actual, state[f"{key}_scale"]).float().to(expected.dtype)
             if actual.dim() == 3 and theirs.config.model_type in write.HALVES:
                 actual = actual.mT
         assert torch.equal(actual.cpu().to(expected.dtype), expected), name
@@ -154,18 +154,50 @@ def test_a_loaded_model_saves_over_its_source_and_reloads(folder, source):
     assert_same_bits(logits(model), before)
 
 
-def test_block_fp8_is_refused_by_name(tmp_path):
+WIDE = {"layers": 1, "hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 128}
+WHOLE_BLOCKS = {
+    "q_lora_rank": 128,
+    "kv_lora_rank": 96,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("writer", ["compressed_tensors", "finegrained"])
+def test_block_fp8(device, tmp_path, writer, family):
+    """The first writer splits the experts, and the second fuses them."""
+    model = (
+        tiny_model(family, **WIDE, head_dim=64) if family == "qwen3_moe" else tiny_model(family, **WIDE, **WHOLE_BLOCKS)
+    )
+    theirs = getattr(write, writer)(model, tmp_path, "FP8_BLOCK" if writer == "compressed_tensors" else (128, 128))
+    ours = from_pretrained(tmp_path, device=device)
+    assert assert_same_model(ours, theirs) >= 6
+    assert ours.model.layers[0].mlp.experts.gate_up_scale.shape[1:] == (2, 2)
+    ours.save_pretrained(tmp_path / "again")
+    assert_same_bits(logits(from_pretrained(tmp_path / "again", device=device)), logits(ours))
+
+
+def test_blocks_that_joining_would_cut_are_refused(tmp_path):
+    write.compressed_tensors(tiny_model("qwen3_moe", **WIDE | {"moe_intermediate_size": 64}), tmp_path, "FP8_BLOCK")
+    with pytest.raises(ValueError, match=r"joining gate and up \(.*_proj.weight is \[64, 256\]"):
+        from_pretrained(tmp_path)
+
+
+def test_other_blocks_are_refused_by_name(tmp_path):
     write.finegrained(tiny_model("qwen3_moe", layers=1), tmp_path, block=(16, 16))
     with pytest.raises(ValueError, match=r"block FP8 \(weight_scale_inv"):
         from_pretrained(tmp_path)
     change_config(tmp_path, "quantization_config.weight_block_size", None)
-    with pytest.raises(ValueError, match=r"block FP8 \(.*weight_scale_inv is \[4, 4\]"):
+    with pytest.raises(ValueError, match=r"block FP8 .*weight_scale_inv is \[4, 4\]"):
         from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("preset", "message"),
-    [("FP8_BLOCK", "block FP8"), ("W8A8", "int8 weights"), ("W4A16", "int4 weights"), ("NVFP4", "float4 weights")],
+    [("W8A8", "int8 weights"), ("W4A16", "int4 weights"), ("NVFP4", "float4 weights")],
 )
 def test_other_presets_are_refused_by_name(folder, preset, message):
     from compressed_tensors.quantization import preset_name_to_scheme

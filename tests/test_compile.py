@@ -9,6 +9,7 @@ import pytest
 import torch
 from moe_support import expert_weights, routed_tokens
 from support import BF16, E4M3, E5M2, F32, assert_same_bits, counts, operand, relative_error
+from target import HOPPER, TARGET
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,6 +27,7 @@ def calls(device):
     routed = {"x": x, "ids": ids, "weights": weights}
     return {
         "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
+        "quantize blocks": (gs.quantize_blockwise, {"x": x.view(3, 4, 32)}, {"block": (128, 128)}),
         "gemm": (gs.gemm, {"x": q, "w": w8[0], "x_scale": scale, "w_scale": w_scale[0]}, {"out_dtype": F32}),
         "gemm trained": (gs.gemm, {"x": x.view(3, 4, 32), "w": w[0], "bias": bias[0]}, {}),
         "linear": (gs.linear, {"x": x, "w": w8[0], "w_scale": w_scale[0], "input_scale": scale[:1]}, {}),
@@ -47,6 +49,7 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
+MARKED_CASES = [pytest.param(case, marks=[pytest.mark.hopper] * ("blocks" in case)) for case in CASES]
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +90,7 @@ def registered_calls(case, device):
     return recorder.calls
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_opcheck(device, case, monkeypatch):
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
@@ -110,7 +113,7 @@ def test_the_cases_cover_every_operator():
     assert operators == {function for function, *_ in calls("cpu").values()}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
@@ -128,7 +131,7 @@ def test_every_operator_compiles_into_one_graph(device):
             results[f"{case} out"] = function(**tensors, **options, out=out)
         return results
 
-    problems = calls(device)
+    problems = {case: each for case, each in calls(device).items() if "blocks" not in case or TARGET.arch == HOPPER}
     results = everything(tree_map_only(torch.Tensor, torch.clone, problems), {})
     del results["scatter_add"]
     expected = everything(tree_map_only(torch.Tensor, torch.clone, problems), blank(results))
@@ -140,7 +143,7 @@ def test_every_operator_compiles_into_one_graph(device):
         assert_same_results(out, expected[f"{case} out"])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_tensors_without_memory(device, case):
     function, tensors, options = calls(device)[case]
     mode = FakeTensorMode()

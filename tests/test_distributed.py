@@ -48,6 +48,13 @@ def test_results_and_gradients_equal_one_ranks(ranks, kind, layer):
     assert_equal_to_one_rank(ranks, (kind, layer), FP8_ERROR if requantizes else ERROR)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_block_scales_are_cut_with_their_weights(ranks, kind):
+    if (kind, "blocks") not in ranks[0]:
+        pytest.skip("runs on the CPU only")
+    assert_equal_to_one_rank(ranks, (kind, "blocks"))
+
+
 @pytest.mark.parametrize("kind", ["expert", "padded"])
 def test_a_token_with_one_expert_keeps_its_value(ranks, kind):
     for results in ranks:

@@ -15,8 +15,11 @@ from support import (
     assert_close,
     assert_exact,
     assert_same_bits,
+    block_scales,
     capture,
     counts,
+    dequantize,
+    expected_blocks,
     expected_gemm,
     expected_grouped,
     expected_quantized,
@@ -37,7 +40,7 @@ from gemmsmith._core.manifest import TYPE_NAMES
 from gemmsmith._core.plan import Builder, call
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
-from gemmsmith._ops import experts, linear, moe_reference, quantize
+from gemmsmith._ops import experts, linear, moe_reference, quantize, quantize_blocks
 from gemmsmith._select.choose import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
@@ -62,9 +65,15 @@ def laid_out(values, k_major):
     return copy if k_major else copy.mT
 
 
+def has_blocks(instance):
+    return getattr(instance, "blockwise", False)
+
+
 def operands(instance, x_shape, w_shape, make=integers, **how):
     x, x_scale = make(x_shape, DTYPES[instance.dtype], "cuda", **how)
     w, w_scale = make(w_shape, DTYPES[instance.w_dtype], "cuda", **how)
+    if has_blocks(instance):
+        x_scale, w_scale = block_scales(x, 1), block_scales(w, 128)
     return laid_out(x, instance.layout[0] == "n"), laid_out(w, instance.layout[1] == "t"), x_scale, w_scale
 
 
@@ -84,7 +93,7 @@ def shapes(instance):
     odd = 16 if instance.family == "direct" else 3
     return [
         (2 * cols + 72, 17 * step + 16, own or BF16),
-        (cols + 8, step - 16, own or F16),
+        (cols + 8 + 128 * has_blocks(instance), step - 16, own or F16),
         (3 * cols + 13, 2 * step + odd, BF16),
         (cols + 4, 3 * step, F32),
     ]
@@ -122,9 +131,10 @@ def test_every_fp8_code_is_read_exactly(instance):
     x_type, w_type = DTYPES[instance.dtype], DTYPES[instance.w_dtype]
     ones = torch.ones(256, 256, device="cuda")
     cases = [(ones.to(x_type), codes.view(w_type)), *[(codes.view(x_type), ones.to(w_type))] * (x_type.itemsize == 1)]
+    scales = (ones[:, :2], ones[:2, :2]) if has_blocks(instance) else (None, None)
     for x, w in cases:
         out = guarded((256, 256), F32, "cuda")[0]
-        y, answer = run_dense(instance, x, w, None, None, None, out, instance=instance.name)
+        y, answer = run_dense(instance, x, w, *scales, None, out, instance=instance.name)
         torch.testing.assert_close(y.double(), answer, rtol=0, atol=0, equal_nan=True)
 
 
@@ -173,7 +183,12 @@ def test_grouped_is_exact_with_any_counts(instance):
             given = {"group_ends": sizes.cumsum(0)} if stacked and i % 3 == 2 else {"group_sizes": sizes}
             answer, used = expected_grouped(x, w, x_scale, w_scale, bias=bias, **given)
             spoilt = laid_out(x.float().masked_fill(~used[..., None], torch.nan).to(x.dtype), instance.layout[0] == "n")
-            arguments = (spoilt, w, x_scale.masked_fill(~used, torch.nan), w_scale)
+            arguments = (
+                spoilt,
+                w,
+                x_scale.masked_fill(~used[..., None] if has_blocks(instance) else ~used, torch.nan),
+                w_scale,
+            )
             for keywords in variants(instance):
                 out, check_guards = guarded((*leading, n), dtype, "cuda", pad=8)
                 gs.grouped_gemm(*arguments, bias=bias, out=out, **given, **keywords)
@@ -232,7 +247,19 @@ def test_graph_replays_with_other_counts(instance):
         assert_exact(result, expected(*tensors, group_sizes=sizes))
 
 
-@instances(lambda each: each.family == "rows" and each.source == "quantize")
+@instances(lambda each: each.family == "rows" and each.source == "quantize" and each.blockwise)
+def test_quantized_blocks_equal_the_reference(instance):
+    for rows, width in ((301, 136), (3, 8 * instance.packs * instance.threads + 1040)):
+        x = torch.randn(rows, width + 3 * (not instance.aligned)).mul(2).exp().to(DTYPES[instance.dtype]).cuda()
+        expected = expected_blocks(x, 1)
+        outs, checks = zip(*(guarded(each.shape, each.dtype, "cuda", pad=8) for each in expected), strict=True)
+        call(quantize_blocks.plan, (x, *outs), (1, instance.name))
+        for actual, wanted, check_guards in zip(outs, expected, checks, strict=True):
+            assert_same_bits(actual, wanted)
+            check_guards()
+
+
+@instances(lambda each: each.family == "rows" and each.source == "quantize" and not each.blockwise)
 def test_quantized_bytes_equal_the_reference(instance):
     dtype, fp8 = DTYPES[instance.dtype], DTYPES[instance.out_dtype]
     held = 8 * instance.packs * instance.threads
@@ -254,7 +281,7 @@ def run_layer(path, x, ids, weights, stored, activation="silu", weight_input=Fal
     return call(experts.plan, tensors, (activation, False, weight_input, None, None, 0, True, path))
 
 
-def layer_case(x_dtype, w_dtype, tokens, hidden, inner, gated=True, count=5, top_k=3):
+def layer_case(x_dtype, w_dtype, tokens, hidden, inner, gated=True, count=5, top_k=3, blocks=False):
     """A layer with biases and with ids out of range, whose first expert is in most tokens' choice."""
     x = laid_out(operand((tokens, hidden), x_dtype, "cuda")[0], True)
     gate_up, gate_up_scale = operand((count, (1 + gated) * inner, hidden), w_dtype, "cuda")
@@ -262,6 +289,8 @@ def layer_case(x_dtype, w_dtype, tokens, hidden, inner, gated=True, count=5, top
     biases = [torch.randn(each.shape[:2], device="cuda").to(x_dtype) for each in (gate_up, down)]
     ids = torch.randint(-1, count + 1, (tokens, top_k), device="cuda")
     ids[tokens // 8 :, 0] = 0
+    if blocks:
+        gate_up_scale, down_scale = block_scales(gate_up, 128), block_scales(down, 128)
     scales = (gate_up_scale * 3 * hidden**-0.5, down_scale * inner**-0.5)
     stored = (laid_out(gate_up, True), laid_out(down, True), *scales, *biases)
     return x, ids, torch.rand(tokens, top_k, device="cuda"), stored
@@ -288,7 +317,7 @@ def expected_layer(x, ids, weights, stored, activation, weight_input):
 def test_first_gemm_of_experts(instance):
     """Alone, so that the rounding of later stages hides nothing."""
     dtype, groups, tokens, k = DTYPES[instance.dtype], 7, 300, 9 * instance.tile_k + 16
-    rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + 24
+    rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + (64 if has_blocks(instance) else 24)
     fp8, width = dtype.itemsize == 1, (1 + instance.gated) * inner
 
     def plan(x, x_scale, w, w_scale, bias, sizes, index, weights, out, name, activation):
@@ -310,9 +339,8 @@ def test_first_gemm_of_experts(instance):
         sizes, weights = counts(pattern, "cuda"), torch.rand(rows, device="cuda") + 0.5
         out, check_guards = guarded((rows, inner), BF16 if fp8 else dtype, "cuda", pad=8)
         call(plan, (x, x_scale, w, w_scale, bias, sizes, index, weights, out), (instance.name, activation))
-        both, used = expected_grouped(
-            x.float()[index], w, x_scale[index] * weights, w_scale, group_sizes=sizes, bias=bias
-        )
+        gathered = dequantize(x, x_scale)[index] * weights[:, None]
+        both, used = expected_grouped(gathered, w, None, w_scale, group_sizes=sizes, bias=bias)
         gate, up = both.chunk(2, -1) if instance.gated else (both, None)
         answer = moe_reference.activate(gate, up, activation, 1.702, 7.0)
         assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
@@ -324,7 +352,16 @@ def test_first_gemm_of_experts(instance):
 @pytest.mark.parametrize(("gated", "weight_input", "top_k"), [(True, False, 3), (False, True, 1), (True, True, 19)])
 def test_decode_layer(instance, gated, weight_input, top_k):
     for tokens, hidden, inner in ((1, 2064, 48), (5, 80, 4112)):
-        case = layer_case(DTYPES[instance.dtype], DTYPES[instance.w_dtype], tokens, hidden, inner, gated, top_k=top_k)
+        case = layer_case(
+            DTYPES[instance.dtype],
+            DTYPES[instance.w_dtype],
+            tokens,
+            hidden,
+            inner,
+            gated,
+            top_k=top_k,
+            blocks=instance.blockwise,
+        )
         out, check_guards = guarded((tokens, hidden), F32, "cuda", pad=3)
         run_layer("decode", *case, "gelu", weight_input, out)
         assert relative_error(out, expected_layer(*case, "gelu", weight_input)) < ACCURATE

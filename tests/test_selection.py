@@ -29,7 +29,7 @@ def dense(m, n, k, **more):
 
 @pytest.mark.parametrize("axes", KINDS, ids=lambda axes: "-".join(map(str, axes)))
 def test_every_kind_serves_any_shape_and_option(axes):
-    groups, dtype, w_dtype, layout, activation, gated = axes
+    groups, dtype, w_dtype, layout, blockwise, activation, gated = axes
     for _ in range(25):
         m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))
         count = 1 if groups == "dense" else random.choice([1, 7, 4096])
@@ -37,7 +37,7 @@ def test_every_kind_serves_any_shape_and_option(axes):
         query = Query(
             groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, fast, k % 2, sms, activation, gated
         )
-        choice = choose(query, H100)
+        choice = choose(query._replace(blockwise=blockwise), H100)
         assert kind(choice.instance) == axes and 0 < choice.micros < float("inf")
         assert fast or is_accurate(choice.instance)
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from ..problems.base import BF16
+from ..problems.base import BF16, BLOCK
 from ..problems.dense import Gemm
 from ..problems.grouped import Grouped
 from ..problems.moe import Moe
@@ -34,6 +34,22 @@ def gemm(p: Gemm) -> Call:
     return partial(_module("_custom_ops").cutlass_scaled_mm, p.x, p.w.T, p.x_scale[:, None], p.w_scale[None], BF16)
 
 
+def block_gemm(p: Gemm) -> Call:
+    return partial(_module("_custom_ops").cutlass_scaled_mm, p.x, p.w.T, p.x_scale, p.w_scale.T, BF16)
+
+
+def deep_gemm(p: Gemm) -> Call:
+    """Its scales and its output are made beforehand."""
+    library = _module("third_party.deep_gemm")
+    x, out = (p.x, library.get_mn_major_tma_aligned_tensor(p.x_scale)), p.x.new_empty(len(p.x), len(p.w), dtype=BF16)
+
+    def call() -> torch.Tensor:
+        library.fp8_gemm_nt(x, (p.w, p.w_scale), out, disable_ue8m0_cast=True)
+        return out
+
+    return call
+
+
 def grouped(p: Grouped) -> Call:
     """Its table of problems and its output are made beforehand, which favours it."""
     multiply, (_, n, k) = _module("_custom_ops").cutlass_moe_mm, p.w.shape
@@ -50,9 +66,11 @@ def grouped(p: Grouped) -> Call:
 
 
 def triton_moe(p: Moe) -> Call:
-    config = None
-    if p.gate_up_scale is not None:
-        config = _module(f"{FUSED_MOE}.config").fp8_w8a8_moe_quant_config(
+    config, fp8_config = None, _module(f"{FUSED_MOE}.config").fp8_w8a8_moe_quant_config
+    if p.gate_up_scale is not None and p.gate_up_scale.dim() == 3:
+        config = fp8_config(p.gate_up_scale, p.down_scale, block_shape=[BLOCK, BLOCK])
+    elif p.gate_up_scale is not None:
+        config = fp8_config(
             _column(p.gate_up_scale), _column(p.down_scale), per_act_token_quant=True, per_out_ch_quant=True
         )
     layer = _module(f"{FUSED_MOE}.fused_moe").fused_experts

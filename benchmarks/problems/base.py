@@ -8,6 +8,7 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
+BLOCK = 128
 
 Inputs = TypeVar("Inputs")
 
@@ -42,9 +43,21 @@ def fp8_operand(*shape: int, device: str, std: float = 1.0) -> tuple[torch.Tenso
     return values.div_(scale[..., None]).clamp_(-largest, largest).to(FP8), scale
 
 
+def block_operand(*shape: int, rows: int, device: str, std: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP8 values with a scale for each block of `rows` x 128. The shape must be whole blocks."""
+    values, scale = fp8_operand(*shape, device=device, std=std)
+    return values, torch.rand(*shape[:-2], shape[-2] // rows, shape[-1] // BLOCK, device=device).add_(
+        0.5
+    ) * scale.mean()
+
+
 def widen(values: torch.Tensor, scale: torch.Tensor | None, index: int | slice = slice(None)) -> torch.Tensor:
     """`values[index]`, dequantized to float32."""
     wide = values[index].float()
+    if scale is not None and scale.dim() == values.dim():
+        return wide * scale[index].repeat_interleave(values.shape[-2] // scale.shape[-2], -2).repeat_interleave(
+            BLOCK, -1
+        )
     return wide if scale is None else wide * scale[index][..., None]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..cases import Cases
-from .base import FP8, Problem, fp8_operand, normal, widen
+from .base import BLOCK, FP8, Problem, block_operand, fp8_operand, normal, widen
 
 Weights = list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -43,6 +43,19 @@ def gemm(cases: Cases) -> Iterator[Problem[Gemm]]:
         x = fp8_operand(m, k, device=cases.device)
         inputs, moved = [Gemm(*x, *w) for w in weights], m * k + n * k + 2 * m * n
         yield Problem(name, {"m": m, "n": n, "k": k}, inputs, Gemm.solve, 2 * m * n * k, moved, FP8)
+
+
+def block_gemm(cases: Cases) -> Iterator[Problem[Gemm]]:
+    """The activations' scales lie with M contiguous, as the peers need them."""
+    for name, (n, k) in cases.layers("block").items():
+        weights = [
+            block_operand(n, k, rows=BLOCK, device=cases.device, std=k**-0.5) for _ in range(cases.copies(n * k))
+        ]
+        for m in cases.rows(name, "block"):
+            x, x_scale = block_operand(m, k, rows=1, device=cases.device)
+            x_scale = x_scale.T.contiguous().T
+            inputs, moved = [Gemm(x, x_scale, *w) for w in weights], m * k + n * k + 2 * m * n
+            yield Problem(name, {"m": m, "n": n, "k": k}, inputs, Gemm.solve, 2 * m * n * k, moved, FP8)
 
 
 def _without_signs(values: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..cases import Cases
-from .base import FP8, Problem, count_ids, mean_active, normal, operand, routing, widen
+from .base import BLOCK, FP8, Problem, block_operand, count_ids, mean_active, normal, operand, routing, widen
 
 
 class Moe(NamedTuple):
@@ -31,12 +31,16 @@ class Moe(NamedTuple):
         return answer
 
 
-def layer(cases: Cases, dtype: torch.dtype) -> Iterator[Problem[Moe]]:
+def layer(cases: Cases, dtype: torch.dtype, blocks: bool = False) -> Iterator[Problem[Moe]]:
+    def weights(*shape: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if blocks:
+            return block_operand(*shape, rows=BLOCK, device=cases.device, std=shape[-1] ** -0.5)
+        return operand(*shape, dtype=dtype, device=cases.device, std=shape[-1] ** -0.5)
+
     for name, (experts, top_k, hidden, inner) in cases.layers("moe").items():
         expert_bytes = 3 * hidden * inner * dtype.itemsize
         copies = [
-            operand(experts, 2 * inner, hidden, dtype=dtype, device=cases.device, std=hidden**-0.5)
-            + operand(experts, hidden, inner, dtype=dtype, device=cases.device, std=inner**-0.5)
+            weights(experts, 2 * inner, hidden) + weights(experts, hidden, inner)
             for _ in range(cases.copies(experts * expert_bytes))
         ]
         for tokens in cases.rows(name, "moe", "tokens"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BYTES, Instance, enumerator, one_of
+from ..spec import BLOCK, BYTES, Instance, enumerator, one_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +17,15 @@ class Decode(Instance):
     stage: str = "up"
     dtype: str = "bf16"  # of the tokens
     fp8_weights: bool = False
+    blockwise: bool = False
     unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
 
     def objections(self) -> Iterator[str]:
         yield from one_of("stage", self.stage, ("up", "down"))
         yield from one_of("dtype", self.dtype, ("bf16", "f16"))
         yield from one_of("unroll", self.unroll, (1, 2, 4))
+        if self.blockwise and (not self.fp8_weights or self.tile_k != BLOCK):
+            yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
 
     @property
     def w_dtype(self) -> str:
@@ -34,7 +37,8 @@ class Decode(Instance):
 
     @property
     def name(self) -> str:
-        return f"{self.platform}_decode_{self.stage}_{self.dtype}_{self.w_dtype}_k{self.tile_k}"
+        types = f"{self.dtype}_{self.w_dtype}"
+        return f"{self.platform}_decode_{self.stage}_{types}_k{self.tile_k}" + "_blockwise" * self.blockwise
 
     @property
     def threads(self) -> int:
@@ -42,7 +46,7 @@ class Decode(Instance):
 
     @property
     def min_blocks(self) -> int:
-        return 2 if self.unroll <= 2 and self.vendor == "cuda" else 1
+        return 2 if self.unroll <= 2 and self.vendor == "cuda" and not (self.blockwise and self.stage == "down") else 1
 
     @property
     def entry(self) -> str:
@@ -62,4 +66,5 @@ class Decode(Instance):
             "tile_m": self.warp // 4,
             "tile_n": 16,
             "unroll": self.unroll,
+            "blockwise": self.blockwise,
         }

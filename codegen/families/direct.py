@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BYTES, Instance, enumerator, one_of, weight_type
+from ..spec import BLOCK, BYTES, Instance, enumerator, one_of, weight_type
 
 MAX_LOAD_REGISTERS = 80
 
@@ -21,6 +21,7 @@ class Direct(Instance):
     tile: tuple[int, int] = (8, 16)  # rows of x, rows of w
     unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
     fp8_weights: bool = False  # beside 16-bit x, which then needs no quantizing
+    blockwise: bool = False
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
@@ -30,6 +31,8 @@ class Direct(Instance):
         yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
         if self.fp8_weights and BYTES[self.dtype] == 1:
             yield "fp8_weights is for 16-bit x; FP8 x has FP8 weights anyway"
+        if self.blockwise and (self.w_dtype != "e4m3" or self.tile_k != BLOCK):
+            yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
         if self.load_registers > MAX_LOAD_REGISTERS:
             yield f"its loads take {self.load_registers} registers a thread, and more than {MAX_LOAD_REGISTERS} spill"
 
@@ -40,7 +43,8 @@ class Direct(Instance):
     @property
     def name(self) -> str:
         types = f"{self.dtype}_e4m3" if self.fp8_weights else self.dtype
-        return f"{self.platform}_{self.groups}_{types}_nt_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}_direct"
+        tile = f"t{self.tile[0]}x{self.tile[1]}x{self.tile_k}"
+        return f"{self.platform}_{self.groups}_{types}_nt_{tile}_direct" + "_blockwise" * self.blockwise
 
     @property
     def tile_k(self) -> int:
@@ -57,7 +61,7 @@ class Direct(Instance):
     @property
     def min_blocks(self) -> int:
         """Small instances are held to 64 registers, so that an SM takes 32 warps."""
-        small = self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36
+        small = self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36 and not self.blockwise
         return 2 if small and self.vendor == "cuda" else 1
 
     @property
@@ -85,5 +89,6 @@ class Direct(Instance):
             "tile_m": self.tile[0],
             "tile_n": self.tile[1],
             "unroll": self.unroll,
+            "blockwise": self.blockwise,
             "warp_shared_bytes": self.warp_shared_bytes,
         }

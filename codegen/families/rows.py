@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import Instance, enumerator, one_of
+from ..spec import BLOCK, Instance, enumerator, one_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,28 +19,35 @@ class Rows(Instance):
     out_dtype: str = "e4m3"  # "any" is told at run time: 16 or 32 bits, not quantized
     packs: int = 2  # of 8 elements, that a thread keeps in registers
     aligned: bool = True  # else it takes any strides and width, an element at a time
+    blockwise: bool = False  # a scale for every 128 elements; the source "tiles" shares it among 128 rows
 
     def objections(self) -> Iterator[str]:
         computed = self.source != "quantize"
-        yield from one_of("source", self.source, ("quantize", "gather", "activate"))
+        yield from one_of("source", self.source, ("quantize", "gather", "activate", "tiles"))
         yield from one_of("dtype", self.dtype, ("any",) if computed else ("bf16", "f16", "f32"))
         yield from one_of("out_dtype", self.out_dtype, ("e4m3", "e5m2", "any") if computed else ("e4m3", "e5m2"))
         yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
+        if self.blockwise and self.out_dtype == "any":
+            yield "block scales need an FP8 result"
+        if self.source == "tiles" and (self.packs, self.aligned, self.blockwise) != (4, False, True):
+            yield "tiles are blockwise, with 4 packs a thread and any strides"
 
     @property
     def name(self) -> str:
-        layout = "aligned" if self.aligned else "strided"
+        layout = ("aligned" if self.aligned else "strided") + "_blockwise" * self.blockwise
         return f"{self.platform}_{self.source}_{self.dtype}_{self.out_dtype}_p{self.packs}_{layout}"
 
     @property
     def threads(self) -> int:
+        if self.source == "tiles":
+            return BLOCK * BLOCK // 8 // self.packs
         if self.vendor == "hip" and self.source != "quantize":  # clang needs more registers for these
             return 512 if self.aligned else 256
         return 1024
 
     @property
     def header(self) -> str:
-        return "rows/kernel.cuh" if self.source == "quantize" else "rows/sources.cuh"
+        return {"quantize": "rows/kernel.cuh", "tiles": "rows/tiles.cuh"}.get(self.source, "rows/sources.cuh")
 
     @property
     def entry(self) -> str:
@@ -53,4 +60,5 @@ class Rows(Instance):
             "quantized": self.out_dtype != "any",
             "packs": self.packs,
             "aligned": self.aligned,
+            "blockwise": self.blockwise,
         }

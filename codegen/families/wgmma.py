@@ -1,10 +1,11 @@
 """Hopper's persistent TMA and wgmma GEMM."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..spec import ACTIVATIONS, BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
+from ..spec import ACTIVATIONS, BLOCK, BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
 
 SHARED_LIMIT = 232448
 ROW_BYTES = 128
@@ -29,6 +30,7 @@ class Wgmma(Instance):
     schedule: str = "cooperative"
     swap: bool = False  # w takes the instruction's 64-row side, so a tile can narrow to the rows of x that it has
     promote: bool = False  # FP8 products are summed in float32
+    blockwise: bool = False  # each stage is scaled as it is promoted
     activation: str = "none"  # any other makes this an expert's first GEMM, which also gathers its tokens
     gated: bool = False
     max_stages: int = MAX_STAGES
@@ -45,6 +47,8 @@ class Wgmma(Instance):
         yield from self._expert_objections()
         if self.promote and not self.fp8:
             yield "16-bit products are already summed in float32, so there is nothing to promote"
+        if self.blockwise and not self.promote:
+            yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
             yield "a split-K cluster shares out K, so it cannot also multicast"
         if self.sum_registers > MAX_SUM_REGISTERS:
@@ -89,6 +93,7 @@ class Wgmma(Instance):
             self.schedule,
             self.swap and "swapped",
             self.promote and "promoted",
+            self.blockwise and "blockwise",
             self.gated and "gated",
             self.gather and self.activation,
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
@@ -144,6 +149,11 @@ class Wgmma(Instance):
         return sum(self.tile) * ROW_BYTES
 
     @property
+    def scale_run(self) -> int:
+        """Rows of w that share a block scale wherever the tile lies."""
+        return SLAB if self.swap else math.gcd(self.tile[1], BLOCK)
+
+    @property
     def inbox_bytes(self) -> int:
         """Where a split-K block receives its share of its cluster's partial sums."""
         pitch = 4 * (self.tile[1] + (4 if self.swap else 8))
@@ -156,6 +166,7 @@ class Wgmma(Instance):
     def _bytes(self, stages: int, store_buffers: int, factor_slots: int) -> int:
         """The size of Shared in templates/wgmma/shared.cuh."""
         buffers = stages * self.stage_bytes + self.consumers * store_buffers * CHUNK_BYTES + self.inbox_bytes
+        buffers += self.blockwise * stages * 16 * -(-(self.tile[0] + self.tile[1] // self.scale_run) // 4)
         factors = factor_slots * 4 * (self.tile[0] + 2 * self.tile[1])
         barriers = (stages + factor_slots + TILE_SLOTS + 1) * RING_SLOT_BYTES
         return buffers + factors + TILE_SLOTS * TILE_BYTES + barriers
@@ -241,6 +252,8 @@ class Wgmma(Instance):
             "schedule": enumerator("Schedule", self.schedule),
             "swap": self.swap,
             "promote": self.promote,
+            "blockwise": self.blockwise,
+            "scale_run": self.scale_run,
             "activation": enumerator("Activation", self.activation),
             "gated": self.gated,
             "gather": self.gather,

@@ -10,6 +10,7 @@ struct Config {
   static constexpr auto tile_m = 8;
   static constexpr auto tile_n = 16;
   static constexpr auto unroll = 4;
+  static constexpr auto blockwise = false;
 };
 
 extern "C" __global__ void __launch_bounds__(512, 1)

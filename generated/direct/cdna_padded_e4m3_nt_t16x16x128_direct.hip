@@ -11,6 +11,7 @@ struct Config {
   static constexpr auto tile_m = 16;
   static constexpr auto tile_n = 16;
   static constexpr auto unroll = 2;
+  static constexpr auto blockwise = false;
   static constexpr auto warp_shared_bytes = 1280;
 };
 

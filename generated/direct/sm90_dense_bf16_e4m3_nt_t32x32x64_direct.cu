@@ -11,6 +11,7 @@ struct Config {
   static constexpr auto tile_m = 32;
   static constexpr auto tile_n = 32;
   static constexpr auto unroll = 1;
+  static constexpr auto blockwise = false;
   static constexpr auto warp_shared_bytes = 4608;
 };
 

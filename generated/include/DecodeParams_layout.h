@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::DecodeParams) == 360);
+static_assert(sizeof(gemmsmith::DecodeParams) == 432);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.data) == 0);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.stride) == 8);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.group_stride) == 16);
@@ -50,11 +50,21 @@ static_assert(offsetof(gemmsmith::DecodeParams, bias.group_stride) == 288);
 static_assert(offsetof(gemmsmith::DecodeParams, bias.type) == 296);
 static_assert(offsetof(gemmsmith::DecodeParams, gating.w_scale_offset) == 304);
 static_assert(offsetof(gemmsmith::DecodeParams, gating.bias_offset) == 312);
-static_assert(offsetof(gemmsmith::DecodeParams, out.data) == 320);
-static_assert(offsetof(gemmsmith::DecodeParams, out.row_stride) == 328);
-static_assert(offsetof(gemmsmith::DecodeParams, out.col_stride) == 336);
-static_assert(offsetof(gemmsmith::DecodeParams, out.group_stride) == 344);
-static_assert(offsetof(gemmsmith::DecodeParams, out.type) == 352);
-static_assert(offsetof(gemmsmith::DecodeParams, out.accumulate) == 356);
-static_assert(offsetof(gemmsmith::DecodeParams, out.aligned) == 357);
-static_assert(offsetof(gemmsmith::DecodeParams, out.zero_rest) == 358);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.x.data) == 320);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.x.group_stride) == 328);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.x.row_stride) == 336);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.x.block_stride) == 344);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.w.data) == 352);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.w.group_stride) == 360);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.w.row_stride) == 368);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.w.block_stride) == 376);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.row_step) == 384);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.up_row) == 388);
+static_assert(offsetof(gemmsmith::DecodeParams, out.data) == 392);
+static_assert(offsetof(gemmsmith::DecodeParams, out.row_stride) == 400);
+static_assert(offsetof(gemmsmith::DecodeParams, out.col_stride) == 408);
+static_assert(offsetof(gemmsmith::DecodeParams, out.group_stride) == 416);
+static_assert(offsetof(gemmsmith::DecodeParams, out.type) == 424);
+static_assert(offsetof(gemmsmith::DecodeParams, out.accumulate) == 428);
+static_assert(offsetof(gemmsmith::DecodeParams, out.aligned) == 429);
+static_assert(offsetof(gemmsmith::DecodeParams, out.zero_rest) == 430);

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::DirectParams) == 224);
+static_assert(sizeof(gemmsmith::DirectParams) == 296);
 static_assert(offsetof(gemmsmith::DirectParams, x.data) == 0);
 static_assert(offsetof(gemmsmith::DirectParams, x.row_bytes) == 8);
 static_assert(offsetof(gemmsmith::DirectParams, x.group_bytes) == 16);
@@ -39,3 +39,13 @@ static_assert(offsetof(gemmsmith::DirectParams, problem.out.type) == 216);
 static_assert(offsetof(gemmsmith::DirectParams, problem.out.accumulate) == 220);
 static_assert(offsetof(gemmsmith::DirectParams, problem.out.aligned) == 221);
 static_assert(offsetof(gemmsmith::DirectParams, problem.out.zero_rest) == 222);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.x.data) == 224);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.x.group_stride) == 232);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.x.row_stride) == 240);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.x.block_stride) == 248);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.w.data) == 256);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.w.group_stride) == 264);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.w.row_stride) == 272);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.w.block_stride) == 280);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.row_step) == 288);
+static_assert(offsetof(gemmsmith::DirectParams, blocks.up_row) == 292);

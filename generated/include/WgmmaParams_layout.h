@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::WgmmaParams) == 1216);
+static_assert(sizeof(gemmsmith::WgmmaParams) == 1280);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.m) == 0);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.n) == 4);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.k) == 8);
@@ -51,10 +51,20 @@ static_assert(offsetof(gemmsmith::WgmmaParams, gather.x.row_bytes) == 256);
 static_assert(offsetof(gemmsmith::WgmmaParams, gather.x.group_bytes) == 264);
 static_assert(offsetof(gemmsmith::WgmmaParams, gather.tokens) == 272);
 static_assert(offsetof(gemmsmith::WgmmaParams, gather.weights) == 280);
-static_assert(offsetof(gemmsmith::WgmmaParams, x.opaque) == 320);
-static_assert(offsetof(gemmsmith::WgmmaParams, w.opaque) == 448);
-static_assert(offsetof(gemmsmith::WgmmaParams, x_edge.opaque) == 576);
-static_assert(offsetof(gemmsmith::WgmmaParams, w_edge.opaque) == 704);
-static_assert(offsetof(gemmsmith::WgmmaParams, up.opaque) == 832);
-static_assert(offsetof(gemmsmith::WgmmaParams, out.opaque) == 960);
-static_assert(offsetof(gemmsmith::WgmmaParams, out_tail.opaque) == 1088);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.x.data) == 288);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.x.group_stride) == 296);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.x.row_stride) == 304);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.x.block_stride) == 312);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.w.data) == 320);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.w.group_stride) == 328);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.w.row_stride) == 336);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.w.block_stride) == 344);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.row_step) == 352);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.up_row) == 356);
+static_assert(offsetof(gemmsmith::WgmmaParams, x.opaque) == 384);
+static_assert(offsetof(gemmsmith::WgmmaParams, w.opaque) == 512);
+static_assert(offsetof(gemmsmith::WgmmaParams, x_edge.opaque) == 640);
+static_assert(offsetof(gemmsmith::WgmmaParams, w_edge.opaque) == 768);
+static_assert(offsetof(gemmsmith::WgmmaParams, up.opaque) == 896);
+static_assert(offsetof(gemmsmith::WgmmaParams, out.opaque) == 1024);
+static_assert(offsetof(gemmsmith::WgmmaParams, out_tail.opaque) == 1152);

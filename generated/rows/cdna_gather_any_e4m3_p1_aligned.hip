@@ -9,6 +9,7 @@ struct Config {
   static constexpr auto quantized = true;
   static constexpr auto packs = 1;
   static constexpr auto aligned = true;
+  static constexpr auto blockwise = false;
 };
 
 extern "C" __global__ void __launch_bounds__(512, 1)

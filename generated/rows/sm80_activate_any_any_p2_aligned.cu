@@ -8,6 +8,7 @@ struct Config {
   static constexpr auto quantized = false;
   static constexpr auto packs = 2;
   static constexpr auto aligned = true;
+  static constexpr auto blockwise = false;
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1)

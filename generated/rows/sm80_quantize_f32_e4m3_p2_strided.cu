@@ -10,6 +10,7 @@ struct Config {
   static constexpr auto quantized = true;
   static constexpr auto packs = 2;
   static constexpr auto aligned = false;
+  static constexpr auto blockwise = false;
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1)

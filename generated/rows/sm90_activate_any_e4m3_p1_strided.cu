@@ -9,6 +9,7 @@ struct Config {
   static constexpr auto quantized = true;
   static constexpr auto packs = 1;
   static constexpr auto aligned = false;
+  static constexpr auto blockwise = false;
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1)

@@ -10,6 +10,7 @@ struct Config {
   static constexpr auto quantized = true;
   static constexpr auto packs = 8;
   static constexpr auto aligned = true;
+  static constexpr auto blockwise = false;
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1)

@@ -16,6 +16,8 @@ struct Config {
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = false;
   static constexpr auto promote = false;
+  static constexpr auto blockwise = false;
+  static constexpr auto scale_run = 128;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;

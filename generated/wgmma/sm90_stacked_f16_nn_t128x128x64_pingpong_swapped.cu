@@ -16,6 +16,8 @@ struct Config {
   static constexpr auto schedule = Schedule::Pingpong;
   static constexpr auto swap = true;
   static constexpr auto promote = false;
+  static constexpr auto blockwise = false;
+  static constexpr auto scale_run = 64;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;

@@ -23,6 +23,8 @@ def _bias(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
 
 def _dense(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     found = _bias(a, needs, dy)
+    if a.w.dtype not in HALVES:
+        return found
     x_scale, w_scale = reference.per_row(a.x_scale, dy.shape[:-1]), reference.per_row(a.w_scale, dy.shape[-1:])
     if "x" in needs and a.w.dtype in HALVES:
         left = dy if w_scale is None else dy * w_scale
@@ -50,8 +52,6 @@ def _grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     found, stacked, rows = {}, dy.dim() == 2, dy.shape[-2]
     counts = {"group_sizes": a.group_sizes, "group_ends": a.group_ends}
     groups = (a.group_ends if a.group_sizes is None else a.group_sizes).shape[0] if stacked else dy.shape[0]
-    x_scale = reference.per_row(a.x_scale, dy.shape[:-1])
-    w_scale = reference.per_row(a.w_scale, (groups, dy.shape[-1]))
 
     def cleared(padded: Tensor) -> Tensor:
         if a.group_sizes is None:
@@ -62,7 +62,11 @@ def _grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
         found["bias"] = group_sums(dy if dy.dtype in HALVES else dy.bfloat16(), a.group_sizes, a.group_ends)
     elif "bias" in needs:
         found["bias"] = cleared(dy).sum(1, dtype=torch.float32)
-    if "x" in needs and a.w.dtype in HALVES:
+    if a.w.dtype not in HALVES:
+        return found
+    x_scale = reference.per_row(a.x_scale, dy.shape[:-1])
+    w_scale = reference.per_row(a.w_scale, (groups, dy.shape[-1]))
+    if "x" in needs:
         left = dy
         if w_scale is not None and groups:
             left = dy * (w_scale[_row_groups(rows, a.group_sizes, a.group_ends)] if stacked else w_scale[:, None])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._kernels.product import BLOCK
 from .._models import stock
 from .._models.either import options_of, quantizable_experts, tensors_of
 from .._models.layers import Linear, QuantizedExperts
@@ -16,7 +17,7 @@ from .._ops.module import Experts
 from . import matrix
 from .files import Stored
 from .matrix import Matrix, is_quantized
-from .schemes import Scheme
+from .schemes import Scheme, refuse
 
 Build = Callable[[torch.device], Module]
 Stacks = dict[str, list[list[Matrix]]]  # for gate_up and down: each expert's matrices, or one list of whole stacks
@@ -93,6 +94,18 @@ def _stack(experts: list[list[Matrix]], field: str, device: torch.device, interl
     return result
 
 
+def _check_blocks(experts: list[list[Matrix]], interleaved: bool) -> None:
+    """Joining gate and up must leave every block whole, or it would mean requantizing."""
+    kinds = {each.blockwise: each for matrices in experts for each in matrices}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"{kinds[True].name} has block scales and {kinds[False].name} has not, but they form one stack"
+        )
+    if True in kinds and len(experts[0]) > 1 and (interleaved or len(kinds[True].weight) % BLOCK):
+        name, shape = kinds[True].name, list(kinds[True].weight.shape)
+        refuse(f"block FP8 whose blocks do not survive joining gate and up ({name} is {shape})")
+
+
 def _unquantized(layer: Any, stacks: Stacks) -> Build:
     """Split 16-bit experts go back into transformers' own module."""
     interleaved = not getattr(layer, "is_concatenated", True)
@@ -125,6 +138,8 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
         return _unquantized(layer, stacks)
 
     options = options_of(layer, name) | {"fast_accum": scheme.options.get(name, {}).get("fast_accum", True)}
+    for stack in stacks.values():
+        _check_blocks(stack, options.get("interleaved", False))
     static = {key: matrix.shared_input_scale(matrices) for key, matrices in flat.items()}
     if scheme.scale_ub is not None:
         warnings.warn("activation_scale_ub bounds linear layers only: experts scale each row in full", stacklevel=1)

@@ -14,9 +14,13 @@ from .schemes import Scheme, refuse
 class Matrix:
     name: str  # as the checkpoint spells it
     weight: Tensor  # [..., N, K], still a view of the file
-    scale: Tensor | None  # [..., N]; None unless the weight is FP8
+    scale: Tensor | None  # [..., N], or [..., blocks of N, blocks of K]; None unless the weight is FP8
     bias: Tensor | None  # [..., N]
     input_scale: Tensor | None  # flat: one, or one for each matrix
+
+    @property
+    def blockwise(self) -> bool:
+        return checks.is_blockwise(self.scale, self.weight)
 
 
 def is_quantized(tensor: Tensor | None) -> bool:
@@ -51,7 +55,9 @@ def _for_each_row(name: str, scale: Tensor, shape: tuple[int, ...], halves: int,
             repeats = n // each.shape[-1]
             return each.repeat(1, repeats) if interleaved else each.repeat_interleave(repeats, -1)
         if len(own) == 2 and 0 < own[0] < n and 0 < own[1] <= k:
-            refuse(f"block FP8 ({name} is {list(scale.shape)} for weights of {list(shape)})")
+            refuse(
+                f"block FP8 of an undeclared or other size ({name} is {list(scale.shape)} for weights of {list(shape)})"
+            )
     raise ValueError(f"{name} must have a scale for each row or tensor of {list(shape)}, but is {list(scale.shape)}")
 
 
@@ -79,7 +85,12 @@ def read(
         refuse(f"{weight.dtype} weights ({stored.spelled(name)})")
 
     key = stored.first([f"{name}_scale", f"{name}_scale_inv"]) or f"{name}_scale"
-    scale = _for_each_row(stored.spelled(key), _factors(stored, key), shape, halves, interleaved)
+    scale = _factors(stored, key)
+    blocks = scale.mT if transposed and scale.dim() == 3 else scale
+    if scheme.blocks and checks.is_blockwise(blocks, weight):
+        scale = blocks
+    else:
+        scale = _for_each_row(stored.spelled(key), scale, shape, halves, interleaved)
     for key in (f"{name}_zero_point", f"{stem}input_zero_point"):
         if stored.peek(key) is not None and stored.take(key).float().any():
             refuse(f"asymmetric quantization ({stored.spelled(key)} is not zero)")

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from .._kernels.product import BLOCK
 from .._models import record
 from .._ops import checks
+
+BLOCKS = [BLOCK, BLOCK]
 
 
 @dataclass(frozen=True)
@@ -12,14 +15,15 @@ class Scheme:
     """What the tensors cannot tell. They themselves show which layers are quantized, and by row or by tensor."""
 
     static: bool = False  # every FP8 layer must have an input scale
+    blocks: bool = False  # weights may have block scales
     scale_ub: float | None = None
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # keywords of single layers
 
 
 def refuse(scheme: str) -> NoReturn:
     raise ValueError(
-        f"the checkpoint uses {scheme}, which gemmsmith lacks: it loads FP8 (e4m3) weights with a scale for each row "
-        "or tensor, beside FP8 activations"
+        f"the checkpoint uses {scheme}, which gemmsmith lacks: it loads FP8 (e4m3) weights with a scale for each row, "
+        "tensor or block of 128 x 128, beside FP8 activations"
     )
 
 
@@ -42,7 +46,7 @@ def _gemmsmith(config: dict[str, Any]) -> Scheme:
             raise ValueError(f"the checkpoint gives {name} unknown options: {', '.join(sorted(unknown))}")
         checks.flag(f"fast_accum of {name}", own.get("fast_accum", True))
         checks.amax_limit(None, own.get("scale_ub"))
-    return Scheme(options=options)
+    return Scheme(blocks=True, options=options)
 
 
 def _fbgemm(config: dict[str, Any]) -> Scheme:
@@ -53,27 +57,32 @@ def _fbgemm(config: dict[str, Any]) -> Scheme:
 
 
 def _fp8(config: dict[str, Any]) -> Scheme:
-    if block := config.get("weight_block_size"):
+    if (block := config.get("weight_block_size")) and block != BLOCKS:
         refuse(f"block FP8 (weight_scale_inv for blocks of {block})")
     if config.get("kv_cache_scheme"):
         refuse("a quantized KV cache (kv_cache_scheme)")
     activations = str(config.get("activation_scheme", "dynamic")).lower()
     if activations not in ("dynamic", "static"):
         refuse(f"the activation_scheme {activations!r}")
-    return Scheme(static=activations == "static")
+    return Scheme(static=activations == "static", blocks=bool(block))
 
 
 def _is_static(name: str, group: dict[str, Any]) -> bool:
     """Checks one of the config_groups of compressed-tensors."""
-    for role, strategies in (("weights", ("channel", "tensor")), ("input_activations", ("token", "tensor"))):
+    for role, strategies in (
+        ("weights", ("channel", "tensor", "block")),
+        ("input_activations", ("token", "tensor", "group")),
+    ):
         if group.get(role) is None:
             refuse(f"{'weight' if role != 'weights' else 'activation'}-only quantization (no {role} in {name})")
         spec = _object(f"{role} of {name}", group[role])
         kind, strategy = f"{spec.get('type', 'int')}{spec.get('num_bits', 8)}".lower(), spec.get("strategy") or "tensor"
         if kind != "float8":
             refuse(f"{kind} {role} (in {name})")
-        if strategy == "block":
+        if strategy == "block" and spec.get("block_structure") != BLOCKS:
             refuse(f"block FP8 (blocks of {spec.get('block_structure')} in {name})")
+        if strategy == "group" and (spec.get("group_size") != BLOCK or group["weights"].get("strategy") != "block"):
+            refuse(f"FP8 {role} in groups of {spec.get('group_size')} without block scales on the weights (in {name})")
         if strategy not in strategies:
             refuse(f"FP8 {role} with the strategy {strategy!r} (in {name})")
         if not spec.get("symmetric", True):
@@ -94,7 +103,9 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
     static = [_is_static(name, _object(name, group)) for name, group in groups.items()]
     if (layout := config.get("format")) not in ("float-quantized", "naive-quantized", "mixed-precision"):
         refuse(f"the compressed-tensors format {layout!r}")
-    return Scheme(static=all(static))
+    return Scheme(
+        static=all(static), blocks=any(each["weights"].get("strategy") == "block" for each in groups.values())
+    )
 
 
 METHODS = {record.METHOD: _gemmsmith, "compressed-tensors": _compressed_tensors, "fbgemm_fp8": _fbgemm, "fp8": _fp8}

@@ -3,11 +3,11 @@
 import torch
 
 from .._core.plan import Builder
-from .._core.view import ALIGNMENT, View, round_up
+from .._core.view import ALIGNMENT, View, ceil_div, round_up
 from .._select.choose import choose, has_kind
 from . import gemm, routing, rows
 from .layer import Layer, Projection
-from .product import Product, counts, operand
+from .product import BLOCK, Product, counts, operand
 
 Rows = tuple[View, View | None]  # values, and their scales if they are FP8
 
@@ -38,8 +38,13 @@ def _add(builder: Builder, layer: Layer, product: Product, activation: str = "no
     builder.launches.append(gemm.launch(product, query, choose(query, builder.device, name), builder.device))
 
 
-def _rows(builder: Builder, shape: tuple[int, int], dtype: torch.dtype) -> Rows:
-    return builder.scratch(shape, dtype), builder.scratch(shape[:1], torch.float32) if dtype.itemsize == 1 else None
+def _rows(builder: Builder, count: int, reader: Projection) -> Rows:
+    """Scratch for the input of a projection."""
+    dtype, k = reader.w.dtype, reader.w.shape[2]
+    scale_shape = (count, ceil_div(k, BLOCK)) if reader.blockwise else (count,)
+    return builder.scratch((count, k), dtype), builder.scratch(
+        scale_shape, torch.float32
+    ) if dtype.itemsize == 1 else None
 
 
 def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None) -> None:
@@ -52,13 +57,15 @@ def fuses(builder: Builder, layer: Layer) -> bool:
     """Whether one kernel can gather, multiply and activate."""
     dtype, gate, up = layer.gate_up.w.dtype, layer.gate, layer.up
     stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
-    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, up=up.w if up else None)
+    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, up=up.w if up else None)
     query = product.query(layer.fast_accum, None, layer.activation)._replace(layout="n" + product.operand_layout[1])
     return (
         layer.hidden * dtype.itemsize % ALIGNMENT == 0
         and (not up or up.w.runs_along(2 if query.layout == "nt" else 1))
         # A static scale is meant for the weighted rows, and this kernel weighs them after they are quantized.
         and not (layer.weight_input and gate.input_scale)
+        # Each slab of 64 up rows must lie in one block.
+        and not (gate.blockwise and up and not layer.interleaved and layer.inner % 64)
         and has_kind(query, builder.device)
     )
 
@@ -79,6 +86,7 @@ def first_gemm(
     product.extra = {
         "clamp": layer.clamp,
         "gating": layer.gating,
+        "blocks": layer.gate_up_blocks(product.x_scale),
         "gather": {
             "x": operand(product.x),
             "tokens": tokens.address,
@@ -93,7 +101,7 @@ def _fused(
 ) -> None:
     if out[1] is None:
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
-    x = _rows(builder, (layer.x.shape[0], layer.hidden), layer.gate_up.w.dtype)
+    x = _rows(builder, layer.x.shape[0], layer.gate_up)
     hidden = builder.scratch(out[0].shape, _between(layer))
     _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens)
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
@@ -104,7 +112,7 @@ def _unfused(
     builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
 ) -> None:
     device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
-    x = _rows(builder, (pairs, layer.hidden), w.dtype)
+    x = _rows(builder, pairs, layer.gate_up)
     both = builder.scratch((pairs, w.shape[1]), _between(layer))
     limit = rows.scaling(layer.gate_up.input_scale)
     builder.launches.append(
@@ -131,7 +139,7 @@ def plan(builder: Builder, layer: Layer) -> None:
     pairs = layer.ids.numel
     sizes, total = builder.scratch((layer.experts,), torch.int32), builder.scratch((1,), torch.int32)
     positions = builder.scratch((pairs,), torch.int32).reshaped(layer.ids.shape, (layer.ids.shape[1], 1))
-    hidden = _rows(builder, (pairs, layer.inner), layer.down.w.dtype)
+    hidden = _rows(builder, pairs, layer.down)
 
     # What follows is dead before the second GEMM, whose result takes its place.
     reusable = builder.scratch_end

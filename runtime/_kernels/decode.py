@@ -7,7 +7,7 @@ from .._core.manifest import TYPE_NAMES, Instance
 from .._core.plan import Builder, Launch
 from .._core.view import ALIGNMENT, View, ceil_div
 from .layer import Layer, Projection
-from .product import counts, operand, output, vector
+from .product import blocks, counts, operand, output, vector
 from .rows import built
 
 ROWS = 16
@@ -24,9 +24,11 @@ def serves(layer: Layer) -> bool:
     )
 
 
-def _instance(device: Device, stage: str, layer: Layer) -> Instance:
-    wanted = (stage, TYPE_NAMES[layer.x.dtype], TYPE_NAMES[layer.down.w.dtype])
-    return built(device, "decode", lambda each: (each.stage, each.dtype, each.w_dtype) == wanted, str(wanted))[0]
+def _instance(device: Device, stage: str, layer: Layer, projection: Projection) -> Instance:
+    wanted = (stage, TYPE_NAMES[layer.x.dtype], TYPE_NAMES[projection.w.dtype], projection.blockwise)
+    return built(
+        device, "decode", lambda each: (each.stage, each.dtype, each.w_dtype, each.blockwise) == wanted, str(wanted)
+    )[0]
 
 
 def _parts(device: Device, instance: Instance, dots: int, k: int, most: int) -> int:
@@ -57,7 +59,8 @@ def _params(layer: Layer, x: View, projection: Projection, out: View, weighted: 
         "w": operand(projection.w),
         "n": projection.w.shape[1],
         "k": projection.w.shape[2],
-        "w_scale": vector(projection.scale),
+        "w_scale": vector(projection.row_scale),
+        "blocks": blocks(None, projection.scale) if projection.scale and projection.blockwise else None,
         "bias": vector(projection.bias),
         "out": output(out.with_leading()) | {"zero_rest": layer.zero_rest},
     }
@@ -67,7 +70,7 @@ def plan(builder: Builder, layer: Layer) -> None:
     device, (tokens, top_k) = builder.device, layer.ids.shape
     hidden = builder.scratch((tokens * top_k, layer.inner), layer.x.dtype)
     if hidden.numel and layer.experts:
-        instance, gate, up = _instance(device, "up", layer), layer.gate, layer.up
+        instance, gate, up = _instance(device, "up", layer, layer.gate_up), layer.gate, layer.up
         grid = (tokens * top_k, ceil_div(layer.gate_up.w.shape[1], ROWS), 1)
         params = _params(layer, layer.x, gate, hidden, layer.weight_input) | {
             "up_bytes": up.w.address - gate.w.address if up else 0,
@@ -75,11 +78,12 @@ def plan(builder: Builder, layer: Layer) -> None:
             "activation": device.manifest.enumerator("Activation", layer.activation),
             "clamp": layer.clamp,
             "gating": layer.gating,
+            "blocks": layer.gate_up_blocks(None),
         }
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
         builder.launches.append(Launch(instance, grid, device.warp * warps, 0, params))
 
-    instance, grid = _instance(device, "down", layer), (tokens, ceil_div(layer.hidden, ROWS), 1)
+    instance, grid = _instance(device, "down", layer, layer.down), (tokens, ceil_div(layer.hidden, ROWS), 1)
     slots = min(max(top_k, 1), MAX_WARPS)
     parts = _parts(device, instance, grid[0] * grid[1] * slots, layer.inner, MAX_WARPS // slots)
     params = _params(layer, hidden, layer.down, layer.out, not layer.weight_input) | {"parts": parts}

@@ -16,5 +16,10 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
         grid=(ceil_div(product.n, cols), query.most_strips(rows) + product.zero_rest, 1),
         threads=device.warp * warps,
         shared_bytes=warps * instance.warp_shared_bytes,
-        params={"x": operand(product.x), "w": operand(product.w), "problem": product.params()},
+        params={
+            "x": operand(product.x),
+            "w": operand(product.w),
+            "problem": product.params(),
+            "blocks": product.block_params,
+        },
     )

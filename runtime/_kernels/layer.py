@@ -4,18 +4,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.view import View
+from .product import blocks
 
 
 @dataclass(frozen=True)
 class Projection:
     w: View  # [experts, n, k]
-    scale: View | None  # [experts, n]
+    scale: View | None  # [experts, n], or [experts, blocks of n, blocks of k]
     bias: View | None  # [experts, n]
     input_scale: View | None = None  # static, of one element
 
+    @property
+    def blockwise(self) -> bool:
+        return self.scale is not None and len(self.scale.shape) == 3
+
+    @property
+    def row_scale(self) -> View | None:
+        return None if self.blockwise else self.scale
+
     def rows(self, start: int, count: int, step: int) -> "Projection":
-        scale, bias = (view and view.sliced(1, start, count, step) for view in (self.scale, self.bias))
-        return Projection(self.w.sliced(1, start, count, step), scale, bias, self.input_scale)
+        """Block scales stay whole, because a block may hold both gate and up rows."""
+        scale, bias = (view and view.sliced(1, start, count, step) for view in (self.row_scale, self.bias))
+        return Projection(self.w.sliced(1, start, count, step), scale or self.scale, bias, self.input_scale)
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,16 @@ class Layer:
     def up(self) -> Projection | None:
         return self.gate_up.rows(*self.half(up=True)) if self.gated else None
 
+    def gate_up_blocks(self, x_scale: View | None) -> dict[str, Any] | None:
+        """The block scales of a kernel that pairs gate and up rows."""
+        up_row, _, step = self.half(up=True)
+        return (
+            blocks(x_scale, self.gate_up.scale, step, up_row) if self.gate_up.scale and self.gate_up.blockwise else None
+        )
+
     @property
     def gating(self) -> dict[str, Any]:
         """A Gating of templates/common/params.h."""
         start = self.half(up=True)[0] if self.gated else 0
-        views = {"w_scale_offset": self.gate_up.scale, "bias_offset": self.gate_up.bias}
+        views = {"w_scale_offset": self.gate_up.row_scale, "bias_offset": self.gate_up.bias}
         return {name: start * view.strides[1] for name, view in views.items() if view}

@@ -7,12 +7,24 @@ from .._core.manifest import TYPE_NAMES
 from .._core.view import ALIGNMENT, View
 from .._select.query import Query
 
+BLOCK = 128  # elements of K, and rows of w, that share a block scale
+
 
 def vector(view: View | None) -> dict[str, Any] | None:
     """A Vector of templates/common/params.h, from a view shaped [groups, length]."""
     if view is None:
         return None
     return {"data": view.address, "group_stride": view.strides[0], "stride": view.strides[1], "type": view.dtype}
+
+
+def blocks(x_scale: View | None, w_scale: View, row_step: int = 1, up_row: int = 0) -> dict[str, Any]:
+    """A Blocks, from views shaped [groups, rows, blocks of K]."""
+
+    def scales(view: View) -> dict[str, Any]:
+        strides = dict(zip(("group_stride", "row_stride", "block_stride"), view.strides, strict=True))
+        return {"data": view.address, **strides}
+
+    return {"x": x_scale and scales(x_scale), "w": scales(w_scale), "row_step": row_step, "up_row": up_row}
 
 
 def counts(view: View | None, cumulative: bool = False) -> dict[str, Any] | None:
@@ -43,8 +55,8 @@ class Product:
     x: View  # [groups, m, k]
     w: View  # [groups, n, k]
     out: View  # [groups, m, n]
-    x_scale: View | None = None  # [groups, m]
-    w_scale: View | None = None  # [groups, n]
+    x_scale: View | None = None  # [groups, m], or [groups, m, blocks of k]
+    w_scale: View | None = None  # [groups, n], or [groups, blocks of n, blocks of k]
     bias: View | None = None  # [groups, n]
     counts: View | None = None  # [groups]
     cumulative: bool = False
@@ -66,6 +78,14 @@ class Product:
     @property
     def k(self) -> int:
         return self.w.shape[2]
+
+    @property
+    def blockwise(self) -> bool:
+        return self.w_scale is not None and len(self.w_scale.shape) == 3
+
+    @property
+    def block_params(self) -> dict[str, Any] | None:
+        return blocks(self.x_scale, self.w_scale) if self.w_scale and self.blockwise else None
 
     @property
     def aligned_output(self) -> bool:
@@ -93,6 +113,7 @@ class Product:
             activation=activation,
             gated=self.up is not None,
             follows=self.follows,
+            blockwise=self.blockwise,
         )
 
     @property
@@ -111,8 +132,8 @@ class Product:
             "k": self.k,
             "groups": self.groups,
             "counts": counts(self.counts, self.cumulative),
-            "x_scale": vector(self.x_scale),
-            "w_scale": vector(self.w_scale),
+            "x_scale": None if self.blockwise else vector(self.x_scale),
+            "w_scale": None if self.blockwise else vector(self.w_scale),
             "bias": vector(self.bias),
             "out": output(self.out)
             | {"accumulate": self.accumulate, "aligned": self.aligned_output, "zero_rest": self.zero_rest},

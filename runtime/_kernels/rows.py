@@ -34,6 +34,11 @@ def scaling(static_scale: View | None) -> dict[str, Any]:
     return {"amax_limit_tensor": {"data": static_scale.address, "type": static_scale.dtype}, "limit_is_scale": True}
 
 
+def _scales(scale: View) -> dict[str, Any]:
+    """`scale` is [rows], or [rows, blocks]."""
+    return {"scale": scale.address, "scale_stride": scale.strides[0], "scale_block_stride": scale.strides[-1]}
+
+
 def built(device: Device, family: str, suits: Callable[[Instance], bool], purpose: str) -> list[Instance]:
     found = [instance for instance in device.instances if instance.family == family and suits(instance)]
     if not found:
@@ -79,10 +84,23 @@ def quantize(
     name: str | None = None,
 ) -> Launch:
     """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
-    axes = {"dtype": TYPE_NAMES[x.dtype], "out_dtype": TYPE_NAMES[q.dtype], "aligned": is_aligned(x, q)}
+    axes = {
+        "dtype": TYPE_NAMES[x.dtype],
+        "out_dtype": TYPE_NAMES[q.dtype],
+        "aligned": is_aligned(x, q),
+        "blockwise": len(scale.shape) == 2,
+    }
     instance = choose(device, x.shape[0], x.shape[1], **axes | ({"name": name} if name else {}))
-    params = {"in": rows(x), "scale": scale.address, "scale_stride": scale.strides[0], **params}
+    params = {"in": rows(x), **_scales(scale), **params}
     return launch(device, instance, q, params, follows)
+
+
+def quantize_tiles(device: Device, x: View, q: View, scale: View, height: int) -> Launch:
+    """`x` and `q` hold matrices of `height` rows, one after another."""
+    instance = _having(device, "rows", {"source": "tiles"})[0]
+    params = {"in": rows(x), "in_type": x.dtype, "out": rows(q), **_scales(scale), **scaling(None)}
+    params |= {"rows": x.shape[0], "width": x.shape[1], "rows_per_count": height}
+    return Launch(instance, (min(scale.numel, device.max_blocks), 1, 1), instance.threads, 0, params)
 
 
 def _computed(
@@ -96,10 +114,11 @@ def _computed(
 ) -> Launch:
     aligned = inputs[0].dtype.itemsize == 2 and is_aligned(*inputs, out)
     out_dtype = TYPE_NAMES[out.dtype] if out_scale else "any"
-    instance = choose(device, *out.shape, source=source, out_dtype=out_dtype, aligned=aligned)
+    blockwise = out_scale is not None and len(out_scale.shape) == 2
+    instance = choose(device, *out.shape, source=source, out_dtype=out_dtype, aligned=aligned, blockwise=blockwise)
     params = {"in": rows(inputs[0]), "in_type": inputs[0].dtype, "out_type": out.dtype, **params}
     if out_scale:
-        params = {"scale": out_scale.address, "scale_stride": out_scale.strides[0], "amax_limit": math.inf, **params}
+        params = {**_scales(out_scale), **scaling(None), **params}
     return launch(device, instance, out, params, follows)
 
 

@@ -94,6 +94,7 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
         maps=maps,
         params={
             "problem": product.params(),
+            "blocks": product.block_params,
             "band": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
             "splits": choice.splits,
             "tma_store": tma_store,

@@ -65,10 +65,10 @@ class Linear(_Quantized):
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
         w, scale, offset, static = views_of(list(tensors), list(tensors.values()))
         self.out_features, self.in_features = checks.required("weight", w, (checks.E4M3,), "[N, K]").shape
-        if checks.scale("weight_scale", scale, w.shape[:1]) is None:
+        if checks.weight_scale("weight_scale", scale, w) is None:
             raise TypeError("weight_scale must be a tensor, not None")
         checks.bias("bias", offset, w.shape[:1])
-        checks.input_scale("input_scale", static, w)
+        checks.input_scale("input_scale", static, w, scale)
         checks.amax_limit(None, scale_ub)
         if static and scale_ub is not None:
             raise ValueError("input_scale fixes the scale, so scale_ub cannot also bound it")

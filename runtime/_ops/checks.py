@@ -1,12 +1,13 @@
 """Argument checks that several operators share. Each names the argument, what came and what is needed."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from .._core.view import View
+from .._kernels.product import BLOCK
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3S, E5M2S = (E4M3, torch.float8_e4m3fnuz), (E5M2, torch.float8_e5m2fnuz)  # a GPU takes one of each
@@ -82,7 +83,9 @@ def result_dtype(out: View | None, out_dtype: Any, shape: tuple[int, ...], defau
     return out.dtype
 
 
-def scale(name: str, view: View | None, rows: tuple[int, ...], per_group: bool = False) -> View | None:
+def scale(
+    name: str, view: View | None, rows: tuple[int, ...], per_group: bool = False, others: str = ""
+) -> View | None:
     """A scale for each of `rows`, for each group or for the whole tensor, as a view shaped `rows`."""
     if view is None:
         return None
@@ -95,8 +98,46 @@ def scale(name: str, view: View | None, rows: tuple[int, ...], per_group: bool =
         return view.reshaped(rows, (view.strides[0], 0))
     grouped = f", {list(rows[:1])}" if per_group else ""
     raise ValueError(
-        f"{name} must be shaped {list(rows)}, {[*rows, 1]}{grouped} or hold one element, not {list(view.shape)}"
+        f"{name} must be shaped {list(rows)}, {[*rows, 1]}{grouped}{others} or hold one element, not {list(view.shape)}"
     )
+
+
+def block_shape(shape: Sequence[int], block_rows: int) -> tuple[int, ...]:
+    """Of the scales of a tensor, for blocks of 1 or 128 rows."""
+    rows = tuple(shape[:-1]) if block_rows == 1 else (*shape[:-2], (shape[-2] + BLOCK - 1) // BLOCK)
+    return (*rows, (shape[-1] + BLOCK - 1) // BLOCK)
+
+
+def is_blockwise(scale: Any, w: Any) -> bool:
+    """Takes views or tensors. One block for a whole matrix is a scale for the tensor."""
+    return (
+        scale is not None
+        and w.dtype in E4M3S
+        and tuple(scale.shape) == block_shape(w.shape, BLOCK)
+        and tuple(scale.shape[-2:]) != (1, 1)
+    )
+
+
+def weight_scale(name: str, view: View | None, w: View) -> View | None:
+    """Shaped as the rows of `w`, or with one more dimension if it holds block scales."""
+    if view and is_blockwise(view, w):
+        dtype_in(name, view.dtype, FLOATS)
+        return view
+    in_blocks = f", {list(block_shape(w.shape, BLOCK))} for blocks of {BLOCK}" if w.dtype in E4M3S else ""
+    return scale(name, view, w.shape[:-1], len(w.shape) == 3, in_blocks)
+
+
+def x_scale(view: View | None, x: View, blockwise: bool) -> View | None:
+    if not blockwise:
+        return scale("x_scale", view, x.shape[:-1])
+    dtype_in("x beside block scales", x.dtype, E4M3S)
+    if view is None or view.shape != block_shape(x.shape, 1):
+        raise ValueError(
+            f"w_scale holds block scales, so x_scale must be shaped {list(block_shape(x.shape, 1))}, "
+            f"not {view and list(view.shape)}"
+        )
+    dtype_in("x_scale", view.dtype, FLOATS)
+    return view
 
 
 def bias(name: str, view: View | None, shape: tuple[int, ...]) -> None:
@@ -112,8 +153,10 @@ def one_count(name: str, view: View | None) -> None:
             raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
 
 
-def input_scale(name: str, view: View | None, w: View) -> None:
+def input_scale(name: str, view: View | None, w: View, w_scale: View | None) -> None:
     if view is not None:
+        if is_blockwise(w_scale, w):
+            raise ValueError(f"{name} is one scale for all inputs, but beside block scales each block has its own")
         dtype_in(name, view.dtype, FLOATS)
         if view.numel != 1:
             raise ValueError(f"{name} must hold one element, not {list(view.shape)}")

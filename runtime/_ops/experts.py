@@ -14,7 +14,7 @@ from .._library.operator import Operator
 from .._select.cost import decode_pays
 from . import checks, moe_checks, moe_reference, reference
 from .experts_reference import run_experts
-from .product import Copies
+from .product import Copies, widened
 
 MAX_EXPERTS = 4096
 MAX_ROW_BYTES = 2**32  # of x, for the gathering loader
@@ -55,7 +55,7 @@ def experts(
         weights: `[T, k]` routing weights.
         gate_up: `[E, 2I, H]` with the gate rows first, or `[E, I, H]` without gating; e4m3 or of x's type.
         down: `[E, H, I]` of the same type.
-        gate_up_scale, down_scale: one for each row, one for each expert, or one in all.
+        gate_up_scale, down_scale: one for each row, for each block of 128 x 128, for each expert, or one in all.
         activation: silu, gelu, gelu_tanh, relu, relu2 or swiglu_clamped (gpt-oss).
         gate_up_bias, down_bias: one for each row of each expert.
         gate_up_input_scale, down_input_scale: static scales of one element, as `input_scale` is for `linear`.
@@ -123,9 +123,9 @@ def check_weights(
     moe_checks.local_experts(expert_map, first_expert)
 
     def projection(name: str, w: View, scale: View | None, bias: View | None, input_scale: View | None) -> Projection:
-        checks.input_scale(f"{name}_input_scale", input_scale, w)
+        checks.input_scale(f"{name}_input_scale", input_scale, w, scale)
         checks.bias(f"{name}_bias", bias, w.shape[:2])
-        return Projection(w, checks.scale(f"{name}_scale", scale, w.shape[:2], per_group=True), bias, input_scale)
+        return Projection(w, checks.weight_scale(f"{name}_scale", scale, w), bias, input_scale)
 
     return {
         "gate_up": projection("gate_up", gate_up, gate_up_scale, gate_up_bias, gate_up_input_scale),
@@ -150,7 +150,8 @@ def _copies(layer: Layer) -> Copies:
     ]
     if not layer.x.runs_along(1) or layer.x.byte_stride(0) >= MAX_ROW_BYTES:
         unfit.append(layer.x)
-    return {view.index: aligned_copy for view in unfit}
+    block_scales = (each.scale for each in (layer.gate_up, layer.down) if each.blockwise)
+    return {view.index: aligned_copy for view in unfit} | widened(*block_scales)
 
 
 def _decodes(layer: Layer) -> bool:
@@ -202,6 +203,9 @@ def plan(
 
     builder = Builder(card(x.device.index), (x, ids, weights, *stored, valid_tokens, out), plan, options)
     layer = replace(layer, out=out or builder.allocate(x.shape, dtype))
+    for name, projection in (("gate_up_scale", layer.gate_up), ("down_scale", layer.down)):
+        if projection.blockwise:
+            builder.device.check_blockwise(name)
     if x.numel:
         if copies := _copies(layer):
             return after_copying(plan, options, copies)

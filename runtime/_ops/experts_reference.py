@@ -5,15 +5,17 @@ from torch import Tensor
 
 from .._kernels.layer import Layer
 from . import moe_reference, reference
+from .checks import is_blockwise
 
 
 def _project(
     x: Tensor, expert: int, w: Tensor, scale: Tensor | None, bias: Tensor | None, input_scale: Tensor | None
 ) -> Tensor:
-    x_scale = None
+    x_scale, blockwise = None, is_blockwise(scale, w)
     if w.dtype.itemsize == 1:
-        x, x_scale = reference.quantize_input(x, w.dtype, input_scale)
-    factors = (None if each is None else each[expert] for each in (reference.per_row(scale, w.shape[:2]), bias))
+        x, x_scale = reference.quantize_input(x, w.dtype, blockwise, input_scale)
+    scale = scale if blockwise else reference.per_row(scale, w.shape[:2])
+    factors = (None if each is None else each[expert] for each in (scale, bias))
     return reference.gemm(x, w[expert], x_scale, next(factors), next(factors))
 
 

@@ -12,7 +12,7 @@ from .._kernels.product import Product
 from .._library.operator import Layout, Operator
 from .._select.choose import choose
 from . import checks, reference
-from .product import Copies, add, copies_for, device_of
+from .product import Copies, add, copies_for, device_of, widened
 
 OPERANDS = (*checks.E4M3S, *checks.E5M2S, *checks.HALVES)
 
@@ -36,7 +36,8 @@ def gemm(
         x: `[..., K]` in e4m3, e5m2, bfloat16 or float16.
         w: `[N, K]`; e4m3 beside FP8 `x`, else of x's type.
         x_scale: one for each row of `x`, or one in all.
-        w_scale: one for each row of `w`, or one in all.
+        w_scale: one for each row of `w`, or one in all; or `[ceil(N / 128), ceil(K / 128)]` for blocks of e4m3, and
+            then `x_scale` is `[..., ceil(K / 128)]`.
         bias: `[N]`.
         out: a tensor to write to, of any strides.
         out_dtype: bfloat16, float16 or float32; by default bfloat16 for FP8 operands, else their type.
@@ -71,7 +72,7 @@ def grouped_gemm(
         x: `[M, K]` with the groups one after another, or `[G, M, K]` with each padded to M rows.
         w: `[G, N, K]`.
         x_scale: one for each row of `x`, or one in all.
-        w_scale: `[G, N]`, `[G]` or one in all.
+        w_scale: `[G, N]`, `[G]`, one in all, or block scales for each group.
         group_sizes: `[G]` row counts, on x's device. Padded `x` without them is a batched product.
         group_ends: `[G]` running totals, instead of the sizes, for `[M, K]` only.
         bias: `[G, N]`.
@@ -151,6 +152,8 @@ def _plan(
         return through_temporary(planner, options, out.index)
     if not isinstance(product, Product):
         return after_copying(planner, options, product)
+    if product.blockwise and (copies := widened(product.x_scale, product.w_scale)):
+        return after_copying(planner, options, copies)
     query = product.query(options[1] or product.layout == "k_grouped", max_sms)
     if out.numel and (copies := copies_for(product, query, builder.device)):
         return after_copying(planner, options, copies)
@@ -181,7 +184,10 @@ def plan_dense(
     checks.gemm_options(*options[1:])
     rows, shape = x.shape[:-1], (*x.shape[:-1], w.shape[0])
     checks.within_limit("x or w", torch.Size(rows).numel(), *w.shape)
-    x_scale, w_scale = checks.scale("x_scale", x_scale, rows), checks.scale("w_scale", w_scale, w.shape[:1])
+    x_scale, w_scale = (
+        checks.x_scale(x_scale, x, checks.is_blockwise(w_scale, w)),
+        checks.weight_scale("w_scale", w_scale, w),
+    )
     checks.bias("bias", bias, w.shape[:1])
     dtype = checks.result_dtype(out, options[0], shape, default)
 
@@ -228,7 +234,10 @@ def plan_grouped(
     counts = _check_counts(group_sizes, group_ends, groups, needed=stacked)
     rows, shape = x.shape[:-1], (*x.shape[:-1], w.shape[1])
     checks.within_limit("x or w", torch.Size(rows).numel(), *w.shape)
-    x_scale, w_scale = checks.scale("x_scale", x_scale, rows), checks.scale("w_scale", w_scale, w.shape[:2], True)
+    x_scale, w_scale = (
+        checks.x_scale(x_scale, x, checks.is_blockwise(w_scale, w)),
+        checks.weight_scale("w_scale", w_scale, w),
+    )
     checks.bias("bias", bias, w.shape[:2])
     dtype = checks.result_dtype(out, options[0], shape, default)
     zero_rest = out is None and counts is not None

@@ -15,7 +15,7 @@ from .._library.operator import Operator
 from .._select.choose import best, choose
 from .._select.cost import quantize_micros
 from . import checks, reference
-from .product import add
+from .product import add, widened
 
 
 def linear(
@@ -36,7 +36,7 @@ def linear(
     Args:
         x: `[..., K]` in bfloat16 or float16.
         w: `[N, K]` in e4m3.
-        w_scale: one for each row of `w`, or one in all.
+        w_scale: one for each row of `w`, one in all, or one for each block as for `gemm`.
         scale_ub: as for `quantize_rowwise`; with it `x` is always quantized.
         input_scale: one positive scale that every row is quantized with, as static checkpoints hold it.
     """
@@ -64,10 +64,10 @@ def plan(
         raise ValueError(f"x {list(x.shape)} and w {list(w.shape)} must have the same K; w is [N, K]")
     (n, k), m = w.shape, math.prod(x.shape[:-1])
     checks.within_limit("x or w", m, n, 2 * k)
-    w_scale = checks.scale("w_scale", w_scale, (n,))
+    checks.input_scale("input_scale", input_scale, w, w_scale)
+    blockwise, w_scale = checks.is_blockwise(w_scale, w), checks.weight_scale("w_scale", w_scale, w)
     checks.bias("bias", bias, (n,))
     limit = checks.amax_limit(scale_ub, number)
-    checks.input_scale("input_scale", input_scale, w)
     bounded = scale_ub is not None or number is not None
     if input_scale:
         if bounded:
@@ -88,7 +88,7 @@ def plan(
             static: Tensor | None,
             out: Tensor,
         ) -> Tensor:
-            q, scale = reference.quantize_input(x, w.dtype, static, number if limit is None else limit)
+            q, scale = reference.quantize_input(x, w.dtype, blockwise, static, number if limit is None else limit)
             return reference.deliver(reference.gemm(q, w, scale, w_scale, bias), None, out, dtype)
 
         return on_cpu(compute)
@@ -104,6 +104,11 @@ def plan(
     if flat_x is None or not w.runs_along(1):
         return after_copying(plan, options, {w.index if flat_x else x.index: aligned_copy})
 
+    if blockwise:
+        device.check_blockwise("w_scale")
+        if copies := widened(w_scale):
+            return after_copying(plan, options, copies)
+
     factors = (w_scale and w_scale.with_leading(), bias and bias.with_leading())
     fused = Product("dense", 1, flat_x.with_leading(), w.with_leading(), flat_out.with_leading(), None, *factors)
     fused_query = fused.query(fast_accum, None)
@@ -118,7 +123,8 @@ def plan(
     if fuse:
         add(builder, fused, fused_query, instance)
     else:
-        q, scale = builder.scratch((m, k), w.dtype), builder.scratch((m,), torch.float32)
+        q = builder.scratch((m, k), w.dtype)
+        scale = builder.scratch(checks.block_shape(q.shape, 1) if blockwise else (m,), torch.float32)
         builder.launches.append(rows.quantize(device, flat_x, q, scale, limit))
         chained = replace(fused, x=q.with_leading(), x_scale=scale.with_leading(), follows=True, early_weights=True)
         add(builder, chained, chain_query, instance)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from .._core.device import Device, card, profile
@@ -28,6 +29,11 @@ def copies_for(product: Product, query: Query, device: Device) -> Copies:
     if query.layout[1] == native[1] or has_kind(query._replace(layout=native[0] + query.layout[1]), device):
         return {product.x.index: aligned_copy}
     return {product.w.index: aligned_copy}
+
+
+def widened(*block_scales: View | None) -> Copies:
+    """Kernels read block scales in float32."""
+    return {view.index: Tensor.float for view in block_scales if view and view.dtype != torch.float32}
 
 
 def add(builder: Builder, product: Product, query: Query, instance: str | None = None) -> None:

@@ -9,6 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from .._kernels.product import BLOCK
+from .checks import block_shape, is_blockwise
+
 MIN_AMAX = 1 / 512
 
 
@@ -40,9 +43,30 @@ def quantize_rowwise(x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | N
     return (values / scale[..., None]).clamp(-largest, largest).to(dtype), scale
 
 
-def quantize_input(
-    x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, scale_ub: Tensor | float | None = None
+def quantize_blockwise(
+    x: Tensor, dtype: torch.dtype, block_rows: int = 1, scale_ub: Tensor | float | None = None
 ) -> tuple[Tensor, Tensor]:
+    matrices = x[..., None, :] if block_rows == 1 else x
+    rows, k = matrices.shape[-2:]
+    padded = torch.nn.functional.pad(matrices.float(), (0, -k % BLOCK, 0, -rows % block_rows))
+    down, across = padded.shape[-2] // block_rows, padded.shape[-1] // BLOCK
+    blocks = padded.unflatten(-1, (across, BLOCK)).unflatten(-3, (down, block_rows)).transpose(-2, -3)
+    q, scale = quantize_rowwise(blocks.flatten(-2), dtype, scale_ub)
+    q = q.view(blocks.shape).transpose(-2, -3).reshape(padded.shape)[..., :rows, :k]
+    return q.reshape(x.shape), scale.view(block_shape(x.shape, block_rows))
+
+
+def _dequantized(values: Tensor, scale: Tensor, block_rows: int, precision: torch.dtype) -> Tensor:
+    if block_rows > 1:
+        scale = scale.repeat_interleave(block_rows, -2)[..., : values.shape[-2], :]
+    return values.to(precision) * scale.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
+
+
+def quantize_input(
+    x: Tensor, dtype: torch.dtype, blockwise: bool, static_scale: Tensor | None, scale_ub: Tensor | float | None = None
+) -> tuple[Tensor, Tensor]:
+    if blockwise:
+        return quantize_blockwise(x, dtype, 1, scale_ub)
     if static_scale is None:
         return quantize_rowwise(x, dtype, scale_ub)
     scale, largest = static_scale.float().reshape(1), torch.finfo(dtype).max
@@ -65,6 +89,9 @@ def gemm(
     bias: Tensor | None = None,
     precision: torch.dtype = torch.float32,
 ) -> Tensor:
+    if x_scale is not None and w_scale is not None and is_blockwise(w_scale, w):
+        x, w = _dequantized(x, x_scale, 1, precision), _dequantized(w, w_scale, BLOCK, precision)
+        x_scale = w_scale = None
     result = x.to(precision) @ w.to(precision).T
     if (x_scale := per_row(x_scale, x.shape[:-1])) is not None:
         result *= x_scale[..., None]
@@ -101,7 +128,8 @@ def grouped_gemm(
     else:
         valid = [rows] * len(w) if sizes is None else sizes.clamp(0, rows).tolist()
         parts = [(group, slice(size)) for group, size in enumerate(valid)]
-    x_scale, w_scale = per_row(x_scale, x.shape[:-1]), per_row(w_scale, w.shape[:-1])
+    if not is_blockwise(w_scale, w):
+        x_scale, w_scale = per_row(x_scale, x.shape[:-1]), per_row(w_scale, w.shape[:-1])
     result = torch.zeros(*x.shape[:-1], w.shape[1], dtype=precision, device=x.device)
     used = torch.zeros(x.shape[:-1], dtype=torch.bool, device=x.device)
     for group, part in enumerate(parts):

@@ -17,22 +17,31 @@ MAX_DIRECT_K = 1 << 29
 MAX_FAST_K = 20480
 
 
+Kind = tuple[str, str, str, str, bool, str, bool]
+
+
 class Choice(NamedTuple):
     instance: Instance
     splits: int  # the warps (direct) or the blocks of a cluster (split-K) that share out K
     micros: float  # predicted
 
 
-def kind(instance: Instance) -> tuple[str, str, str, str, str, bool]:
+def kind(instance: Instance) -> Kind:
     """The axes that must equal the query's."""
     activation, gated = getattr(instance, "activation", "none"), getattr(instance, "gated", False)
-    return instance.groups, instance.dtype, instance.w_dtype, instance.layout, activation, gated
+    blockwise = getattr(instance, "blockwise", False)
+    return instance.groups, instance.dtype, instance.w_dtype, instance.layout, blockwise, activation, gated
 
 
-def _wanted(query: Query, device: Device) -> tuple[str, str, str, str, str, bool]:
+def _wanted(query: Query, device: Device) -> Kind:
     """Only Hopper has an instance for each activation; the others are told theirs at run time."""
     activation = query.activation if query.activation == "none" or device.arch == HOPPER else "any"
-    return query.groups, query.dtype, query.w_dtype, query.layout, activation, query.gated
+    return query.groups, query.dtype, query.w_dtype, query.layout, query.blockwise, activation, query.gated
+
+
+def _spell(axes: Kind) -> str:
+    groups, dtype, w_dtype, layout, blockwise = axes[:5]
+    return f"{groups} {dtype} x {w_dtype} in layout {layout}{' with block scales' * blockwise}"
 
 
 @functools.cache
@@ -119,6 +128,8 @@ def best(query: Query, device: Device) -> Choice | None:
 
 def choose(query: Query, device: Device, name: str | None = None) -> Choice:
     """The best choice, or the best use of the named instance. A name may end in /splits to fix those too."""
+    if query.blockwise:
+        device.check_blockwise("w_scale")
     if name is None:
         if choice := best(query, device):
             return choice
@@ -137,7 +148,7 @@ def choose(query: Query, device: Device, name: str | None = None) -> Choice:
         raise ValueError(f"instance {name} is built for {', '.join(instance.archs)}, not {device.arch}")
     if kind(instance) != _wanted(query, device):
         raise ValueError(
-            f"instance {name} is for {kind(instance)[:4]}, but the operands are {_wanted(query, device)[:4]}"
+            f"instance {name} is for {_spell(kind(instance))}, but the operands are {_spell(_wanted(query, device))}"
         )
     if reason := objection(instance, query, device):
         raise ValueError(f"instance {name} cannot serve this call: {reason}")

@@ -22,6 +22,7 @@ class Query(NamedTuple):
     activation: str = "none"
     gated: bool = False
     follows: bool = False  # another kernel of the same call comes just before
+    blockwise: bool = False
 
     @property
     def w_bytes(self) -> int:

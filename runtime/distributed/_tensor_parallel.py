@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._kernels.product import BLOCK
+from .._ops.checks import is_blockwise
 from .._ops.module import Experts
 from ._collectives import Group, Shared, Summed
 from ._shards import place, rebuilt, share, sizes
@@ -33,24 +35,36 @@ class TensorParallel(torch.nn.Module):
     def shard(cls, experts: Experts, group: Group = None) -> Self:
         """Copies this rank's slice out of a whole layer."""
         (count, _, inner), (rank, ranks) = sizes(experts), place(group)
-        step = STEP if inner >= STEP * ranks else 1
+        blocks = [
+            f"{name}_scale"
+            for name in ("gate_up", "down")
+            if is_blockwise(getattr(experts, f"{name}_scale"), getattr(experts, name))
+        ]
+        if blocks and (inner % BLOCK or inner < BLOCK * ranks):
+            raise ValueError(
+                f"{blocks[0]} holds block scales, so each of the {ranks} ranks needs whole blocks of {BLOCK}, "
+                f"but the inner size is {inner}"
+            )
+        step = BLOCK if blocks else STEP if inner >= STEP * ranks else 1
         steps = share(inner // step, rank, ranks)
         start, stop = steps.start * step, inner if rank == ranks - 1 else steps.stop * step
         gate_up: Any = experts.gate_up
         rows = gate_up.shape[1]
 
         def cut(name: str, tensor: Tensor) -> Tensor | None:
-            if name == "down":
-                return tensor[:, :, start:stop]
+            unit = BLOCK if name in blocks else 1
+            first, last, up = start // unit, stop // unit, inner // unit
+            if name == "down" or (name == "down_scale" and name in blocks):
+                return tensor[:, :, first:last]
             if name == "down_bias" and rank:
                 return None
-            if not name.startswith("gate_up") or tensor.shape[:2] != (count, rows):
+            if not name.startswith("gate_up") or tensor.shape[:2] != (count, rows // unit):
                 return tensor
             if rows == inner:
-                return tensor[:, start:stop]
+                return tensor[:, first:last]
             if experts.interleaved:
-                return tensor[:, 2 * start : 2 * stop]
-            return torch.cat((tensor[:, start:stop], tensor[:, inner + start : inner + stop]), 1)
+                return tensor[:, 2 * first : 2 * last]
+            return torch.cat((tensor[:, first:last], tensor[:, up + first : up + last]), 1)
 
         return cls(rebuilt(experts, cut), group)
 

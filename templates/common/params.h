@@ -57,6 +57,21 @@ struct Problem {
   Output out;
 };
 
+// A scale for every 128 elements of K: of each row of x, or of every 128 rows of w.
+struct BlockScales {
+  const float* data;
+  int64_t group_stride;
+  int64_t row_stride;
+  int64_t block_stride;
+};
+
+struct Blocks {
+  BlockScales x;
+  BlockScales w;
+  int32_t row_step;  // column c of the result comes from row c * row_step of w,
+  int32_t up_row;    // and with gating also from the row this far on
+};
+
 // The constants of Activation::SwigluClamped.
 struct Clamp {
   float alpha;

@@ -48,11 +48,14 @@ GS_DEVICE void up(const DecodeParams& p) {
 
   const int row = threadIdx.x % kRows, col = col_of(row);
   uint32_t weight = 0, w_scale = 0, bias = 0;
-  dot.run(p.k * kBytes<C::w_type>, warp, warps, [&] {
+  const auto load_factors = [&] {
     if (warp || col >= p.n) return;
     weight = load_bits(c.weights, position(c.weights, token, slot));
     w_scale = load_bits(p.w_scale, position(p.w_scale, expert, col) + row / 8 * p.gating.w_scale_offset);
     bias = load_bits(p.bias, position(p.bias, expert, col) + row / 8 * p.gating.bias_offset);
+  };
+  dot.run(p.k * kBytes<C::w_type>, warp, warps, load_factors, [&](int block, int w_row, int) {
+    return w_scales(p.blocks, expert, col_of(w_row), p.n, p.gated && w_row >= 8)[block * p.blocks.w.block_stride];
   });
   if (Lanes::token_of(0) == 0) {
 #pragma unroll
@@ -98,7 +101,11 @@ GS_DEVICE void down(const DecodeParams& p) {
     const Vector& vector = warp::lane() % (2 * kOwn) < kOwn ? p.w_scale : p.bias;
     const uint32_t weight = load_bits(c.weights, position(c.weights, token, slot));
     const uint32_t factor = load_bits(vector, position(vector, expert, col));
-    dot.run(p.k * kBytes<C::w_type>, part, p.parts, [] { wait_for_previous_kernel(); });
+    dot.run(
+        p.k * kBytes<C::w_type>, part, p.parts, [] { wait_for_previous_kernel(); },
+        [&](int block, int, int) {
+          return w_scales(p.blocks, expert, blockIdx.y * kRows, p.n)[block * p.blocks.w.block_stride];
+        });
     float sum = dot.sums[0][0][0];
 #pragma unroll
     for (int i = 1; i < kOwn; ++i) sum = warp::lane() % kOwn < i ? sum : dot.sums[0][0][i * 4 / kOwn];

@@ -31,6 +31,7 @@ struct DecodeParams {
   Vector w_scale;
   Vector bias;
   Gating gating;
+  Blocks blocks;
   Output out;
 };
 

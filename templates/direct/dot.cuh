@@ -4,6 +4,7 @@
 // from its own 16 consecutive bytes and nothing is staged. All sums are float32.
 #pragma once
 
+#include "common/blocks.cuh"
 #include "common/numeric.cuh"
 #include "narrow.cuh"
 
@@ -20,14 +21,23 @@ struct Dot {
 
   const uint8_t* w[kRows];    // w[i] is weight row row(i)
   const uint8_t* x[kTokens];  // and x[i] is token row(i)
-  float sums[kSlabs][kTokens][4] = {};
+  using Sums = float[kSlabs][kTokens][4];
+  Sums sums = {};
 
   GS_DEVICE static int row(int i) { return Lanes::kRows * i + Lanes::row(); }
 
+  template <class Visit>
+  GS_DEVICE static void for_each_sum(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSlabs * kTokens * 4; ++i) visit(i / 4 / kTokens, i / 4 % kTokens, i % 4);
+  }
+
   // Takes part `part` of `parts` interleaved ones of weight rows `bytes` long. `before_x` runs once, between the
-  // first loads of weights and of tokens.
-  template <class BeforeX>
-  GS_DEVICE void run(int bytes, int part, int parts, BeforeX before_x) {
+  // first loads of weights and of tokens. With block scales a pass is one block, and `scale_of(block, weight row,
+  // token)` loads its scale.
+  template <class BeforeX, class ScaleOf>
+  GS_DEVICE void run(int bytes, int part, int parts, BeforeX before_x, ScaleOf scale_of) {
+    static_assert(!C::blockwise || kStepBytes == kBlock);
     constexpr int kWider = kBytes<C::x_type> / kBytes<C::w_type>;
     uint32_t begin = part * kStepBytes;
     bool first = true;
@@ -48,21 +58,32 @@ struct Dot {
         for (int i = 0; i < kTokens * kWider; ++i)
           tokens[u][i / kWider][i % kWider] =
               load_cached(x[i / kWider] + at * kWider + 64 * u * kWider + i % kWider * 16, 64 * u < left);
+      const auto multiply_into = [&](Sums& into) {
 #pragma unroll
-      for (int u = 0; u < C::unroll; ++u)
+        for (int u = 0; u < C::unroll; ++u)
 #pragma unroll
-        for (int q = 0; q < Lanes::kParts; ++q)
+          for (int q = 0; q < Lanes::kParts; ++q)
 #pragma unroll
-          for (int i = 0; i < kSlabs; ++i)
+            for (int i = 0; i < kSlabs; ++i)
 #pragma unroll
-            for (int t = 0; t < kTokens; ++t)
-              Lanes::multiply(sums[i][t], &weights[u][i * kRows / kSlabs], tokens[u][t], q);
+              for (int t = 0; t < kTokens; ++t)
+                Lanes::multiply(into[i][t], &weights[u][i * kRows / kSlabs], tokens[u][t], q);
+      };
+      if constexpr (C::blockwise) {
+        Sums scales, products = {};
+        for_each_sum([&](int i, int t, int j) {
+          const int token = t * Lanes::kRows + Lanes::token_of(j);
+          scales[i][t][j] = begin < bytes ? scale_of(begin / kBlock, i * 16 + Lanes::row_of(j), token) : 0.f;
+        });
+        multiply_into(products);
+        for_each_sum(
+            [&](int i, int t, int j) { sums[i][t][j] = fmaf(products[i][t][j], scales[i][t][j], sums[i][t][j]); });
+      } else {
+        multiply_into(sums);
+      }
     } while ((begin += parts * kStepBytes) < bytes);
-    if constexpr (Lanes::kCorrection != 1.f) {
-#pragma unroll
-      for (int i = 0; i < kSlabs * kTokens * 4; ++i)
-        sums[i / 4 / kTokens][i / 4 % kTokens][i % 4] *= Lanes::kCorrection;
-    }
+    if constexpr (Lanes::kCorrection != 1.f)
+      for_each_sum([&](int i, int t, int j) { sums[i][t][j] *= Lanes::kCorrection; });
   }
 
   // Writes the sums as [token][weight row].

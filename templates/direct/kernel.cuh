@@ -44,11 +44,17 @@ GS_DEVICE void run(const DirectParams& params) {
   int row = threadIdx.x / C::tile_n;
   const bool stores = row < rows && col < p.n;
   uint32_t x_scale = 0, w_scale = 0, bias = 0;
-  dot.run(p.k * kBytes<C::w_type>, warp, warps, [&] {
+  const auto load_factors = [&] {
     if (!stores) return;
     x_scale = load_bits(p.x_scale, position(p.x_scale, group.index, first_row + row));
     w_scale = load_bits(p.w_scale, position(p.w_scale, group.index, col));
     bias = load_bits(p.bias, position(p.bias, group.index, col));
+  };
+  dot.run(p.k * kBytes<C::w_type>, warp, warps, load_factors, [&](int block, int, int token) {
+    const Blocks& b = params.blocks;
+    const float w = w_scales(b, group.index, first_col, p.n)[block * b.w.block_stride];
+    if constexpr (kBytes<C::x_type> == 2) return w;
+    return w * x_scales(b, group.index, first_row + lesser(token, rows - 1))[block * b.x.block_stride];
   });
   dot.save(sums[warp]);
   __syncthreads();

@@ -8,6 +8,7 @@ struct DirectParams {
   Operand x;
   Operand w;
   Problem problem;
+  Blocks blocks;
 };
 
 }  // namespace gemmsmith

@@ -1,7 +1,8 @@
-// Rowwise FP8 quantization. A warp or a block holds its row in registers, so memory is read once; only what does not
+// FP8 quantization of rows. A warp or a block holds its row in registers, so memory is read once; only what does not
 // fit is read again.
 #pragma once
 
+#include "common/blocks.cuh"
 #include "common/launch.cuh"
 #include "common/warp.cuh"
 #include "rows/floats.cuh"
@@ -54,9 +55,43 @@ struct AsLoaded {
   }
 };
 
+// Comparisons are written so that NaN stays.
+template <class C>
+GS_DEVICE float scale_of(uint32_t amax_bits, float limit) {
+  const float amax = __uint_as_float(amax_bits) > limit ? limit : __uint_as_float(amax_bits);
+  return __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>);
+}
+
+// Neighbouring lanes hold each block of 128, so the team never meets.
+template <class C, class Load, class Finish>
+GS_DEVICE void quantize_blocks(const RowParams& p, Team& team, int64_t row, Load load, Finish finish) {
+  const int step = team.threads * kPack;
+  const float limit = load_value(p.amax_limit_tensor, 0, p.amax_limit);
+#pragma unroll 1
+  for (int start = 0; start < p.width; start += C::packs * step) {
+    decltype(load(0)) loaded[C::packs];
+#pragma unroll
+    for (int i = 0; i < C::packs; ++i) loaded[i] = load(start + team.thread * kPack + i * step);
+#pragma unroll
+    for (int i = 0; i < C::packs; ++i) {
+      const int col = start + team.thread * kPack + i * step;
+      const auto values = finish(loaded[i]);
+      uint32_t bits = col < p.width ? values.amax_bits() : 0;
+#pragma unroll
+      for (int other = 1; other < kBlock / kPack; other *= 2)
+        bits = max(bits, warp::from_lane(bits, warp::lane() ^ other));
+      const Divider divide(scale_of<C>(bits, limit));
+      store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>::of([&](int j) { return divide(values[j]); }));
+      if (col % kBlock == 0 && col < p.width)
+        p.scale[row * p.scale_stride + col / kBlock * p.scale_block_stride] = divide.divisor;
+    }
+  }
+}
+
 // `finish(load(col))` gives the row's pack at that column. They are apart so that no branch lies between two loads.
 template <class C, class Load, class Finish = AsLoaded>
 GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load load, Finish finish = {}) {
+  if constexpr (C::blockwise) return quantize_blocks<C>(p, team, row, load, finish);
   const int first = team.thread * kPack, step = team.threads * kPack;
   decltype(load(0)) loaded[C::packs];
   decltype(finish(load(0))) held[C::packs];
@@ -71,9 +106,7 @@ GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load lo
 #pragma unroll
   for (const auto& values : held) bits = max(bits, values.amax_bits());
 
-  float amax = __uint_as_float(team.largest(bits));
-  amax = amax > limit ? limit : amax;  // written so that NaN stays
-  const float own_scale = __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>);
+  const float own_scale = scale_of<C>(team.largest(bits), limit);
   const Divider divide(p.limit_is_scale ? limit : own_scale);
   const auto put = [&](int col, const auto& values) {
     store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>::of([&](int i) { return divide(values[i]); }));

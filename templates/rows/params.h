@@ -15,6 +15,7 @@ struct RowParams {
   Rows out;
   float* scale;
   int64_t scale_stride;
+  int64_t scale_block_stride;
   int64_t rows;
   int32_t width;
   float amax_limit;

@@ -9,10 +9,6 @@
 
 namespace gemmsmith::wgmma {
 
-GS_DEVICE int warp_in_group() { return threadIdx.x / kWarp % 4; }
-GS_DEVICE int fragment_row() { return warp_in_group() * 16 + warp::lane() / 4; }
-GS_DEVICE int fragment_col() { return warp::lane() % 4 * 2; }
-
 template <class C>
 class TmaEpilogue {
   using S = Shape<C>;

@@ -1,12 +1,12 @@
 // The persistent, warp-specialised Hopper GEMM.
 //
 // The first warp group feeds the others: warp 0 schedules tiles and loads operands, warp 1 loads scales and bias, and
-// warps 2 and 3 gather tokens or clear unused rows. One or two consumer warp groups multiply and store.
+// warps 2 and 3 copy what TMA cannot and clear unused rows. One or two consumer warp groups multiply and store.
 #pragma once
 
 #include "wgmma/factors.cuh"
+#include "wgmma/feeder.cuh"
 #include "wgmma/float_epilogue.cuh"
-#include "wgmma/gather.cuh"
 #include "wgmma/loader.cuh"
 #include "wgmma/mainloop.cuh"
 #include "wgmma/split_k.cuh"
@@ -18,7 +18,7 @@ template <class C>
 GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared, int worker) {
   using S = Shape<C>;
   constexpr int kWorkers = C::threads / kWarp - 1;
-  constexpr int kTileWarps = 4 * S::tile_groups, kGatherers = C::gather ? kGatherWarps : 0;
+  constexpr int kTileWarps = 4 * S::tile_groups, kFeeders = S::fed ? kFeederWarps : 0;
   if (worker == 0 && p.problem.k > 0) {
     prefetch(p.w);
     if constexpr (!C::gather) prefetch(p.x);
@@ -26,8 +26,8 @@ GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared, int worker) {
   }
   if (worker == 2 && p.x_edge_rows) prefetch(p.x_edge);
   if (worker == 2 && p.w_edge_rows) prefetch(p.w_edge);
-  shared.stage_ring.init(1 + kGatherers * kWarp, kTileWarps * S::cluster, kWorkers - 1 - worker, kWorkers);
-  shared.tile_ring.init(1, 4 * C::consumers + 1 + kGatherers, kWorkers - 1 - worker, kWorkers);
+  shared.stage_ring.init(1 + kFeeders * kWarp, kTileWarps * S::cluster, kWorkers - 1 - worker, kWorkers);
+  shared.tile_ring.init(1, 4 * C::consumers + 1 + kFeeders, kWorkers - 1 - worker, kWorkers);
   if (worker == 1) shared.factor_ring.init(kFactorArrivals, kTileWarps, 0, 1);
   if (worker == 2 && S::pingpong) shared.turn[0].init(4), shared.turn[1].init(4);
   if (worker == 2 && S::split_k) shared.turn[0].init(1);
@@ -77,13 +77,9 @@ GS_DEVICE void assist(const WgmmaParams& p, Shared<C>& shared, int warp) {
   if (warp == 2 && p.tma_store && elected()) prefetch(p.out);
   wait_for_previous_kernel();
   start_next_kernel();
-  if (warp == 1) {
-    load_factors(p, shared);
-  } else if constexpr (C::gather) {
-    gather_tokens(p, shared, threadIdx.x - 2 * kWarp);
-  } else if (p.problem.out.zero_rest) {
-    clear_rest<C::groups>(p.problem, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
-  }
+  if (warp == 1) return load_factors(p, shared);
+  if constexpr (Shape<C>::fed) feed(p, shared, threadIdx.x - 2 * kWarp);
+  if (!C::gather && p.problem.out.zero_rest) clear_rest<C::groups>(p.problem, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
 }
 
 template <class C>

@@ -112,12 +112,49 @@ class MainLoop {
         begin_batch();
         multiply<Width>(part, slab, false);
         commit_batch();
-        wait_for_batches<0>();
-        pin<Width / 2>(part);
-        if (slab == S::slabs - 1) release(slot_.index);
+        const auto finish = [&] { wait_for_batches<0>(), pin<Width / 2>(part); };
+        if constexpr (C::blockwise) {
+          add_scaled<Width>(sums[slab], part, slab, finish);
+        } else {
+          finish();
+          if (slab == S::slabs - 1) release(slot_.index);
 #pragma unroll
-        for (int i = 0; i < Width / 2; ++i) sums[slab][i] += part[i];
+          for (int i = 0; i < Width / 2; ++i) sums[slab][i] += part[i];
+        }
       }
+    }
+  }
+
+  // Adds a stage's product times its block scales. `finish` waits for that product.
+  template <int Width, class Finish>
+  GS_DEVICE void add_scaled(float* sums, const float* part, int slab, Finish finish) {
+    const StageScales<C>& scales = shared_.scales(slot_.index);
+    const auto release_after_reads = [&] {
+      if (slab == S::slabs - 1) __syncwarp(), release(slot_.index);
+    };
+    if constexpr (C::swap) {
+      // A scale for each column is too many to hold, so the stage stays until they are used.
+      const float w = scales.w[first_slab_ + slab];
+      finish();
+#pragma unroll
+      for (int i = 0; i < Width / 2; i += 4) {
+        const float2 x = *reinterpret_cast<const float2*>(scales.x + 2 * i + fragment_col());
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i + j] = fmaf(part[i + j], w * (j % 2 ? x.y : x.x), sums[i + j]);
+      }
+      release_after_reads();
+    } else {
+      constexpr int kRuns = Width / C::scale_run;
+      const int row = (first_slab_ + slab) * kSlab + fragment_row();
+      float factors[2 * kRuns];
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) factors[i] = scales.x[row + i % 2 * 8] * scales.w[i / 2];
+      pin<2 * kRuns>(factors);
+      finish();
+      release_after_reads();
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i)
+        sums[i] = fmaf(part[i], factors[i / 4 * 8 / C::scale_run * 2 + i % 4 / 2], sums[i]);
     }
   }
 

@@ -30,6 +30,7 @@ struct WgmmaParams {
   Clamp clamp;
   Gating gating;
   Gather gather;
+  Blocks blocks;
   TensorMap x;
   TensorMap w;
   TensorMap x_edge;

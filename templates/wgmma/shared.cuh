@@ -19,7 +19,11 @@ constexpr int kRowBytes = 128;  // of an operand in shared memory: one span of t
 constexpr int kSlab = 64;       // rows of one instruction; results leave in chunks of kSlab x kSlab
 constexpr int kChunkBytes = kSlab * kSlab * 2;
 constexpr int kTileSlots = 8;
-constexpr int kGatherWarps = 2;
+constexpr int kFeederWarps = 2;
+
+GS_DEVICE int warp_in_group() { return threadIdx.x / kWarp % 4; }
+GS_DEVICE int fragment_row() { return warp_in_group() * 16 + warp::lane() / 4; }
+GS_DEVICE int fragment_col() { return warp::lane() % 4 * 2; }
 
 // The instruction multiplies 64 rows of its operand A by any multiple of 8 rows of B. A is x, or w if swapped.
 template <class C>
@@ -29,6 +33,7 @@ struct Shape {
   static constexpr int tile_groups = pingpong ? 1 : C::consumers;  // warp groups that work on one tile
   static constexpr int slabs = a_rows / kSlab / tile_groups;       // for each of them
   static constexpr int chunks = (b_rows + kSlab - 1) / kSlab;      // in a slab
+  static constexpr bool fed = C::gather || C::blockwise;
   static constexpr int cluster = C::cluster_m * C::cluster_n;
   static constexpr int stage_bytes = (C::tile_m + C::tile_n) * kRowBytes;
   static constexpr int x_offset = C::swap ? C::tile_n * kRowBytes : 0, w_offset = C::swap ? 0 : C::tile_m * kRowBytes;
@@ -46,10 +51,18 @@ struct alignas(16) Factors {
   float x_scale[C::tile_m], w_scale[C::tile_n], bias[C::tile_n];
 };
 
+// The block scales of one stage. Each of w's serves `scale_run` rows, which never straddle two blocks.
+template <class C>
+struct alignas(16) StageScales {
+  float x[C::tile_m], w[C::tile_n / C::scale_run];
+};
+
 template <class C>
 struct Shared {
-  // Stages, then each consumer's store buffers or the split-K inbox. All start on 1024 bytes, as the swizzle needs.
-  uint8_t buffers[C::stages * Shape<C>::stage_bytes + Shape<C>::staging_bytes];
+  // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then any
+  // block scales.
+  static constexpr int kScales = C::stages * Shape<C>::stage_bytes + Shape<C>::staging_bytes;
+  uint8_t buffers[kScales + C::blockwise * C::stages * sizeof(StageScales<C>)];
   Factors<C> factors[C::factor_slots];
   Tile tiles[kTileSlots];
   Ring<C::stages> stage_ring;
@@ -61,6 +74,8 @@ struct Shared {
   GS_DEVICE uint32_t staging(int consumer) const {
     return stage(C::stages) + consumer * C::store_buffers * kChunkBytes;
   }
+
+  GS_DEVICE StageScales<C>& scales(int index) { return reinterpret_cast<StageScales<C>*>(buffers + kScales)[index]; }
 
   // Every warp but the scheduling one learns its work here.
   GS_DEVICE Tile next_tile(Slot<kTileSlots>& slot) {

@@ -1,0 +1,20 @@
+// Finds the scales of block-scaled FP8. Rows past an operand's end take those of its last row.
+#pragma once
+
+#include "common/base.h"
+
+namespace gemmsmith {
+
+constexpr int kBlock = 128;  // elements of K, and rows of w, that share a scale
+
+GS_DEVICE const float* x_scales(const Blocks& b, int group, int64_t row) {
+  return b.x.data + group * b.x.group_stride + row * b.x.row_stride;
+}
+
+// Those of result column `col` of `n`: of its gate row, or of its `up` row.
+GS_DEVICE const float* w_scales(const Blocks& b, int group, int col, int n, bool up = false) {
+  const uint32_t row = lesser(col, n - 1) * b.row_step + (up ? b.up_row : 0);
+  return b.w.data + group * b.w.group_stride + row / kBlock * b.w.row_stride;
+}
+
+}  // namespace gemmsmith
