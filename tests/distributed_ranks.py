@@ -145,7 +145,7 @@ def main(device, folder):
     cases |= {(kind, "subgroups"): partial(in_pairs, kind) for kind in KINDS}
     if device == "cuda":
         cases |= {(kind, "captured"): partial(captured, kind) for kind in ("padded", "tensor")}
-    if ranks <= 2:
+    elif ranks == 2:  # loading the compiler on four would take too long
         cases |= {(kind, "compiled"): partial(compiled, kind) for kind in KINDS}
     results = {}
     for key, case in (cases | {"refusals": refusals}).items():

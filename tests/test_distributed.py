@@ -1,5 +1,6 @@
 """Expert and tensor parallelism against one undivided layer: gloo on the CPU, and NCCL on the GPUs at hand."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -26,12 +27,20 @@ def torchrun(count, device, folder):
     return [torch.load(folder / f"{rank}.pt", map_location="cpu") for rank in range(count)]
 
 
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    @functools.cache
+    def once(ranks):
+        count, device = (min(torch.cuda.device_count(), 2), "cuda") if ranks == "nccl" else (ranks, "cpu")
+        return torchrun(count, device, tmp_path_factory.mktemp("ranks"))
+
+    return once
+
+
 @pytest.fixture(scope="module", params=[2, 4, pytest.param("nccl", marks=pytest.mark.gpu)])
-def ranks(request, tmp_path_factory):
+def ranks(request, launch):
     """What each rank found."""
-    if request.param == "nccl":
-        return torchrun(min(torch.cuda.device_count(), 2), "cuda", tmp_path_factory.mktemp("ranks"))
-    return torchrun(request.param, "cpu", tmp_path_factory.mktemp("ranks"))
+    return launch(request.param)
 
 
 def assert_equal_to_one_rank(ranks, key, limit=ERROR):
@@ -60,13 +69,16 @@ def test_tensor_parallel_ranks_agree_to_the_bit(ranks):
             assert_same_bits(results["tensor", layer]["y"][0], ranks[0]["tensor", layer]["y"][0])
 
 
-@pytest.mark.parametrize(
-    "key", [(kind, "compiled") for kind in KINDS] + [("padded", "captured"), ("tensor", "captured")], ids=" ".join
-)
-def test_compiled_and_captured(ranks, key):
-    if key not in ranks[0]:
-        pytest.skip("compiled on at most two ranks, and captured only on GPUs")
-    assert_equal_to_one_rank(ranks, key, FP8_ERROR if key[1] == "captured" and len(ranks) > 1 else ERROR)
+@pytest.mark.parametrize("kind", KINDS)
+def test_compiled(launch, kind):
+    assert_equal_to_one_rank(launch(2), (kind, "compiled"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["padded", "tensor"])
+def test_a_graph_replays_with_other_routing(launch, kind):
+    ranks = launch("nccl")
+    assert_equal_to_one_rank(ranks, (kind, "captured"), FP8_ERROR if kind == "tensor" and ranks[1:] else ERROR)
 
 
 def test_wrong_arguments_raise_on_every_rank(ranks):

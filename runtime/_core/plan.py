@@ -34,7 +34,9 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
                 pointers.append(0)
             else:
                 pointer = tensor.data_ptr()
-                place = tensor.get_device() if tensor.is_cuda else tensor.device  # a device is slow to make and hash
+                # A device is slow to make and to hash, and torch has one kind of accelerator at a time.
+                if (place := tensor.get_device()) < 0:
+                    place = tensor.device
                 key += (tensor.shape, tensor.stride(), tensor.dtype, place, pointer % ALIGNMENT)
                 pointers.append(pointer)
         plan = _plans.get(known := tuple(key))

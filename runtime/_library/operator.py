@@ -67,8 +67,9 @@ class Operator:
         """Every eager call passes here, so rare cases that planning refuses anyway are told apart only after it."""
         if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0:
             return self._through_torch(tensors, options, eager=False)
+        recording = is_grad_enabled()
         for tensor in tensors:
-            if tensor is not None and (type(tensor) not in PLAIN or (tensor.requires_grad and is_grad_enabled())):
+            if tensor is not None and (type(tensor) not in PLAIN or (recording and tensor.requires_grad)):
                 return self._through_torch(tensors, options, eager=self._has_memory(tensors))
         try:
             return call(self.planner, tensors, options)
