@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import moe
+from .._core.device import own_e4m3
 from .._ops import checks
+from .._ops.quantize import quantize_rowwise
 from . import _checks
 
 
@@ -36,6 +38,11 @@ def index_shuffling(
     out = moe.SortedPairs(counts[start:end], counts[-1:], row_tokens, row_experts, torch.empty_like(ids))
     moe.sort_pairs(ids, end - start, first_expert=start, valid_tokens=valid_token_count, out=out)
     return counts, row_experts, row_tokens
+
+
+def _e4m3_for(rows: Tensor) -> torch.dtype:
+    """torch.compile cannot follow a question to the card, but it can read the type of a result that nothing uses."""
+    return quantize_rowwise(rows[:0])[0].dtype if torch.compiler.is_compiling() else own_e4m3(rows.device)
 
 
 def _gather(x: Tensor, tokens: Tensor, experts: Tensor, scores: Tensor, **keywords: Any) -> Any:
@@ -70,7 +77,8 @@ def gather_scale_quant_dense_tokens(
     valid_token_count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`gather_scale_dense_tokens`, quantized per row."""
-    keywords = {"out_dtype": checks.E4M3, "scale_ub": scale_ub, "valid_rows": valid_token_count}
+    _checks.tensor("x", x)
+    keywords = {"out_dtype": _e4m3_for(x), "scale_ub": scale_ub, "valid_rows": valid_token_count}
     result: tuple[Tensor, Tensor] = _gather(x, token_indices, expert_indices, scores, **keywords)
     return result
 
@@ -109,7 +117,7 @@ def silu_mul_quant(
 ) -> tuple[Tensor, Tensor]:
     """`silu_mul`, quantized per row."""
     _checks.tensor("x1", x1)
-    q, scale = moe.activate(x0, x1, out_dtype=checks.E4M3, scale_ub=scale_ub, valid_rows=valid_token_count)
+    q, scale = moe.activate(x0, x1, out_dtype=_e4m3_for(x1), scale_ub=scale_ub, valid_rows=valid_token_count)
     return q, scale
 
 
