@@ -73,7 +73,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "gemmsmith":
-            self.calls.append((op, args))
+            self.calls.append((op, args, kwargs or {}))
         return op(*args, **kwargs or {})
 
 
@@ -91,19 +91,19 @@ def registered_calls(case, device):
 def test_opcheck(device, case, monkeypatch):
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
-    for op, arguments in registered_calls(case, device):
+    for op, arguments, keywords in registered_calls(case, device):
         trained = "trained" in case and not op._schema.is_mutable
         arguments = tree_map_only(
             torch.Tensor,
             lambda t, trained=trained: t.clone().requires_grad_(trained and t.is_floating_point()),
             arguments,
         )
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
 
 def test_the_cases_cover_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmsmith::")}
-    covered = {op.name() for case in CASES for op, _ in registered_calls(case, "cpu")}
+    covered = {op.name() for case in CASES for op, *_ in registered_calls(case, "cpu")}
     assert registered == covered | {"gemmsmith::no_gradient"}  # which only raises
     public = {getattr(module, name) for module in (gs, moe) for name in module.__all__}
     operators = {each for each in public if inspect.isfunction(each) and "out" in inspect.signature(each).parameters}
@@ -114,10 +114,38 @@ def test_the_cases_cover_every_operator():
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
-    for op, arguments in registered_calls(case, "cpu"):
+    for op, arguments, keywords in registered_calls(case, "cpu"):
         named = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False))
         assert all(named[name].shape == tensor.shape for name, tensor in tensors.items())
-        assert all(named.get(f"{name}_number", named[name]) == value for name, value in options.items())
+        assert all(keywords.get(name, keywords.get(f"{name}_number")) == value for name, value in options.items())
+
+
+# Exported programs hold the tensors by position, and the options, after the star, by name.
+STORED_ARGUMENTS = {
+    "quantize_rowwise": "x scale_ub valid_rows * dtype scale_ub_number",
+    "gemm": "x w x_scale w_scale bias * out_dtype fast_accum instance max_sms",
+    "linear": "x w w_scale bias scale_ub input_scale * scale_ub_number fast_accum",
+    "grouped_gemm": "x w x_scale w_scale bias group_sizes group_ends * out_dtype fast_accum instance max_sms",
+    "grouped_gemm_wgrad": "dy x group_sizes group_ends * out_dtype accumulate instance max_sms",
+    "route": "logits bias valid_tokens * top_k method renormalize groups top_groups scale jitter_eps",
+    "experts": "x ids weights gate_up down gate_up_scale down_scale gate_up_bias down_bias gate_up_input_scale "
+    "down_input_scale expert_map valid_tokens * activation interleaved weight_input alpha limit first_expert "
+    "fast_accum",
+    "sort_pairs": "ids weights expert_map valid_tokens * experts first_expert",
+    "gather": "x index scale scale_ub valid_rows * out_dtype scale_ub_number",
+    "activate": "gate up scale_ub valid_rows * out_dtype scale_ub_number activation alpha limit",
+    "combine": "y positions weights valid_tokens * out_dtype",
+    "scatter_add_out": "out y index scale valid_rows *",
+}
+
+
+@pytest.mark.parametrize("name", STORED_ARGUMENTS)
+def test_exported_programs_still_fit_the_schemas(name):
+    tensors, options = map(str.split, STORED_ARGUMENTS[name].split("*"))
+    arguments = getattr(torch.ops.gemmsmith, name).default._schema.arguments
+    assert [each.name for each in arguments[: len(tensors)]] == tensors
+    assert {each.name for each in arguments if each.kwarg_only} >= set(options)
+    assert all(each.has_default_value() for each in arguments if each.name not in tensors + options)
 
 
 def test_every_operator_compiles_into_one_graph(device):

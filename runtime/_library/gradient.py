@@ -56,7 +56,10 @@ class Gradient:
         self._formula, self._saved_for, self._results = formula, saved_for or {}, results or {}
 
     def register(self, op: Any) -> None:
-        torch.library.register_autograd(op, self._backward, setup_context=self._save)
+        def save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Mapping[str, Any], output: Any) -> None:
+            self._save(ctx, (*inputs, *(keyword_only_inputs[name] for name in self._names[self._tensors :])), output)
+
+        torch.library.register_autograd(op, self._backward, setup_context=save)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         tensors = dict(zip(self._names, inputs[: self._tensors], strict=False))

@@ -22,7 +22,8 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 class Operator:
     """Registers `gemmsmith::<name>`, which returns new tensors, and `<name>_out`, which writes to the caller's.
 
-    Exported programs store these schemas by argument name, so a name stays and a new argument has a default.
+    Exported programs hold the tensors by position and the options by name. So a new input goes last, and every new
+    argument has a default.
 
     Args:
         planner: takes the inputs, the outputs and the options, in that order.
@@ -50,7 +51,7 @@ class Operator:
     ) -> None:
         self.name, self.planner, self._results, self._returns = name, planner, results, returns
         self._inputs, self._outputs, self._step = inputs.count(",") + 1, len(outputs), -1 if reverse else 1
-        arguments = ", ".join(filter(None, (inputs, options)))
+        arguments = f"{inputs}, *, {options}" if options else inputs
         written = ", ".join(f"Tensor(a{i}!){'?' if i else ''} {each}" for i, each in enumerate(outputs))
         self._writing = define(f"{name}_out({written}, {arguments}) -> ()", self._write, self._fake_write)
         self._names = [argument.name for argument in self._writing._schema.arguments[self._outputs :]]
@@ -114,11 +115,12 @@ class Operator:
             )
         if eager and not recorded:
             return call(self.planner, tensors, options)
+        keywords = dict(zip(self._names[self._inputs :], options, strict=True))
         if writes:
-            self._writing(*outs, *inputs, *options)
+            self._writing(*outs, *inputs, **keywords)
             results = [out for out in outs if out is not None]
         else:
-            result = (self._gradient.apply if eager else self._pure)(*inputs, *options)
+            result = self._gradient.apply(*inputs, *options) if eager else self._pure(*inputs, **keywords)
             results = [result] if isinstance(result, Tensor) else result[:: self._step]
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -135,7 +135,7 @@ ROUTE = Operator(
     "route",
     plan,
     inputs="Tensor logits, Tensor? bias=None, Tensor? valid_tokens=None",
-    options='int top_k=1, str method="softmax", bool? renormalize=None, int? groups=None, int? top_groups=None, '
+    options='int top_k, str method="softmax", bool? renormalize=None, int? groups=None, int? top_groups=None, '
     "float scale=1.0, float? jitter_eps=None",
     outputs=("out", "out_weights"),
     results=lambda a: [((a.logits.shape[0], a.top_k), dtype) for dtype in (torch.int32, torch.float32)],

@@ -143,7 +143,7 @@ SORT_PAIRS = Operator(
     "sort_pairs",
     plan,
     inputs="Tensor ids, Tensor? weights=None, Tensor? expert_map=None, Tensor? valid_tokens=None",
-    options="int experts=0, int first_expert=0",
+    options="int experts, int first_expert=0",
     outputs=[f"out_{name}" for name in SortedPairs._fields],
     results=lambda a: _layouts(a.ids.shape, a.experts, a.weights is not None),
     returns="Tensor[]",
