@@ -91,6 +91,14 @@ def in_pairs(kind, device):
     return compare(kind, device, group)
 
 
+def from_meta(kind, device):
+    """A part that is cut before it has memory, and loaded later."""
+    loaded, inputs = KINDS[kind](whole_layer(device)), routed_tokens(20, HIDDEN, 8, 2, device)
+    empty = KINDS[kind](whole_layer("meta")).to_empty(device=device)
+    empty.load_state_dict(loaded.state_dict())
+    return {"y": (empty(*inputs).detach(), loaded(*inputs).detach())}
+
+
 def compiled(kind, device):
     parallel, inputs = KINDS[kind](whole_layer(device)), routed_tokens(20, HIDDEN, 8, 2, device)
     batch = (*inputs, None, torch.randn_like(inputs[0]), True)
@@ -122,6 +130,7 @@ def refusals(device):
         "too many tokens": lambda: ExpertParallel.shard(whole, max_tokens=8)(x, ids, weights),
         "shape": lambda: layer(x, ids, weights[:, :1]),
         "ids": lambda: layer(x, weights, weights),
+        "valid": lambda: layer(x, ids, weights, valid_tokens=3),
         "top-k": lambda: layer(x, ids[:, : 1 + first], weights[:, : 1 + first]),
         "gradient": lambda: layer(x.clone().requires_grad_(first), ids, weights),
         "bias": lambda: TensorParallel(whole),
@@ -143,6 +152,7 @@ def main(device, folder):
     dist.init_process_group(backend, Path(folder, "store").as_uri(), patience, ranks, rank)
     cases = {(kind, name): partial(compare, kind, **layer) for kind in KINDS for name, layer in LAYERS.items()}
     cases |= {(kind, "subgroups"): partial(in_pairs, kind) for kind in KINDS}
+    cases |= {(kind, "meta"): partial(from_meta, kind) for kind in KINDS}
     if device == "cuda":
         cases |= {(kind, "captured"): partial(captured, kind) for kind in ("padded", "tensor")}
     elif ranks == 2:  # loading the compiler on four would take too long

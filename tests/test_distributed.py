@@ -50,7 +50,7 @@ def assert_equal_to_one_rank(ranks, key, limit=ERROR):
             assert relative_error(found, expected) < limit, f"{name} on rank {rank}"
 
 
-@pytest.mark.parametrize("layer", [*LAYERS, "subgroups"])
+@pytest.mark.parametrize("layer", [*LAYERS, "subgroups", "meta"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_results_and_gradients_equal_one_ranks(ranks, kind, layer):
     requantizes = (kind, layer) == ("tensor", "fp8")  # each rank scales its own slice of the hidden values
@@ -83,7 +83,12 @@ def test_a_graph_replays_with_other_routing(launch, kind):
 
 def test_wrong_arguments_raise_on_every_rank(ranks):
     causes = {"count": "experts must hold", "type": "gemmsmith.Experts", "mapped": "first_expert"}
-    causes |= {"too many tokens": "max_tokens is 8", "shape": "weights [T, k]", "ids": "ids must be"}
+    causes |= {
+        "too many tokens": "max_tokens is 8",
+        "shape": "weights [T, k]",
+        "ids": "ids must be",
+        "valid": "valid_tokens",
+    }
     if len(ranks) > 1:
         causes |= {"top-k": "agree on top-k", "gradient": "agree on whether x requires a gradient"}
     for rank, results in enumerate(ranks):

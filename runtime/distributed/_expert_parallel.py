@@ -62,7 +62,7 @@ class ExpertParallel(torch.nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, *, valid_tokens: Tensor | None = None) -> Tensor:
         """Every rank must call this, with no tokens if it has none, and in training must run the backward pass."""
-        self._check(x, ids, weights)
+        self._check(x, ids, weights, valid_tokens)
         if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         ranks = torch.arange(self._ranks, device=ids.device)
@@ -88,7 +88,7 @@ class ExpertParallel(torch.nn.Module):
         rows = self.experts(rows, routing[:, top_k:].int() - (self._first + 1), routing[:, :top_k])
         return moe.combine(Exchange.apply(self.group, received, sent, rows)[0], positions)
 
-    def _check(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    def _check(self, x: Tensor, ids: Tensor, weights: Tensor, valid_tokens: Tensor | None) -> None:
         for name, value, dtypes in (
             ("x", x, checks.FLOATS),
             ("ids", ids, checks.INTEGERS),
@@ -103,6 +103,10 @@ class ExpertParallel(torch.nn.Module):
                 f"x must be [T, {hidden}] and ids and weights [T, k], "
                 f"not {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
             )
+        if valid_tokens is not None:
+            if not isinstance(valid_tokens, Tensor) or valid_tokens.numel() != 1:
+                raise ValueError(f"valid_tokens must be a tensor of one element, not {valid_tokens!r}")
+            checks.dtype_in("valid_tokens", valid_tokens.dtype, checks.INTEGERS)
         if self.max_tokens is not None and x.shape[0] > self.max_tokens:
             raise ValueError(f"x has {x.shape[0]} tokens, but max_tokens is {self.max_tokens}")
 
