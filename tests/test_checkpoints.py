@@ -192,6 +192,8 @@ def test_other_presets_are_refused_by_name(folder, preset, message):
         ("quantization_config", {"quant_method": "fbgemm_fp8", "activation_scale_ub": "1"}, "activation_scale_ub"),
         ("quantization_config", {"quant_method": "gemmsmith", "version": 2}, "version 2"),
         ("architectures", ["pipeline"], "must name a model class"),
+        ("hidden_act", "SILU", "config.json: it knows no 'SILU'"),
+        ("vocab_size", "96", "config.json: .*vocab_size"),
         ("num_local_experts", 5, "lacks model.layers.0.*experts.4.w1.weight"),
     ],
 )
@@ -227,6 +229,13 @@ def test_a_wrong_tensor_is_named_as_the_file_spells_it(folder, name, change, mes
     with pytest.raises(ValueError, match=message) as caught:
         from_pretrained(folder)
     assert name in str(caught.value)
+
+
+def test_a_scheme_spelled_as_compressed_tensors_also_reads_it(folder):
+    before = logits(from_pretrained(folder))
+    for key, value in (("num_bits", 8.0), ("type", "FLOAT"), ("strategy", "Tensor")):
+        change_config(folder, f"quantization_config.config_groups.*.weights.{key}", value)
+    assert_same_bits(logits(from_pretrained(folder)), before)
 
 
 def test_an_input_scale_of_zero_is_refused_unless_another_expert_has_a_real_one(folder):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
@@ -73,10 +74,14 @@ def _skeleton(settings: dict[str, Any], source: str, dtype: torch.dtype | None, 
     kind = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
         raise ValueError(f"the architectures in {source} must name a model class of transformers, not {names!r}")
-    config = _through_file(kind.config_class, "config.json", settings)
-    dtype = dtype or (config.dtype if config.dtype in checks.HALVES else torch.bfloat16)
-    with torch.device("meta"):
-        model = kind._from_config(config, dtype=dtype, attn_implementation=attention)
+    try:
+        config = _through_file(kind.config_class, "config.json", settings)
+        dtype = dtype or (config.dtype if config.dtype in checks.HALVES else torch.bfloat16)
+        with torch.device("meta"):
+            model = kind._from_config(config, dtype=dtype, attn_implementation=attention)
+    except (KeyError, StrictDataclassError) as error:  # neither says which file is wrong
+        reason = f"it knows no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"transformers cannot build a {kind.__name__} from {source}: {reason}") from error
 
     in_float32 = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == torch.float16:

@@ -69,9 +69,10 @@ def _is_static(name: str, group: dict[str, Any]) -> bool:
         if group.get(role) is None:
             refuse(f"{'weight' if role != 'weights' else 'activation'}-only quantization (no {role} in {name})")
         spec = _object(f"{role} of {name}", group[role])
-        kind, strategy = f"{spec.get('type', 'int')}{spec.get('num_bits', 8)}".lower(), spec.get("strategy") or "tensor"
-        if kind != "float8":
-            refuse(f"{kind} {role} (in {name})")
+        kind, bits = str(spec.get("type", "int")).lower(), spec.get("num_bits", 8)
+        if kind != "float" or bits != 8:
+            refuse(f"{kind}{bits!r} {role} (in {name})")
+        strategy = str(spec.get("strategy") or "tensor").lower()
         if strategy == "block":
             refuse(f"block FP8 (blocks of {spec.get('block_structure')} in {name})")
         if strategy not in strategies:
