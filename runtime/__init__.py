@@ -1,6 +1,6 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import _autograd, moe, nn  # noqa: F401 (importing _autograd attaches the backward formulas)
+from . import _autograd, fp8, moe, nn  # noqa: F401 (importing _autograd attaches the backward formulas)
 from ._models.convert import convert
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
@@ -13,6 +13,7 @@ __all__ = [
     "Experts",
     "convert",
     "explain",
+    "fp8",
     "gemm",
     "grouped_gemm",
     "grouped_gemm_wgrad",

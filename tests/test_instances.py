@@ -1,9 +1,11 @@
 """Runs every instance of the manifest against float64, on ragged shapes and between guard bands."""
 
+import itertools
 import random
 
 import pytest
 import torch
+from moe_support import ACTIVATIONS
 from support import (
     ACCURATE,
     BF16,
@@ -27,32 +29,29 @@ from support import (
     relative_error,
     untouched,
 )
+from target import INSTANCES, TARGET
 
 import gemmsmith as gs
 from gemmsmith._core.device import card
-from gemmsmith._core.manifest import TYPE_NAMES, shipped
+from gemmsmith._core.manifest import TYPE_NAMES
 from gemmsmith._core.plan import Builder, call
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import experts, linear, moe_reference, quantize
-from gemmsmith._select.choose import is_accurate
+from gemmsmith._select.choose import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
-DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
 
 
 def instances(wanted):
-    found = [each for each in shipped().instances.values() if wanted(each)]
+    found = [each for each in INSTANCES if wanted(each)]
     return pytest.mark.parametrize("instance", found, ids=lambda each: each.name)
 
 
 def gemms(*groups):
     return instances(
-        lambda each: (
-            each.family in ("wgmma", "direct")
-            and each.groups in groups
-            and getattr(each, "activation", "none") == "none"
-        )
+        lambda each: each.family in FAMILIES and each.groups in groups and getattr(each, "activation", "none") == "none"
     )
 
 
@@ -73,7 +72,7 @@ def variants(instance):
     """Its name with the ways of sharing out K, and the keywords that make each block take many tiles."""
     if instance.family == "direct":
         return [{"instance": f"{instance.name}/{warps}"} for warps in (1, 3, 16)]
-    if instance.schedule == "split_k":
+    if getattr(instance, "schedule", None) == "split_k":
         return [{"instance": f"{instance.name}/{blocks}"} for blocks in (1, 3, 8)]
     return [{"instance": instance.name}, {"instance": instance.name, "max_sms": 4}]
 
@@ -113,6 +112,20 @@ def test_dense_is_exact_on_whole_numbers(instance):
             out, check_guards = guarded((m, n), dtype, "cuda", pad=8)
             assert_exact(*run_dense(instance, *tensors, integer_bias((n,), "cuda", dtype), out, **keywords))
             check_guards()
+
+
+@instances(lambda each: each.family in FAMILIES and each.groups == "dense" and each.w_dtype == "e4m3")
+def test_every_fp8_code_is_read_exactly(instance):
+    """Each row holds one code, so that NaN and infinity stay in their own."""
+    codes = torch.zeros(256, 256, dtype=torch.uint8, device="cuda")
+    codes.diagonal().copy_(torch.arange(256))
+    x_type, w_type = DTYPES[instance.dtype], DTYPES[instance.w_dtype]
+    ones = torch.ones(256, 256, device="cuda")
+    cases = [(ones.to(x_type), codes.view(w_type)), *[(codes.view(x_type), ones.to(w_type))] * (x_type.itemsize == 1)]
+    for x, w in cases:
+        out = guarded((256, 256), F32, "cuda")[0]
+        y, answer = run_dense(instance, x, w, None, None, None, out, instance=instance.name)
+        torch.testing.assert_close(y.double(), answer, rtol=0, atol=0, equal_nan=True)
 
 
 @gemms("dense", "stacked", "padded")
@@ -219,7 +232,7 @@ def test_graph_replays_with_other_counts(instance):
         assert_exact(result, expected(*tensors, group_sizes=sizes))
 
 
-@instances(lambda each: each.name.startswith("sm90_quantize"))
+@instances(lambda each: each.family == "rows" and each.source == "quantize")
 def test_quantized_bytes_equal_the_reference(instance):
     dtype, fp8 = DTYPES[instance.dtype], DTYPES[instance.out_dtype]
     held = 8 * instance.packs * instance.threads
@@ -271,34 +284,37 @@ def expected_layer(x, ids, weights, stored, activation, weight_input):
     return answer
 
 
-@instances(lambda each: each.family == "wgmma" and each.activation != "none")
+@instances(lambda each: getattr(each, "activation", "none") != "none")
 def test_first_gemm_of_experts(instance):
     """Alone, so that the rounding of later stages hides nothing."""
     dtype, groups, tokens, k = DTYPES[instance.dtype], 7, 300, 9 * instance.tile_k + 16
     rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + 24
     fp8, width = dtype.itemsize == 1, (1 + instance.gated) * inner
 
-    def plan(x, x_scale, w, w_scale, bias, sizes, index, weights, out, name):
-        builder = Builder(card(0), (x, x_scale, w, w_scale, bias, sizes, index, weights, out), plan, (name,))
+    def plan(x, x_scale, w, w_scale, bias, sizes, index, weights, out, name, activation):
+        builder = Builder(card(0), (x, x_scale, w, w_scale, bias, sizes, index, weights, out), plan, (name, activation))
         down = Projection(w.reshaped((groups, x.shape[1], inner), w.strides), None, None)
-        options = {"activation": instance.activation, "gated": instance.gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
+        options = {"activation": activation, "gated": instance.gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
         layer = Layer(x, index, weights, Projection(w, w_scale, bias), down, out, **options)
         chain.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
         return builder.finish(out)
 
     cases = [(k, False, pattern) for pattern in size_patterns(groups, rows)[2:]]
-    for k, positive, pattern in [*cases, *[(16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)]:
+    cases += [(k, False, pattern) for pattern in size_patterns(groups, rows)[:1]]
+    cases += [(16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)
+    activations = itertools.cycle(ACTIVATIONS if instance.activation == "any" else [instance.activation])
+    for (k, positive, pattern), activation in zip(cases, activations, strict=False):
         x, w, x_scale, w_scale = operands(instance, (tokens, k), (groups, width, k), operand, positive=positive)
         w_scale, bias = w_scale * 4 / (k if positive else k**0.5), torch.randn(groups, width, device="cuda")
         index = torch.randint(tokens, (rows,), dtype=torch.int32, device="cuda")
         sizes, weights = counts(pattern, "cuda"), torch.rand(rows, device="cuda") + 0.5
         out, check_guards = guarded((rows, inner), BF16 if fp8 else dtype, "cuda", pad=8)
-        call(plan, (x, x_scale, w, w_scale, bias, sizes, index, weights, out), (instance.name,))
+        call(plan, (x, x_scale, w, w_scale, bias, sizes, index, weights, out), (instance.name, activation))
         both, used = expected_grouped(
             x.float()[index], w, x_scale[index] * weights, w_scale, group_sizes=sizes, bias=bias
         )
         gate, up = both.chunk(2, -1) if instance.gated else (both, None)
-        answer = moe_reference.activate(gate, up, instance.activation, 1.702, 7.0)
+        answer = moe_reference.activate(gate, up, activation, 1.702, 7.0)
         assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
         assert untouched(out[~used])
         check_guards()

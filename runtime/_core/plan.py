@@ -48,13 +48,13 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     return plan(tensors, pointers)
 
 
-def views_of(names: Sequence[str], tensors: Tensors) -> list[Any]:
+def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cpu", "cuda")) -> list[Any]:
     """Checks that all are tensors on one device, and that the first is not None."""
     for name, tensor in zip(names, tensors, strict=False):
         if not isinstance(tensor, torch.Tensor):
             if tensor is not None or name == names[0]:
                 raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        elif tensor.device.type not in ("cpu", "cuda"):
+        elif tensor.device.type not in kinds:
             raise ValueError(f"{name} must be on a CPU or CUDA device, not {tensor.device}")
         elif tensor.device != tensors[0].device:
             raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {tensors[0].device}")
@@ -126,9 +126,13 @@ class Builder:
         self._allocations: list[View] = []
         self._scratch: View | None = None
         self._scratch_bytes = 0
+        for name, view in zip(inspect.getargs(planner.__code__).args, views, strict=False):
+            if view:
+                device.check_format(name, view.dtype)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> View:
         """A result, made anew in every call."""
+        self.device.check_format("the result's dtype", dtype)
         slot = len(self._views) + len(self._allocations) + 1
         self._allocations.append(View.contiguous(slot << SLOT_SHIFT, shape, dtype, self._place))
         return self._allocations[-1]
@@ -159,7 +163,7 @@ class Builder:
                 TensorMap(manifest.offset(instance.params, f"{name}.opaque"), **arguments)
                 for name, arguments in each.maps.items()
             ]
-            dependent = each.dependent and position > 0
+            dependent = each.dependent and position > 0 and device.starts_early
             launches.append(
                 NativeLaunch(
                     kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps
