@@ -71,6 +71,10 @@ def compare_experts(module, device, ids_past_the_end=False):
     absent = (torch.rand(40, 2, device=device) < 0.3) & ids_past_the_end
     exact = copy.deepcopy(module).float()
     exact.config._experts_implementation = "eager"
+    if hasattr(module, "limit"):  # the gradient jumps at a clamp, so rounding decides it for tokens that touch one
+        both = torch.einsum("th,tkhn->tkn", x.float(), exact.gate_up_proj[ids]) + exact.gate_up_proj_bias[ids]
+        probe[((both.abs() - module.limit).abs() < module.limit / 256).flatten(1).any(1)] = 0
+        assert probe.any(1).sum() >= 4 and (both > module.limit).any()
     module.config._experts_implementation = "gemmsmith"
     results = []
     for layer, dtype in ((module, BF16), (exact, F32)):
@@ -176,12 +180,11 @@ def losses(model, device):
     """Mixed precision, as in transformers' Trainer. Only the routers and experts learn."""
     learning = [each.requires_grad_() for name, each in model.requires_grad_(False).named_parameters() if "mlp" in name]
     optimizer, generator, history = torch.optim.Adam(learning, 3e-3), torch.Generator().manual_seed(2), []
-    successor = torch.randperm(VOCABULARY, generator=generator)
-    for _ in range(200):
-        ids = torch.randint(VOCABULARY, (4, 8), generator=generator)
+    successor = torch.randperm(VOCABULARY, generator=generator).to(device)
+    for ids in torch.randint(VOCABULARY, (200, 4, 8), generator=generator).to(device):
         with torch.autocast(device, BF16):
-            scores = model(ids.to(device), use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(scores.float().flatten(0, 1), successor[ids].flatten().to(device))
+            scores = model(ids, use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(scores.float().flatten(0, 1), successor[ids].flatten())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
