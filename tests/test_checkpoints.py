@@ -140,6 +140,19 @@ def test_static_scales_act(device, folder):
     assert experts.down_input_scale.item() == max(v.item() for k, v in stored.items() if "w2.input_scale" in k)
 
 
+@pytest.mark.parametrize("when", ["loaded", "moved"])
+def test_layers_take_the_format_of_an_mi300(folder, monkeypatch, when):
+    """The CPU stands in for it. Weights and static scales keep their meaning, so the logits keep their bits."""
+    model = from_pretrained(folder)
+    before = logits(model)
+    monkeypatch.setattr("gemmsmith._models.layers.own_e4m3", lambda _: torch.float8_e4m3fnuz)
+    model = from_pretrained(folder) if when == "loaded" else model.to("cpu")
+    assert {each.dtype for each in model.buffers() if each.itemsize == 1} == {torch.float8_e4m3fnuz}
+    assert_same_bits(logits(model), before)
+    gs.convert(model, progress=False).save_pretrained(folder)
+    assert_same_bits(logits(from_pretrained(folder)), before)
+
+
 @pytest.mark.filterwarnings("ignore:activation_scale_ub")
 @pytest.mark.parametrize("source", ["static", "fbgemm"])
 def test_a_loaded_model_saves_over_its_source_and_reloads(folder, source):
@@ -328,4 +341,4 @@ def test_a_model_with_a_vision_tower(tmp_path):
     assert_same_bits(logits(again), logits(model))
     pixels = torch.randn(1, 3, 28, 28, dtype=BF16)
     with torch.no_grad():
-        assert_same_bits(*(each.get_image_features(pixels, "default").last_hidden_state for each in (again, model)))
+        assert_same_bits(*(each.vision_model(pixels).last_hidden_state for each in (again, model)))

@@ -40,7 +40,7 @@ def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | Non
         *(copy(each, device) for each in (found.weight, found.scale, found.bias)),
         input_scale=copy(static, device),
         **options,
-    )
+    ).to(device)  # which gives it the device's FP8 format
 
 
 def _split(stored: Stored, scheme: Scheme, name: str, live: dict[str, Tensor]) -> Stacks | None:
@@ -118,10 +118,11 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
     if stacks is None:
         return None
     flat = {key: [each for matrices in stack for each in matrices] for key, stack in stacks.items()}
-    kinds = {each.scale is not None: each.name for matrices in flat.values() for each in matrices}
+    kinds = {each.weight.dtype: each.name for matrices in flat.values() for each in matrices}
     if len(kinds) > 1:
-        raise ValueError(f"{kinds[True]} is FP8 and {kinds[False]} is not, but a layer's experts must be of one type")
-    if False in kinds:
+        found = " and ".join(f"{example} is {dtype}" for dtype, example in kinds.items())
+        raise ValueError(f"a layer's experts must be of one type, but {found}")
+    if flat["down"][0].scale is None:
         return _unquantized(layer, stacks)
 
     options = options_of(layer, name) | {"fast_accum": scheme.options.get(name, {}).get("fast_accum", True)}
@@ -135,7 +136,7 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
             for suffix, field in (("", "weight"), ("_scale", "scale"), ("_bias", "bias")):
                 tensors[key + suffix] = _stack(stack, field, device, options.get("interleaved", False))
             tensors[f"{key}_input_scale"] = copy(static[key], device)
-        return QuantizedExperts(**tensors, **options)
+        return QuantizedExperts(**tensors, **options).to(device)
 
     return build
 

@@ -1,11 +1,13 @@
 """The FP8 layers of a converted model."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from .. import fp8
+from .._core.device import own_e4m3
 from .._core.plan import views_of
 from .._ops import checks
 from .._ops.linear import linear
@@ -28,6 +30,8 @@ def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 class _Quantized(torch.nn.Module):
     """Keeps `model.half()` and its like from widening FP8 weights and rounding their scales."""
 
+    _input_scales: ClassVar[dict[str, str]]  # by the name of the weight that reads the input
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         kept = {id(tensor) for name, tensor in self._buffers.items() if not name.endswith("bias")}
 
@@ -37,7 +41,20 @@ class _Quantized(torch.nn.Module):
             return fn(tensor)
 
         super()._apply(move, recurse)
+        self._follow_device()
         return self
+
+    def _follow_device(self) -> None:
+        """Gives e4m3fn weights that have reached an MI300 its format, whose values are half as large."""
+        for name, input_scale in self._input_scales.items():
+            weight, scale, static = (getattr(self, key) for key in (name, f"{name}_scale", input_scale))
+            if weight.dtype == checks.E4M3 != (dtype := own_e4m3(weight.device)):
+                weight, scale = fp8.convert(weight, scale, dtype=dtype)
+                self._buffers |= {
+                    name: weight,
+                    f"{name}_scale": scale,
+                    input_scale: None if static is None else 2 * static,
+                }
 
 
 class Linear(_Quantized):
@@ -50,6 +67,7 @@ class Linear(_Quantized):
     weight_scale: Tensor
     bias: Tensor | None
     input_scale: Tensor | None
+    _input_scales: ClassVar = {"weight": "input_scale"}
 
     def __init__(
         self,
@@ -64,7 +82,7 @@ class Linear(_Quantized):
         super().__init__()
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
         w, scale, offset, static = views_of(list(tensors), list(tensors.values()))
-        self.out_features, self.in_features = checks.required("weight", w, (checks.E4M3,), "[N, K]").shape
+        self.out_features, self.in_features = checks.required("weight", w, checks.E4M3S, "[N, K]").shape
         if checks.scale("weight_scale", scale, w.shape[:1]) is None:
             raise TypeError("weight_scale must be a tensor, not None")
         checks.bias("bias", offset, w.shape[:1])
@@ -100,6 +118,8 @@ class Linear(_Quantized):
 
 class QuantizedExperts(_Quantized, Experts):
     """FP8 `Experts` that take what a model may hand them: float32 tokens, and casts of the whole model."""
+
+    _input_scales: ClassVar = {"gate_up": "gate_up_input_scale", "down": "down_input_scale"}
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
         if x.dtype == torch.float32:
