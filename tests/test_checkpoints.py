@@ -129,6 +129,25 @@ def change_config(folder, path, value):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.parametrize(("family", "preset"), [("olmoe", "FP8_DYNAMIC"), ("olmoe", "FP8"), ("gpt_oss", "FP8")])
+def test_fusing_a_checkpoints_experts_changes_nothing(tmp_path, family, preset):
+    """Gate and up bring a scale for each row, or one each."""
+    write.compressed_tensors(tiny_model(family, layers=1), tmp_path, preset)
+    before, stored = logits(from_pretrained(tmp_path)), load_file(tmp_path / "model.safetensors")
+    prefix, changes = "model.layers.0.mlp.experts", dict.fromkeys(name for name in stored if ".experts." in name)
+    for field in {name.rpartition(".")[2] for name in changes}:
+        gate, up, down = (
+            torch.stack([stored[f"{prefix}.{index}.{part}_proj.{field}"] for index in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        both = torch.stack([gate, up], 2 if family == "gpt_oss" else 1).flatten(1, 2)
+        for name, tensor in (("gate_up", both), ("down", down)):
+            tensor = tensor.mT.contiguous() if (family, field) == ("gpt_oss", "weight") else tensor
+            changes[f"{prefix}.{name}_proj_{field}".replace("_weight", "")] = tensor
+    change_tensors(tmp_path, changes)
+    assert_same_bits(logits(from_pretrained(tmp_path)), before)
+
+
 def test_static_scales_act(device, folder):
     change_tensors(folder, {f"{QUERY}.input_scale": torch.tensor([2**-10]), f"{EXPERT}.w3.input_scale": torch.ones(1)})
     model, stored = from_pretrained(folder, device=device), load_file(folder / "model.safetensors")
