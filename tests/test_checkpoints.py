@@ -129,6 +129,25 @@ def change_config(folder, path, value):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.parametrize(("family", "preset"), [("olmoe", "FP8_DYNAMIC"), ("olmoe", "FP8"), ("gpt_oss", "FP8")])
+def test_fusing_a_checkpoints_experts_changes_nothing(tmp_path, family, preset):
+    """Gate and up bring a scale for each row, or one each."""
+    write.compressed_tensors(tiny_model(family, layers=1), tmp_path, preset)
+    before, stored = logits(from_pretrained(tmp_path)), load_file(tmp_path / "model.safetensors")
+    prefix, changes = "model.layers.0.mlp.experts", dict.fromkeys(name for name in stored if ".experts." in name)
+    for field in {name.rpartition(".")[2] for name in changes}:
+        gate, up, down = (
+            torch.stack([stored[f"{prefix}.{index}.{part}_proj.{field}"] for index in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        both = torch.stack([gate, up], 2 if family == "gpt_oss" else 1).flatten(1, 2)
+        for name, tensor in (("gate_up", both), ("down", down)):
+            tensor = tensor.mT.contiguous() if (family, field) == ("gpt_oss", "weight") else tensor
+            changes[f"{prefix}.{name}_proj_{field}".replace("_weight", "")] = tensor
+    change_tensors(tmp_path, changes)
+    assert_same_bits(logits(from_pretrained(tmp_path)), before)
+
+
 def test_static_scales_act(device, folder):
     change_tensors(folder, {f"{QUERY}.input_scale": torch.tensor([2**-10]), f"{EXPERT}.w3.input_scale": torch.ones(1)})
     model, stored = from_pretrained(folder, device=device), load_file(folder / "model.safetensors")
@@ -138,6 +157,19 @@ def test_static_scales_act(device, folder):
     experts = model.model.layers[0].mlp.experts
     assert experts.gate_up_input_scale.item() == 1
     assert experts.down_input_scale.item() == max(v.item() for k, v in stored.items() if "w2.input_scale" in k)
+
+
+@pytest.mark.parametrize("when", ["loaded", "moved"])
+def test_layers_take_the_format_of_an_mi300(folder, monkeypatch, when):
+    """The CPU stands in for it. Weights and static scales keep their meaning, so the logits keep their bits."""
+    model = from_pretrained(folder)
+    before = logits(model)
+    monkeypatch.setattr("gemmsmith._models.layers.own_e4m3", lambda _: torch.float8_e4m3fnuz)
+    model = from_pretrained(folder) if when == "loaded" else model.to("cpu")
+    assert {each.dtype for each in model.buffers() if each.itemsize == 1} == {torch.float8_e4m3fnuz}
+    assert_same_bits(logits(model), before)
+    gs.convert(model, progress=False).save_pretrained(folder)
+    assert_same_bits(logits(from_pretrained(folder)), before)
 
 
 @pytest.mark.filterwarnings("ignore:activation_scale_ub")
@@ -224,6 +256,8 @@ def test_other_presets_are_refused_by_name(folder, preset, message):
         ("quantization_config", {"quant_method": "fbgemm_fp8", "activation_scale_ub": "1"}, "activation_scale_ub"),
         ("quantization_config", {"quant_method": "gemmsmith", "version": 2}, "version 2"),
         ("architectures", ["pipeline"], "must name a model class"),
+        ("hidden_act", "SILU", "config.json: it knows no 'SILU'"),
+        ("vocab_size", "96", "config.json: .*vocab_size"),
         ("num_local_experts", 5, "lacks model.layers.0.*experts.4.w1.weight"),
     ],
 )
@@ -259,6 +293,13 @@ def test_a_wrong_tensor_is_named_as_the_file_spells_it(folder, name, change, mes
     with pytest.raises(ValueError, match=message) as caught:
         from_pretrained(folder)
     assert name in str(caught.value)
+
+
+def test_a_scheme_spelled_as_compressed_tensors_also_reads_it(folder):
+    before = logits(from_pretrained(folder))
+    for key, value in (("num_bits", 8.0), ("type", "FLOAT"), ("strategy", "Tensor")):
+        change_config(folder, f"quantization_config.config_groups.*.weights.{key}", value)
+    assert_same_bits(logits(from_pretrained(folder)), before)
 
 
 def test_an_input_scale_of_zero_is_refused_unless_another_expert_has_a_real_one(folder):
@@ -351,4 +392,4 @@ def test_a_model_with_a_vision_tower(tmp_path):
     assert_same_bits(logits(again), logits(model))
     pixels = torch.randn(1, 3, 28, 28, dtype=BF16)
     with torch.no_grad():
-        assert_same_bits(*(each.get_image_features(pixels, "default").last_hidden_state for each in (again, model)))
+        assert_same_bits(*(each.vision_model(pixels).last_hidden_state for each in (again, model)))
