@@ -24,8 +24,8 @@ large = partial(tiled, stages=1)
 
 def dense() -> Iterator[Instance]:
     yield from direct(dtype=[*TYPES, "e5m2"])
-    yield from direct(tile=(32, 32), dtype=TYPES)
-    yield from direct(tile=[(16, 16), (32, 32)], dtype=HALVES, fp8_weights=True)
+    yield from direct(tile=(16, 32), dtype=TYPES)
+    yield from direct(tile=[(16, 16), (16, 32)], dtype=HALVES, fp8_weights=True)
     for tile in (t32x32, t64x64, t64x128, t128x128):
         yield from tile(dtype=TYPES)
     yield from large(tile=[(256, 96), (256, 128), (256, 192)], dtype=TYPES)

@@ -19,43 +19,52 @@ t32x64 = partial(tiled, tile=(32, 64), warps=(1, 2), warps_k=2, row_bytes=256, s
 t32x128 = partial(tiled, tile=(32, 128), warps=(1, 4), stages=4)
 t64x64 = partial(tiled, tile=(64, 64), warps_k=2, stages=6)
 t64x128 = partial(tiled, tile=(64, 128), stages=4)
-t128x128 = partial(tiled, tile=(128, 128), stages=3)
+t128x128 = partial(tiled, tile=(128, 128), row_bytes=64, stages=4)
 t128x256 = partial(tiled, tile=(128, 256), warps=(2, 4), row_bytes=64, stages=4)
 
 
 def dense() -> Iterator[Instance]:
     for tile in (t32x32, t32x64, t64x64, t64x128):
         yield from tile(dtype=TYPES)
-    yield from t128x128(dtype=HALVES)
-    yield from t128x128(row_bytes=64, stages=4)
+    yield from t128x128(dtype=HALVES, row_bytes=128, stages=3)
+    yield from t128x128()
     yield from t128x256(dtype=TYPES)
     yield from t128x256(dtype=HALVES, row_bytes=128, stages=3)  # too large for all but the A100 and the B200
     yield from t64x128(dtype="e5m2")
     yield from t64x64(dtype=HALVES, layout=["nn", "tn"])
-    yield from t128x128(dtype=HALVES, layout=["nn", "tn", "tt"], row_bytes=64, stages=4)
+    yield from t128x128(dtype=HALVES, layout=["nn", "tn", "tt"])
 
 
 def grouped() -> Iterator[Instance]:
-    large = partial(t128x128, row_bytes=64, stages=4)
-    for tile in (t16x64, t32x128, t64x128, large):
+    for tile in (t16x64, t32x128, t64x128, t128x128):
         yield from tile(groups="stacked", dtype=TYPES)
-    for tile in (t32x128, large):
+    for tile in (t32x128, t128x128):
         yield from tile(groups="stacked", dtype=HALVES, layout="nn")
         yield from tile(groups="padded", dtype=TYPES)
     yield from t64x128(groups=["stacked", "padded"], dtype="e5m2")
-    yield from large(groups="padded", dtype=HALVES, layout=["nn", "tn"])
-    yield from large(groups="k_grouped", dtype=HALVES, layout="tn")
+    yield from t128x128(groups="padded", dtype=HALVES, layout=["nn", "tn"])
+    yield from t128x128(groups="k_grouped", dtype=HALVES, layout="tn")
 
 
 def experts() -> Iterator[Instance]:
     first = {"groups": "stacked", "activation": "any"}
-    for tile in (t32x128, t64x128, partial(t128x128, row_bytes=64, stages=4)):
+    for tile in (t32x128, t64x128, t128x128):
         yield from tile(dtype=TYPES, gated=True, **first)
     yield from t64x128(dtype=HALVES, layout="nn", gated=True, **first)
     yield from t64x128(dtype=TYPES, **first)
 
 
+def fast_fp8() -> Iterator[Instance]:
+    """Only where the multipliers are the limit."""
+    for tile in (t64x64, t64x128, t128x128, t128x256):
+        yield from tile(fast=True)
+    yield from t128x128(dtype="e5m2", fast=True)
+    for tile in (t64x128, t128x128):
+        yield from tile(groups=["stacked", "padded"], fast=True)
+        yield from tile(groups="stacked", activation="any", gated=True, fast=True)
+
+
 def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
     """`shared` are Hopper's instances of the families that every platform has."""
-    yield from (*dense(), *grouped(), *experts())
+    yield from (*dense(), *grouped(), *experts(), *fast_fp8())
     yield from (replace(instance, platform="sm80") for instance in shared)

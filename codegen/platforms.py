@@ -30,7 +30,7 @@ STAND_INS = {
     "sm_80@sm_90": "compute_80",
     "sm_86@sm_90": "compute_86",
     "sm_89@sm_90": "compute_89",
-    "sm_100@sm_90": "compute_90",
+    "sm_100@sm_90": "compute_89",
     "sm_120@sm_90": "compute_89",
 }
 

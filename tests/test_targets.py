@@ -23,7 +23,7 @@ def sample(arch):
     sorts = {}
     for each in sorted(shipped(), key=lambda each: (sum(getattr(each, "tile", ())), getattr(each, "gated", False))):
         if arch in each.archs:
-            axes = {"tiled": ("dtype", "layout"), "direct": ("dtype",)}.get(each.family, ())
+            axes = {"tiled": ("dtype", "layout", "fast"), "direct": ("dtype",)}.get(each.family, ())
             sorts[each.family, *(getattr(each, axis) for axis in axes)] = each
     return list(sorts.values())
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..platforms import PLATFORMS
 from ..spec import BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
 
 ATOM = 16  # rows of x and of w in one multiplication
@@ -11,6 +12,7 @@ PIECE = 16  # bytes that a thread fetches at once
 STEP_BYTES = {"cuda": 32, "hip": 64}  # of K in one multiplication
 PADDING = {"cuda": 8, "hip": 4}
 STAGES = {"cuda": (2, 3, 4, 5, 6, 8), "hip": (1, 2)}  # on AMD's GPUs one more waits in registers
+FP8_MMA = ("sm_89", "sm_120")  # for sm_100, ptxas turns the instruction into conversions and float16 ones
 LANE_REGISTERS = 512  # that the warps of a quarter of an SM share
 MAX_REGISTERS = {"cuda": 256, "hip": 512}
 SPARE_REGISTERS = {"cuda": 32, "hip": 104}  # clang keeps many more addresses in registers than ptxas
@@ -33,6 +35,7 @@ class Tiled(Instance):
     stages: int = 2
     activation: str = "none"  # "any" makes this an expert's first GEMM, which gathers its tokens and activates
     gated: bool = False
+    fast: bool = False  # uses the FP8 mma.sync, whose sums are narrow on Ada; else NVIDIA's GPUs widen FP8 to float16
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
@@ -53,6 +56,8 @@ class Tiled(Instance):
             yield "an activation needs stacked groups and x with K contiguous"
         if self.gated and not self.gather:
             yield "gating needs an activation"
+        if self.fast and (self.vendor != "cuda" or BYTES[self.dtype] != 1):
+            yield "only FP8 on NVIDIA's GPUs has a faster and less accurate instruction"
         if self.min_blocks < 1:
             yield f"it needs about {self.registers} registers a thread, and would spill"
 
@@ -75,9 +80,14 @@ class Tiled(Instance):
         parts = [
             f"{self.platform}_{self.groups}_{self.dtype}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
             f"w{self.warps[0]}x{self.warps[1]}x{self.warps_k}_s{self.stages}",
+            self.fast and "fast",
             self.gather and ("gated" if self.gated else "activated"),
         ]
         return "_".join(part for part in parts if part)
+
+    @property
+    def archs(self) -> list[str]:
+        return [arch for arch in super().archs if not self.fast or arch in FP8_MMA]
 
     @property
     def gather(self) -> bool:
@@ -118,11 +128,13 @@ class Tiled(Instance):
 
     @property
     def min_blocks(self) -> int:
-        """As many as the registers allow with some to spare; none if one block would spill."""
+        """As many as shared memory and the registers allow, with some to spare; none if one block would spill."""
         warps = -(-self.threads // self.warp // 4)
         if self.registers > min(MAX_REGISTERS[self.vendor], LANE_REGISTERS // warps):
             return 0
-        return max(min(LANE_REGISTERS // (warps * (self.registers + SPARE_REGISTERS[self.vendor])), 4), 1)
+        by_registers = LANE_REGISTERS // (warps * (self.registers + SPARE_REGISTERS[self.vendor]))
+        by_memory = max(PLATFORMS[self.platform].archs.values()) // self.shared_bytes
+        return max(min(by_registers, by_memory, 4), 1)
 
     def derived(self) -> dict[str, Any]:
         return {
@@ -130,6 +142,7 @@ class Tiled(Instance):
             "tile_k": self.tile_k,
             "tile_cols": self.tile_cols,
             "min_blocks": self.min_blocks,
+            "promote": not self.fast,
         }
 
     def config(self) -> dict[str, Any]:
@@ -152,6 +165,7 @@ class Tiled(Instance):
             "stages": self.stages,
             "gather": self.gather,
             "gated": self.gated,
+            "fast": self.fast,
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
         }

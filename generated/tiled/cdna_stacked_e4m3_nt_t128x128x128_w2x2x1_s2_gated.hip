@@ -23,6 +23,7 @@ struct Config {
   static constexpr auto stages = 2;
   static constexpr auto gather = true;
   static constexpr auto gated = true;
+  static constexpr auto fast = false;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 65536;
 };

@@ -23,11 +23,12 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
+  static constexpr auto fast = false;
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 98304;
 };
 
-extern "C" __global__ void __launch_bounds__(128, 3)
+extern "C" __global__ void __launch_bounds__(128, 2)
     sm80_dense_f16_nt_t32x64x128_w1x2x2_s4(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }

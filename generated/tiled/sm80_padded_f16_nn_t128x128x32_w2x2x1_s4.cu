@@ -23,6 +23,7 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
+  static constexpr auto fast = false;
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 65536;
 };

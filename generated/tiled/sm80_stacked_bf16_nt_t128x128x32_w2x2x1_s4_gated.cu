@@ -23,6 +23,7 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = true;
   static constexpr auto gated = true;
+  static constexpr auto fast = false;
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 65536;
 };

@@ -23,11 +23,12 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = true;
   static constexpr auto gated = true;
+  static constexpr auto fast = false;
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 81920;
 };
 
-extern "C" __global__ void __launch_bounds__(128, 3)
+extern "C" __global__ void __launch_bounds__(128, 2)
     sm80_stacked_bf16_nt_t32x128x64_w1x4x1_s4_gated(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }

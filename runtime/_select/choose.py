@@ -50,7 +50,7 @@ def has_kind(query: Query, device: Device) -> bool:
 
 def is_accurate(instance: Instance) -> bool:
     """Whether it sums in float32."""
-    return bool(instance.family != "wgmma" or instance.promote or instance.w_dtype != "e4m3")
+    return bool(instance.family == "direct" or instance.promote or instance.w_dtype != "e4m3")
 
 
 def objection(instance: Instance, query: Query, device: Device) -> str | None:

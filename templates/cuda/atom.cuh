@@ -8,12 +8,9 @@
 
 namespace gemmsmith::tiled {
 
-// Ada and the GeForce Blackwells. On the others ptxas would widen for us, at a greater cost in registers.
-constexpr bool kHasFp8Mma = __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
-
 template <class C>
 struct Atom {
-  static constexpr bool kWidens = kBytes<C::x_type> == 1 && !kHasFp8Mma;
+  static constexpr bool kWidens = kBytes<C::x_type> == 1 && !C::fast;
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
   static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
@@ -41,19 +38,13 @@ struct Atom {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint2 columns = half ? uint2{w.z, w.w} : uint2{w.x, w.y};
-      if constexpr (kBytes<C::x_type> == 2) {
+      if constexpr (!kWidens) {
         mma<C::x_type>(sums[half], x, columns);
-      } else if constexpr (kWidens) {
+      } else {
         const uint2 upper = widen<C::x_type, Type::F16>(part ? x.z : x.x);
         const uint2 lower = widen<C::x_type, Type::F16>(part ? x.w : x.y);
         mma<Type::F16>(sums[half], {upper.x, lower.x, upper.y, lower.y},
                        widen<C::w_type, Type::F16>(part ? columns.y : columns.x));
-      } else {
-        // Ada's FP8 instruction keeps too few bits of a running sum, so it is given none.
-        float fresh[4] = {};
-        mma<C::x_type>(fresh, x, columns);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[half][i] += fresh[i];
       }
     }
   }

@@ -6,15 +6,15 @@ using namespace gemmsmith;
 
 struct Config {
   static constexpr auto groups = Groups::Dense;
-  static constexpr auto x_type = Type::F16;
-  static constexpr auto w_type = Type::E4M3;
-  static constexpr auto tile_m = 32;
+  static constexpr auto x_type = Type::BF16;
+  static constexpr auto w_type = Type::BF16;
+  static constexpr auto tile_m = 16;
   static constexpr auto tile_n = 32;
   static constexpr auto unroll = 2;
-  static constexpr auto warp_shared_bytes = 4608;
+  static constexpr auto warp_shared_bytes = 2304;
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    cdna_dense_f16_e4m3_nt_t32x32x128_direct(const __grid_constant__ DirectParams params) {
+    cdna_dense_bf16_nt_t16x32x64_direct(const __grid_constant__ DirectParams params) {
   direct::run<Config>(params);
 }
