@@ -1,6 +1,7 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import fp8, moe
+from . import _autograd, fp8, moe, nn  # noqa: F401 (importing _autograd attaches the backward formulas)
+from ._models.convert import convert
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
 from ._ops.module import Experts
@@ -10,6 +11,7 @@ from ._select.explain import explain
 
 __all__ = [
     "Experts",
+    "convert",
     "explain",
     "fp8",
     "gemm",
@@ -17,6 +19,7 @@ __all__ = [
     "grouped_gemm_wgrad",
     "linear",
     "moe",
+    "nn",
     "quantize_rowwise",
     "route",
 ]
