@@ -4,31 +4,32 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from .families import Tiled
+from .families import Direct, Tiled
 from .spec import Instance, each
 
 HALVES = ["bf16", "f16"]
 TYPES = ["e4m3", *HALVES]
 
 tiled = partial(each, Tiled, platform="sm80")
+direct = partial(each, Direct, platform="sm80", unroll=1)  # short passes, which let widening and loads overlap
 
 # Small tiles wait for memory, so they keep many bytes in flight. Large ones leave room for a second block.
 t16x64 = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=3)
+t16x32 = partial(tiled, tile=(16, 32), warps=(1, 1), warps_k=4, row_bytes=256, stages=6)
 t32x32 = partial(tiled, tile=(32, 32), warps=(1, 1), warps_k=4, row_bytes=256, stages=6)
-t32x64 = partial(tiled, tile=(32, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=4)
-t32x128 = partial(tiled, tile=(32, 128), warps=(1, 4), stages=4)
-t64x64 = partial(tiled, tile=(64, 64), warps_k=2, stages=6)
+t32x64 = partial(tiled, tile=(32, 64), warps=(1, 2), warps_k=4, row_bytes=256, stages=4)
+t32x128 = partial(tiled, tile=(32, 128), warps=(1, 4), stages=3)
+t64x64 = partial(tiled, tile=(64, 64), stages=4)
 t64x128 = partial(tiled, tile=(64, 128), stages=4)
 t128x128 = partial(tiled, tile=(128, 128), row_bytes=64, stages=4)
 t128x256 = partial(tiled, tile=(128, 256), warps=(2, 4), row_bytes=64, stages=4)
 
 
 def dense() -> Iterator[Instance]:
-    for tile in (t32x32, t32x64, t64x64, t64x128):
+    yield from direct(tile=[(8, 16), (16, 16)])
+    yield from direct(tile=(16, 16), dtype=HALVES, fp8_weights=True)
+    for tile in (t16x32, t32x32, t32x64, t64x64, t64x128, t128x128, t128x256):
         yield from tile(dtype=TYPES)
-    yield from t128x128(dtype=HALVES, row_bytes=128, stages=3)
-    yield from t128x128()
-    yield from t128x256(dtype=TYPES)
     yield from t128x256(dtype=HALVES, row_bytes=128, stages=3)  # too large for all but the A100 and the B200
     yield from t64x128(dtype="e5m2")
     yield from t64x64(dtype=HALVES, layout=["nn", "tn"])

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "convert.cuh"
 #include "instructions.cuh"
 #include "tiled/walk.cuh"
+#include "widen.cuh"
 
 namespace gemmsmith::tiled {
 
@@ -14,8 +14,11 @@ struct Atom {
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
   static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
-  static constexpr float kCorrection = kShrunk<C::x_type, Type::F16> * kShrunk<C::w_type, Type::F16>;
   using Sums = float[2][4];
+  using Wide = Widening<C::x_type, C::w_type>;
+
+  // The true value of a finished sum.
+  GS_DEVICE static float restore(float sum) { return kWidens ? Wide::restore(sum) : sum; }
 
   // Rows [row, row + 16) of an operand's part of a stage. The order of the matrices is the one that `mma` takes.
   template <class Side>
@@ -41,10 +44,10 @@ struct Atom {
       if constexpr (!kWidens) {
         mma<C::x_type>(sums[half], x, columns);
       } else {
-        const uint2 upper = widen<C::x_type, Type::F16>(part ? x.z : x.x);
-        const uint2 lower = widen<C::x_type, Type::F16>(part ? x.w : x.y);
+        const uint2 upper = Wide::template widen<C::x_type>(part ? x.z : x.x);
+        const uint2 lower = Wide::template widen<C::x_type>(part ? x.w : x.y);
         mma<Type::F16>(sums[half], {upper.x, lower.x, upper.y, lower.y},
-                       widen<C::w_type, Type::F16>(part ? columns.y : columns.x));
+                       Wide::template widen<C::w_type>(part ? columns.y : columns.x));
       }
     }
   }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "convert.cuh"
 #include "instructions.cuh"
+#include "widen.cuh"
 
 namespace gemmsmith::direct {
 
@@ -26,12 +26,11 @@ GS_DEVICE uint4 load_cached(const uint8_t* from, bool wanted) {
 }
 
 template <Type x_type, Type w_type>
-struct Narrow {
-  static constexpr Type kType = x_type == Type::BF16 ? Type::BF16 : Type::F16;
+struct Narrow : Widening<x_type, w_type> {
+  using Base = Widening<x_type, w_type>;
   static constexpr int kRows = 8;                    // that one load of a warp covers, 64 bytes of each
   static constexpr int kParts = 4 / kBytes<w_type>;  // instructions for one such load
   static constexpr int kRowsOfLane = 2;              // weight rows that a lane has sums of
-  static constexpr float kCorrection = kShrunk<x_type, kType> * kShrunk<w_type, kType>;
 
   GS_DEVICE static int row() { return warp::lane() / 4; }
   GS_DEVICE static int piece() { return warp::lane() % 4; }
@@ -42,7 +41,7 @@ struct Narrow {
 
   GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint4* x, int part) {
     const uint2 upper = quad<w_type>(w, part), lower = quad<w_type>(w + 1, part);
-    mma<kType>(sums, {upper.x, lower.x, upper.y, lower.y}, quad<x_type>(x, part));
+    mma<Base::kType>(sums, {upper.x, lower.x, upper.y, lower.y}, quad<x_type>(x, part));
   }
 
  private:
@@ -53,7 +52,7 @@ struct Narrow {
     if constexpr (kBytes<from> == 2) {
       return {words[2 * index], words[2 * index + 1]};
     } else {
-      return widen<from, kType>(words[index]);
+      return Base::template widen<from>(words[index]);
     }
   }
 };

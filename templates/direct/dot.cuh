@@ -58,11 +58,10 @@ struct Dot {
             for (int t = 0; t < kTokens; ++t)
               Lanes::multiply(sums[i][t], &weights[u][i * kRows / kSlabs], tokens[u][t], q);
     } while ((begin += parts * kStepBytes) < bytes);
-    if constexpr (Lanes::kCorrection != 1.f) {
 #pragma unroll
-      for (int i = 0; i < kSlabs * kTokens * 4; ++i)
-        sums[i / 4 / kTokens][i / 4 % kTokens][i % 4] *= Lanes::kCorrection;
-    }
+    for (int i = 0; i < kSlabs * kTokens; ++i)
+#pragma unroll
+      for (float& sum : sums[i / kTokens][i % kTokens]) sum = Lanes::restore(sum);
   }
 
   // Writes the sums as [token][weight row].

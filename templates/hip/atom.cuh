@@ -18,7 +18,8 @@ struct Atom {
   using Instruction = Mfma<C::x_type, C::w_type>;
   using Sums = typename Instruction::Sums;
   static constexpr int kStepBytes = 64, kParts = Instruction::kParts, kPadding = 4;
-  static constexpr float kCorrection = 1.f;
+
+  GS_DEVICE static float restore(float sum) { return sum; }
 
   template <class Side>
   GS_DEVICE static uint4 read(const uint8_t* stage, int row, int step) {

@@ -61,7 +61,8 @@ GS_DEVICE uint2 spread_e4m3(uint32_t word) {
   return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
 }
 
-// No e4m3 value comes out subnormal, which matters because an MI200's MFMA reads those as zero.
+// Four FP8 values as four 16-bit ones, exactly. None comes out subnormal, which matters because an MI200's MFMA reads
+// those as zero.
 template <Type from, Type to>
 GS_DEVICE uint2 widen(uint32_t word) {
   if constexpr (kHasFp8) {

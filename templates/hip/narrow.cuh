@@ -19,8 +19,8 @@ template <Type x_type, Type w_type>
 struct Narrow : Mfma<x_type, w_type> {
   using Base = Mfma<x_type, w_type>;
   static constexpr int kRows = 16, kRowsOfLane = 4;
-  static constexpr float kCorrection = 1.f;
 
+  GS_DEVICE static float restore(float sum) { return sum; }
   GS_DEVICE static int token_of(int) { return Base::row(); }
   GS_DEVICE static int row_of(int i) { return Base::w_row_of(i); }
 

@@ -61,8 +61,7 @@ class Epilogue {
   GS_DEVICE void share_factors(const Problem& p, Shared& shared) const {
 #pragma unroll
     for (int i = 0; i < kRowFactors; ++i)
-      if (const int row = i * C::threads + threadIdx.x; row < C::tile_m)
-        shared.x_scale[row] = x_scale_[i] * Atom<C>::kCorrection;
+      if (const int row = i * C::threads + threadIdx.x; row < C::tile_m) shared.x_scale[row] = x_scale_[i];
 #pragma unroll
     for (int i = 0; i < kColFactors; ++i)
       if (const int col = i * C::threads + threadIdx.x; col < C::tile_n) {
@@ -82,7 +81,10 @@ class Epilogue {
     }
     const float x = shared.x_scale[row];
     const float4 w = quad(shared.w_scale, col), b = quad(shared.bias, col);
-    return {scaled(s.x, x, w.x, b.x), scaled(s.y, x, w.y, b.y), scaled(s.z, x, w.z, b.z), scaled(s.w, x, w.w, b.w)};
+    const auto one = [&](float sum, float w_scale, float bias) {
+      return scaled(Atom<C>::restore(sum), x, w_scale, bias);
+    };
+    return {one(s.x, w.x, b.x), one(s.y, w.y, b.y), one(s.z, w.z, b.z), one(s.w, w.w, b.w)};
   }
 
   // One branch serves all four values.

@@ -5,11 +5,11 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Padded;
-  static constexpr auto x_type = Type::BF16;
-  static constexpr auto w_type = Type::BF16;
+  static constexpr auto groups = Groups::Stacked;
+  static constexpr auto x_type = Type::F16;
+  static constexpr auto w_type = Type::F16;
   static constexpr auto x_k_major = true;
-  static constexpr auto w_k_major = true;
+  static constexpr auto w_k_major = false;
   static constexpr auto tile_m = 32;
   static constexpr auto tile_n = 128;
   static constexpr auto tile_k = 64;
@@ -20,15 +20,15 @@ struct Config {
   static constexpr auto warps_m = 1;
   static constexpr auto warps_n = 4;
   static constexpr auto warps_k = 1;
-  static constexpr auto stages = 4;
+  static constexpr auto stages = 3;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
   static constexpr auto fast = false;
   static constexpr auto threads = 128;
-  static constexpr auto shared_bytes = 81920;
+  static constexpr auto shared_bytes = 61440;
 };
 
-extern "C" __global__ void __launch_bounds__(128, 2)
-    sm80_padded_bf16_nt_t32x128x64_w1x4x1_s4(const __grid_constant__ TiledParams params) {
+extern "C" __global__ void __launch_bounds__(128, 3)
+    sm80_stacked_f16_nn_t32x128x64_w1x4x1_s3(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }

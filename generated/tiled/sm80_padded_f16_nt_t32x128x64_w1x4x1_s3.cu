@@ -5,30 +5,30 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Stacked;
-  static constexpr auto x_type = Type::E4M3;
-  static constexpr auto w_type = Type::E4M3;
+  static constexpr auto groups = Groups::Padded;
+  static constexpr auto x_type = Type::F16;
+  static constexpr auto w_type = Type::F16;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 32;
   static constexpr auto tile_n = 128;
-  static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 64;
+  static constexpr auto tile_k = 64;
+  static constexpr auto tile_cols = 128;
   static constexpr auto row_step = 32;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto warps_m = 1;
   static constexpr auto warps_n = 4;
   static constexpr auto warps_k = 1;
-  static constexpr auto stages = 4;
-  static constexpr auto gather = true;
-  static constexpr auto gated = true;
+  static constexpr auto stages = 3;
+  static constexpr auto gather = false;
+  static constexpr auto gated = false;
   static constexpr auto fast = false;
   static constexpr auto threads = 128;
-  static constexpr auto shared_bytes = 81920;
+  static constexpr auto shared_bytes = 61440;
 };
 
-extern "C" __global__ void __launch_bounds__(128, 2)
-    sm80_stacked_e4m3_nt_t32x128x128_w1x4x1_s4_gated(const __grid_constant__ TiledParams params) {
+extern "C" __global__ void __launch_bounds__(128, 3)
+    sm80_padded_f16_nt_t32x128x64_w1x4x1_s3(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }

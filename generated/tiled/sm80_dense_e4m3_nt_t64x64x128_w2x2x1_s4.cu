@@ -6,29 +6,29 @@ using namespace gemmsmith;
 
 struct Config {
   static constexpr auto groups = Groups::Dense;
-  static constexpr auto x_type = Type::BF16;
-  static constexpr auto w_type = Type::BF16;
-  static constexpr auto x_k_major = false;
-  static constexpr auto w_k_major = false;
+  static constexpr auto x_type = Type::E4M3;
+  static constexpr auto w_type = Type::E4M3;
+  static constexpr auto x_k_major = true;
+  static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 64;
   static constexpr auto tile_n = 64;
-  static constexpr auto tile_k = 64;
+  static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 64;
   static constexpr auto row_step = 64;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto warps_m = 2;
   static constexpr auto warps_n = 2;
-  static constexpr auto warps_k = 2;
-  static constexpr auto stages = 6;
+  static constexpr auto warps_k = 1;
+  static constexpr auto stages = 4;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
   static constexpr auto fast = false;
-  static constexpr auto threads = 256;
-  static constexpr auto shared_bytes = 98304;
+  static constexpr auto threads = 128;
+  static constexpr auto shared_bytes = 65536;
 };
 
-extern "C" __global__ void __launch_bounds__(256, 1)
-    sm80_dense_bf16_tn_t64x64x64_w2x2x2_s6(const __grid_constant__ TiledParams params) {
+extern "C" __global__ void __launch_bounds__(128, 3)
+    sm80_dense_e4m3_nt_t64x64x128_w2x2x1_s4(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }
