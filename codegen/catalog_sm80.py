@@ -11,7 +11,7 @@ HALVES = ["bf16", "f16"]
 TYPES = ["e4m3", *HALVES]
 
 tiled = partial(each, Tiled, platform="sm80")
-direct = partial(each, Direct, platform="sm80", unroll=1)  # short passes, which let widening and loads overlap
+direct = partial(each, Direct, platform="sm80", unroll=2)
 
 # Small tiles wait for memory, so they keep many bytes in flight. Large ones leave room for a second block.
 t16x64 = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=3)
@@ -26,8 +26,11 @@ t128x256 = partial(tiled, tile=(128, 256), warps=(2, 4), row_bytes=64, stages=4)
 
 
 def dense() -> Iterator[Instance]:
-    yield from direct(tile=[(8, 16), (16, 16)])
-    yield from direct(tile=(16, 16), dtype=HALVES, fp8_weights=True)
+    yield from direct(tile=[(8, 16), (16, 16)], dtype=TYPES)
+    yield from direct(tile=[(8, 16), (16, 16)], unroll=1)
+    yield from direct(tile=(16, 16), dtype="e5m2")
+    yield from direct(tile=(8, 16), dtype=HALVES, fp8_weights=True)
+    yield from direct(tile=[(16, 16), (32, 32)], dtype=HALVES, fp8_weights=True, unroll=1)
     for tile in (t16x32, t32x32, t32x64, t64x64, t64x128, t128x128, t128x256):
         yield from tile(dtype=TYPES)
     yield from t128x256(dtype=HALVES, row_bytes=128, stages=3)  # too large for all but the A100 and the B200
@@ -37,6 +40,8 @@ def dense() -> Iterator[Instance]:
 
 
 def grouped() -> Iterator[Instance]:
+    yield from direct(groups="stacked", tile=(8, 16), dtype=TYPES, unroll=4)
+    yield from direct(groups="padded", tile=(8, 16), dtype=TYPES)
     for tile in (t16x64, t32x128, t64x128, t128x128):
         yield from tile(groups="stacked", dtype=TYPES)
     for tile in (t32x128, t128x128):
@@ -68,4 +73,4 @@ def fast_fp8() -> Iterator[Instance]:
 def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
     """`shared` are Hopper's instances of the families that every platform has."""
     yield from (*dense(), *grouped(), *experts(), *fast_fp8())
-    yield from (replace(instance, platform="sm80") for instance in shared)
+    yield from (replace(instance, platform="sm80") for instance in shared if not isinstance(instance, Direct))

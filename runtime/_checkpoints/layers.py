@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .. import fp8
 from .._models import stock
 from .._models.either import options_of, quantizable_experts, tensors_of
 from .._models.layers import Linear, QuantizedExperts
@@ -28,6 +29,14 @@ def copy(tensor: Tensor | None, device: torch.device) -> Any:
     return None if tensor is None else tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
+def _in_own_format(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Any, Any]:
+    """On an MI300 the inputs' FP8 has half the range too, so a static scale doubles with the weights'."""
+    if weight.dtype != torch.float8_e4m3fn:
+        return weight, scale, input_scale
+    converted, new_scale = fp8.convert(weight, scale)
+    return converted, new_scale, input_scale if input_scale is None or converted is weight else 2 * input_scale
+
+
 def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | None:
     if not is_quantized(stored.peek(join(name, "weight"))):
         return None
@@ -36,11 +45,14 @@ def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | Non
     options: dict[str, Any] = {"scale_ub": scheme.scale_ub} | scheme.options.get(name, {})
     if static is not None and options["scale_ub"] is not None:
         raise ValueError(f"{found.name} has an input_scale, which fixes the scale, and also a bound on that scale")
-    return lambda device: Linear(
-        *(copy(each, device) for each in (found.weight, found.scale, found.bias)),
-        input_scale=copy(static, device),
-        **options,
-    )
+
+    def build(device: torch.device) -> Module:
+        weight, scale, input_scale = _in_own_format(
+            *(copy(each, device) for each in (found.weight, found.scale, static))
+        )
+        return Linear(weight, scale, copy(found.bias, device), input_scale=input_scale, **options)
+
+    return build
 
 
 def _split(stored: Stored, scheme: Scheme, name: str, live: dict[str, Tensor]) -> Stacks | None:
@@ -134,7 +146,9 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
         for key, stack in stacks.items():
             for suffix, field in (("", "weight"), ("_scale", "scale"), ("_bias", "bias")):
                 tensors[key + suffix] = _stack(stack, field, device, options.get("interleaved", False))
-            tensors[f"{key}_input_scale"] = copy(static[key], device)
+            tensors[key], tensors[f"{key}_scale"], tensors[f"{key}_input_scale"] = _in_own_format(
+                tensors[key], tensors[f"{key}_scale"], copy(static[key], device)
+            )
         return QuantizedExperts(**tensors, **options)
 
     return build

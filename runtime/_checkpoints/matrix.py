@@ -75,7 +75,7 @@ def read(
         checks.dtype_in(stored.spelled(f"{stem}bias"), bias.dtype, checks.FLOATS)
     if not is_quantized(weight):
         return Matrix(stored.spelled(name), weight, None, bias, None)
-    if weight.dtype != checks.E4M3:
+    if weight.dtype not in checks.E4M3S:
         refuse(f"{weight.dtype} weights ({stored.spelled(name)})")
 
     key = stored.first([f"{name}_scale", f"{name}_scale_inv"]) or f"{name}_scale"

@@ -76,7 +76,9 @@ class Device:
 
 
 def own_e4m3(place: torch.device) -> torch.dtype:
-    return card(place.index).fp8[0] if place.type == "cuda" else torch.float8_e4m3fn
+    if place.type != "cuda" or not torch.version.hip:
+        return torch.float8_e4m3fn
+    return card(torch.cuda.current_device() if place.index is None else place.index).fp8[0]
 
 
 @functools.cache

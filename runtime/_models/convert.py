@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.model_zoo import tqdm  # type: ignore[attr-defined]  # a plain counter where tqdm is absent
 
+from .._core.device import own_e4m3
 from .._ops import checks, moe_checks
 from .._ops.quantize import quantize_rowwise
 from . import record, stock, tree
@@ -142,7 +143,7 @@ def _check(model: Module, name: str) -> None:
 
 def _quantize_experts(weights: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     """An expert at a time, which bounds the copies made of transposed weights and on the CPU."""
-    q = torch.empty(weights.shape, dtype=checks.E4M3, device=device)
+    q = torch.empty(weights.shape, dtype=own_e4m3(device), device=device)
     scale = torch.empty(weights.shape[:2], dtype=torch.float32, device=device)
     for index, matrix in enumerate(weights):
         quantize_rowwise(matrix.to(device), out=(q[index], scale[index]))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from .._ops.checks import E4M3
+from .._ops.checks import E4M3S
 from .._ops.experts import OPTIONS
 from .._ops.module import TENSORS, Experts
 from . import stock
@@ -16,7 +16,7 @@ def is_experts(layer: Module) -> bool:
 
 
 def quantizable_experts(layer: Module) -> bool:
-    return (type(layer) is Experts and tensors_of(layer)["down"].dtype != E4M3) or stock.is_experts(layer)
+    return (type(layer) is Experts and tensors_of(layer)["down"].dtype not in E4M3S) or stock.is_experts(layer)
 
 
 def tensors_of(layer: Module) -> dict[str, Tensor]:

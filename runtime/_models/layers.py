@@ -64,7 +64,7 @@ class Linear(_Quantized):
         super().__init__()
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
         w, scale, offset, static = views_of(list(tensors), list(tensors.values()))
-        self.out_features, self.in_features = checks.required("weight", w, (checks.E4M3,), "[N, K]").shape
+        self.out_features, self.in_features = checks.required("weight", w, checks.E4M3S, "[N, K]").shape
         if checks.scale("weight_scale", scale, w.shape[:1]) is None:
             raise TypeError("weight_scale must be a tensor, not None")
         checks.bias("bias", offset, w.shape[:1])

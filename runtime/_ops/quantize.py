@@ -111,6 +111,6 @@ QUANTIZE = Operator(
     inputs="Tensor x, Tensor? scale_ub=None, Tensor? valid_rows=None",
     options="ScalarType? dtype=None, float? scale_ub_number=None",
     outputs=("out", "out_scale"),
-    results=lambda a: [(a.x.shape, a.dtype or checks.E4M3), (a.x.shape[:-1], torch.float32)],
+    results=lambda a: [(a.x.shape, a.dtype or own_e4m3(a.x.device)), (a.x.shape[:-1], torch.float32)],
     returns="(Tensor, Tensor)",
 )

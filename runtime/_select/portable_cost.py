@@ -1,97 +1,106 @@
 """Predicts an instance's time on every GPU but Hopper, from the work that it gives an SM and from the GPU's profile.
 
-The constants come from the portable CUDA kernels on an H100. They count clocks, so that they carry over to other GPUs
-well enough to rank instances; there the times are estimates that nothing has checked.
+The constants are fitted to the portable CUDA kernels on an H100. They count clocks, so that they carry over to other
+GPUs well enough to rank instances; there the times are estimates that nothing has checked.
 """
 
 import math
 
 from .._core.device import Device
 from .._core.manifest import Instance
-from .._core.profiles import PROFILES
 from .._core.view import ceil_div
-from . import cost
+from .cost import _memory, _rounds, _soft_max, strips
 from .query import Query
 
-LAUNCH_MICROS = 2.0
-MEMORY_SHARE = 0.9  # of the peak, that a kernel gets
-SHARED_BYTES = 128  # that an SM moves in a clock through shared memory
-L2_BYTES = 36  # and from L2
-TRIP = 1100  # clocks, to memory and back
-STEP = 60  # that a block loses at each stage's barrier
-TURN = 250  # for each 16 rows of a warp in the epilogue
-STORE = 0.12  # for each element of the result
-WIDEN = 0.03  # for each FP8 value that a warp widens
-SHARPNESS = 3.0
+LAUNCH_MICROS = 2.4
+MEMORY_SHARE = 0.87  # of the peak, that a kernel gets
+SHARPNESS = 2.7  # of a soft maximum of limits
+SHARED_BYTES = 128  # that an SM moves through shared memory in a clock
+L2_BYTES = 64  # and fetches from L2
+
+# The rest are clocks.
+SEARCH = 670  # to find a group
+WIDEN = 0.016  # for each FP8 value that a warp widens without an instruction for it
+TRIP = 800  # to memory and back
+STEP = 22  # lost at each stage's barrier
+TURN = 310  # for each 16 rows of a warp in the epilogue
+STORE = 0.23  # for each element of the result
+PASS = 740  # of a direct warp's loads
+BYTE = 0.18  # and for each byte of them
+FINISH = 1700  # of a direct block
+WARP = 0.13  # for each of a direct warp's sums
+LOAD = 0.0068  # for each byte that a direct warp loads
 
 
-def _soft_max(*values: float) -> float:
-    return float(sum(value**SHARPNESS for value in values) ** (1 / SHARPNESS))
+def _widening(instance: Instance, query: Query, device: Device) -> float:
+    """Clocks for each value of w. Conversion instructions take a third of the time, and FP8 multipliers need none."""
+    if query.w_bytes == 2 or _multiplies_fp8(instance, query, device):
+        return 0
+    return WIDEN if device.arch.partition("@")[0] in ("sm_80", "sm_86", "gfx90a") else WIDEN / 3
 
 
-def _megabytes(query: Query) -> float:
-    """That must come from memory or go there."""
-    batch = query.group_count if query.groups == "padded" else 1
-    weights = 1 if query.groups == "k_grouped" else query.active_groups * (1 + query.gated)
-    results = query.group_count if query.groups == "k_grouped" else batch
-    return ((batch * query.m + weights * query.n) * query.k * query.w_bytes + 2 * results * query.m * query.n) / 1e6
+def _multiplies_fp8(instance: Instance, query: Query, device: Device) -> bool:
+    return query.dtype in ("e4m3", "e5m2") and (getattr(instance, "fast", False) or device.arch in ("gfx942", "gfx950"))
 
 
-def _memory_micros(query: Query, device: Device) -> float:
-    return _megabytes(query) / (MEMORY_SHARE * device.like.terabytes * device.sms / device.like.sms)
+def _multiplying(instance: Instance, query: Query, device: Device) -> float:
+    """Clocks for one K of a tile."""
+    speedup = device.like.fp8_speedup if _multiplies_fp8(instance, query, device) else 1
+    return float(instance.tile[0] * instance.tile[1] / (device.like.products * speedup))
 
 
-def _widens(query: Query, device: Device) -> bool:
-    return query.w_bytes == 1 and device.arch.partition("@")[0] in ("sm_80", "sm_86", "gfx90a")
-
-
-def _products(query: Query, device: Device) -> int:
-    return device.like.products * (device.like.fp8_speedup if query.dtype in ("e4m3", "e5m2") else 1)
-
-
-def _tiled(instance: Instance, query: Query, device: Device) -> float:
+def _tiled(instance: Instance, _: int, query: Query, device: Device) -> float:
     (tile_m, tile_n), (warps_m, warps_n) = instance.tile, instance.warps
-    strips, doubt = cost.strips(query, tile_m)
+    count, doubt = strips(query, tile_m)
     columns, sms = ceil_div(query.n, instance.tile_cols), min(query.max_sms or device.sms, device.sms)
-    tiles = sum(max(math.ceil((strips + doubt * z) * columns / sms - 1e-9), 1) for z in (-1, 0, 1)) / 3  # of one SM
+    tiles = _rounds(count * columns, doubt * columns, sms)  # of the busiest SM
     resident = min(instance.min_blocks, device.shared_bytes // instance.shared_bytes) if sms == device.sms else 1
-    steps = (
-        query.k / query.group_count / instance.tile_k + 0.5
-        if query.groups == "k_grouped"
-        else ceil_div(query.k, instance.tile_k)
-    )
+    if query.groups == "k_grouped":
+        steps = query.k / query.group_count / instance.tile_k + 0.5
+    else:
+        steps = ceil_div(query.k, instance.tile_k)
 
     fetched, read = tile_m + tile_n, tile_m * warps_n + tile_n * warps_m  # rows, in one step
     step = _soft_max(
-        tile_m * tile_n * instance.tile_k / _products(query, device)
-        + WIDEN * read * instance.tile_k * _widens(query, device),
+        SHARPNESS,
+        instance.tile_k * (_multiplying(instance, query, device) + read * _widening(instance, query, device)),
         (fetched + read) * instance.row_bytes / SHARED_BYTES,
-        fetched * instance.row_bytes / L2_BYTES,
+        (min(tile_m, query.rows_per_group) + tile_n) * instance.row_bytes / L2_BYTES,
     )
     in_flight = 1 if device.is_amd else instance.stages - 1
-    ends = TRIP * (1 + (query.groups != "dense") + (query.activation != "none")) + TURN * tile_m / warps_m / 16
-    work = steps * step + STORE * tile_m * instance.tile_cols
-    alone = steps * _soft_max(step + STEP, TRIP / in_flight) + STORE * tile_m * instance.tile_cols + ends
+    searches = (query.groups != "dense") + (query.activation != "none")
+    ends = TRIP + SEARCH * searches + TURN * tile_m / warps_m / 16
+    waits = steps * (_soft_max(SHARPNESS, step + STEP, TRIP / in_flight) - step) + ends
     # Blocks that share an SM fill each other's waits.
-    rounds = math.ceil(tiles / resident - 1e-9)
-    clocks = tiles * work + (rounds + tiles / resident) / 2 * (alone - work) / min(tiles, resident) ** 0.5
-    return LAUNCH_MICROS + _soft_max(clocks / device.like.gigahertz / 1e3, _memory_micros(query, device))
+    rounds = (math.ceil(tiles / resident - 1e-9) + tiles / resident) / 2
+    return float(
+        tiles * (steps * step + STORE * tile_m * instance.tile_cols) + rounds * waits / min(tiles, resident) ** 0.5
+    )
 
 
 def _direct(instance: Instance, warps: int, query: Query, device: Device) -> float:
-    """Hopper's fitted model of the same kernel, corrected for the clock, the memory and the multipliers."""
-    twin = Instance(**vars(instance) | {"name": instance.name.replace(instance.platform, "sm90", 1)})
-    h100 = PROFILES["h100"]
-    on_hopper = cost.predict(twin, warps, query._replace(follows=False), device)
-    floor = _megabytes(query) / (MEMORY_SHARE * h100.terabytes)
-    rest = max(on_hopper - floor - LAUNCH_MICROS, 0) * h100.gigahertz / device.like.gigahertz
     tile_m, tile_n = instance.tile
-    values = cost.strips(query, tile_m)[0] * ceil_div(query.n, tile_n) * query.k / device.sms
-    widened = (tile_n + tile_m * (query.dtype == query.w_dtype)) * _widens(query, device)
-    clocks = values * (tile_m * tile_n / device.like.products + WIDEN * widened)
-    return LAUNCH_MICROS + _soft_max(rest + _memory_micros(query, device), clocks / device.like.gigahertz / 1e3)
+    count, doubt = strips(query, tile_m)
+    columns, x_bytes = ceil_div(query.n, tile_n), 1 if query.dtype in ("e4m3", "e5m2") else 2
+    blocks = _rounds(count * columns, doubt * columns, device.sms)  # of the busiest SM
+    rounds = max(blocks / max(instance.resident_warps // warps, 1), 1)
+    passes = ceil_div(ceil_div(query.k, instance.tile_k), warps)
+    loaded = tile_n * query.w_bytes + min(tile_m, query.rows_per_group) * x_bytes  # bytes, for one K
+    widening = (tile_n + tile_m * (x_bytes == 1)) * _widening(instance, query, device)
+    loading = LOAD * (tile_n * query.w_bytes + tile_m * x_bytes)
+    work = (
+        passes * instance.tile_k * (_multiplying(instance, query, device) + widening + loading) + WARP * tile_m * tile_n
+    )
+    waits = (
+        (rounds + math.ceil(rounds))
+        / 2
+        * (passes * (PASS + BYTE * instance.tile_k * loaded) + FINISH + SEARCH * (query.groups != "dense"))
+    )
+    return float(_soft_max(SHARPNESS, blocks * warps * work, blocks * query.k * loaded / L2_BYTES, waits))
 
 
 def predict(instance: Instance, splits: int, query: Query, device: Device) -> float:
     """Microseconds."""
-    return _direct(instance, splits, query, device) if instance.family == "direct" else _tiled(instance, query, device)
+    like, clocks = device.like, (_direct if instance.family == "direct" else _tiled)(instance, splits, query, device)
+    memory = sum(_memory(query)) / (MEMORY_SHARE * like.terabytes * device.sms / like.sms)
+    return float(LAUNCH_MICROS + _soft_max(SHARPNESS, clocks / like.gigahertz / 1e3, memory))

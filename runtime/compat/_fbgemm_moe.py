@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import moe
+from .._core.device import own_e4m3
 from .._ops import checks
 from . import _checks
 
@@ -61,6 +62,11 @@ def gather_scale_dense_tokens(
     return result
 
 
+def _e4m3(name: str, tensor: Tensor) -> torch.dtype:
+    _checks.tensor(name, tensor)
+    return own_e4m3(tensor.device)
+
+
 def gather_scale_quant_dense_tokens(
     x: Tensor,
     token_indices: Tensor,
@@ -70,7 +76,7 @@ def gather_scale_quant_dense_tokens(
     valid_token_count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`gather_scale_dense_tokens`, quantized per row."""
-    keywords = {"out_dtype": checks.E4M3, "scale_ub": scale_ub, "valid_rows": valid_token_count}
+    keywords = {"out_dtype": _e4m3("x", x), "scale_ub": scale_ub, "valid_rows": valid_token_count}
     result: tuple[Tensor, Tensor] = _gather(x, token_indices, expert_indices, scores, **keywords)
     return result
 
@@ -109,7 +115,7 @@ def silu_mul_quant(
 ) -> tuple[Tensor, Tensor]:
     """`silu_mul`, quantized per row."""
     _checks.tensor("x1", x1)
-    q, scale = moe.activate(x0, x1, out_dtype=checks.E4M3, scale_ub=scale_ub, valid_rows=valid_token_count)
+    q, scale = moe.activate(x0, x1, out_dtype=_e4m3("x0", x0), scale_ub=scale_ub, valid_rows=valid_token_count)
     return q, scale
 
 

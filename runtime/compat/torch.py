@@ -34,7 +34,7 @@ def scaled_mm(
     _checks.tensor("scale_b", scale_b)
     dtype = out_dtype or (input.dtype if out is None else out.dtype)
     w, w_scale = mat2.T, scale_b.T if scale_b.dim() == 2 else scale_b
-    swapped = w.dtype == checks.E5M2 and input.dtype != checks.E5M2  # the kernels take e5m2 only on the left
+    swapped = w.dtype in checks.E5M2S and input.dtype not in checks.E5M2S  # the kernels take e5m2 only on the left
     if dtype.itemsize > 1 and not swapped:
         return gemm(input, w, scale_a, w_scale, bias=bias, out=out, out_dtype=dtype, fast_accum=use_fast_accum)
 

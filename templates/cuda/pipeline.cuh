@@ -12,7 +12,7 @@ class Pipeline {
   static constexpr bool kStoresOnRelease = false;
 
   GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, int k)
-      : memory_(memory), x_(x), w_(w), left_(ceil_div(k, C::tile_k) - 1) {
+      : memory_(memory), x_(x), w_(w), x_rows_(x.rows - x_.line(0)), left_(ceil_div(k, C::tile_k) - 1) {
     copy_last(x_, k);
     copy_last(w_, k);
     commit_copies();
@@ -61,15 +61,20 @@ class Pipeline {
 
   template <class Side>
   GS_DEVICE void copy(Walk<C, Side>& walk) {
+    // Rows of x past the edge are not fetched: with few rows, all blocks would queue at L2 for the same bytes.
+    constexpr bool kSkips = Side::is_x && Side::k_major;
+    const int rows = left_ > 0 ? x_rows_ : 0;
 #pragma unroll
-    for (int i = 0; i < walk.kPasses; ++i) copy_if(left_ > 0, place(walk, i), walk.from[i]);
+    for (int i = 0; i < walk.kPasses; ++i)
+      copy_if(kSkips ? i * walk.kLinesAtOnce < rows : left_ > 0, place(walk, i), walk.from[i]);
     walk.advance();
   }
 
   uint8_t* const memory_;
   Walk<C, X<C>> x_;
   Walk<C, W<C>> w_;
-  int left_;  // blocks of K that are still to be fetched
+  const int x_rows_;  // from this thread's first
+  int left_;          // blocks of K that are still to be fetched
   int reading_ = 0, writing_ = 0;
 };
 
