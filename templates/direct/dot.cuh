@@ -82,8 +82,7 @@ struct Dot {
         multiply_into(sums);
       }
     } while ((begin += parts * kStepBytes) < bytes);
-    if constexpr (Lanes::kCorrection != 1.f)
-      for_each_sum([&](int i, int t, int j) { sums[i][t][j] *= Lanes::kCorrection; });
+    for_each_sum([&](int i, int t, int j) { sums[i][t][j] = Lanes::restore(sums[i][t][j]); });
   }
 
   // Writes the sums as [token][weight row].
