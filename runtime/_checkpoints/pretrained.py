@@ -127,7 +127,7 @@ def from_pretrained(
 ) -> Any:
     """Loads an FP8 checkpoint into the transformers class that it names, with no requantizing.
 
-    It reads compressed-tensors, FBGEMM FP8, per-tensor `fp8`, and what `save_pretrained` writes after `convert`.
+    It reads compressed-tensors, FBGEMM FP8, block or tensor `fp8`, and what `save_pretrained` writes after `convert`.
     Any other scheme, and any tensor that is missing or left over, is named in a ValueError.
 
     Args:

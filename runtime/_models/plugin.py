@@ -16,7 +16,7 @@ OLDEST = "5.7"  # earlier releases accept only their own implementations
 def _refuse_fp8_experts(*_: Any, **__: Any) -> NoReturn:
     raise ValueError(
         "experts_implementation='gemmsmith' cannot run transformers' own FP8 experts: load the checkpoint with "
-        "gemmsmith.transformers.from_pretrained, which also names a scheme that it lacks, such as block FP8"
+        "gemmsmith.transformers.from_pretrained"
     )
 
 
