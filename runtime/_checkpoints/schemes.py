@@ -80,12 +80,12 @@ def _is_static(name: str, group: dict[str, Any]) -> bool:
         if kind != "float" or bits != 8:
             refuse(f"{kind}{bits!r} {role} (in {name})")
         strategy = str(spec.get("strategy") or "tensor").lower()
+        if strategy not in strategies:
+            refuse(f"FP8 {role} with the strategy {strategy!r} (in {name})")
         if strategy == "block" and spec.get("block_structure") != BLOCKS:
             refuse(f"block FP8 (blocks of {spec.get('block_structure')} in {name})")
         if strategy == "group" and (spec.get("group_size") != BLOCK or group["weights"].get("strategy") != "block"):
             refuse(f"FP8 {role} in groups of {spec.get('group_size')} without block scales on the weights (in {name})")
-        if strategy not in strategies:
-            refuse(f"FP8 {role} with the strategy {strategy!r} (in {name})")
         if not spec.get("symmetric", True):
             refuse(f"asymmetric {role} (in {name})")
     if group.get("output_activations"):
