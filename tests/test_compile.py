@@ -9,6 +9,7 @@ import pytest
 import torch
 from moe_support import expert_weights, routed_tokens
 from support import BF16, E4M3, E5M2, F32, assert_same_bits, counts, operand, relative_error
+from target import HOPPER, TARGET
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,6 +27,7 @@ def calls(device):
     routed = {"x": x, "ids": ids, "weights": weights}
     return {
         "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
+        "quantize blocks": (gs.quantize_blockwise, {"x": x.view(3, 4, 32)}, {"block": (128, 128)}),
         "gemm": (gs.gemm, {"x": q, "w": w8[0], "x_scale": scale, "w_scale": w_scale[0]}, {"out_dtype": F32}),
         "gemm trained": (gs.gemm, {"x": x.view(3, 4, 32), "w": w[0], "bias": bias[0]}, {}),
         "linear": (gs.linear, {"x": x, "w": w8[0], "w_scale": w_scale[0], "input_scale": scale[:1]}, {}),
@@ -47,6 +49,7 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
+MARKED_CASES = [pytest.param(case, marks=[pytest.mark.hopper] * ("blocks" in case)) for case in CASES]
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +76,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "gemmsmith":
-            self.calls.append((op, args))
+            self.calls.append((op, args, kwargs or {}))
         return op(*args, **kwargs or {})
 
 
@@ -87,37 +90,65 @@ def registered_calls(case, device):
     return recorder.calls
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_opcheck(device, case, monkeypatch):
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
-    for op, arguments in registered_calls(case, device):
+    for op, arguments, keywords in registered_calls(case, device):
         trained = "trained" in case and not op._schema.is_mutable
         arguments = tree_map_only(
             torch.Tensor,
             lambda t, trained=trained: t.clone().requires_grad_(trained and t.is_floating_point()),
             arguments,
         )
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
 
 def test_the_cases_cover_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmsmith::")}
-    covered = {op.name() for case in CASES for op, _ in registered_calls(case, "cpu")}
+    covered = {op.name() for case in CASES for op, *_ in registered_calls(case, "cpu")}
     assert registered == covered | {"gemmsmith::no_gradient"}  # which only raises
     public = {getattr(module, name) for module in (gs, moe) for name in module.__all__}
     operators = {each for each in public if inspect.isfunction(each) and "out" in inspect.signature(each).parameters}
     assert operators == {function for function, *_ in calls("cpu").values()}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
-    for op, arguments in registered_calls(case, "cpu"):
+    for op, arguments, keywords in registered_calls(case, "cpu"):
         named = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False))
         assert all(named[name].shape == tensor.shape for name, tensor in tensors.items())
-        assert all(named.get(f"{name}_number", named[name]) == value for name, value in options.items())
+        assert all(keywords.get(name, keywords.get(f"{name}_number")) == value for name, value in options.items())
+
+
+# Exported programs hold the tensors by position, and the options, after the star, by name.
+STORED_ARGUMENTS = {
+    "quantize_rowwise": "x scale_ub valid_rows * dtype scale_ub_number",
+    "gemm": "x w x_scale w_scale bias * out_dtype fast_accum instance max_sms",
+    "linear": "x w w_scale bias scale_ub input_scale * scale_ub_number fast_accum",
+    "grouped_gemm": "x w x_scale w_scale bias group_sizes group_ends * out_dtype fast_accum instance max_sms",
+    "grouped_gemm_wgrad": "dy x group_sizes group_ends * out_dtype accumulate instance max_sms",
+    "route": "logits bias valid_tokens * top_k method renormalize groups top_groups scale jitter_eps",
+    "experts": "x ids weights gate_up down gate_up_scale down_scale gate_up_bias down_bias gate_up_input_scale "
+    "down_input_scale expert_map valid_tokens * activation interleaved weight_input alpha limit first_expert "
+    "fast_accum",
+    "sort_pairs": "ids weights expert_map valid_tokens * experts first_expert",
+    "gather": "x index scale scale_ub valid_rows * out_dtype scale_ub_number",
+    "activate": "gate up scale_ub valid_rows * out_dtype scale_ub_number activation alpha limit",
+    "combine": "y positions weights valid_tokens * out_dtype",
+    "scatter_add_out": "out y index scale valid_rows *",
+}
+
+
+@pytest.mark.parametrize("name", STORED_ARGUMENTS)
+def test_exported_programs_still_fit_the_schemas(name):
+    tensors, options = map(str.split, STORED_ARGUMENTS[name].split("*"))
+    arguments = getattr(torch.ops.gemmsmith, name).default._schema.arguments
+    assert [each.name for each in arguments[: len(tensors)]] == tensors
+    assert {each.name for each in arguments if each.kwarg_only} >= set(options)
+    assert all(each.has_default_value() for each in arguments if each.name not in tensors + options)
 
 
 def test_every_operator_compiles_into_one_graph(device):
@@ -128,7 +159,7 @@ def test_every_operator_compiles_into_one_graph(device):
             results[f"{case} out"] = function(**tensors, **options, out=out)
         return results
 
-    problems = calls(device)
+    problems = {case: each for case, each in calls(device).items() if "blocks" not in case or TARGET.arch == HOPPER}
     results = everything(tree_map_only(torch.Tensor, torch.clone, problems), {})
     del results["scatter_add"]
     expected = everything(tree_map_only(torch.Tensor, torch.clone, problems), blank(results))
@@ -140,7 +171,7 @@ def test_every_operator_compiles_into_one_graph(device):
         assert_same_results(out, expected[f"{case} out"])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_tensors_without_memory(device, case):
     function, tensors, options = calls(device)[case]
     mode = FakeTensorMode()

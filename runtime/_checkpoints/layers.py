@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import fp8
+from .._kernels.product import BLOCK
 from .._models import stock
 from .._models.either import options_of, quantizable_experts, tensors_of
 from .._models.layers import Linear, QuantizedExperts
@@ -17,7 +17,7 @@ from .._ops.module import Experts
 from . import matrix
 from .files import Stored
 from .matrix import Matrix, is_quantized
-from .schemes import Scheme
+from .schemes import Scheme, refuse
 
 Build = Callable[[torch.device], Module]
 Stacks = dict[str, list[list[Matrix]]]  # for gate_up and down: each expert's matrices, or one list of whole stacks
@@ -29,14 +29,6 @@ def copy(tensor: Tensor | None, device: torch.device) -> Any:
     return None if tensor is None else tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
-def _in_own_format(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Any, Any]:
-    """On an MI300 the inputs' FP8 has half the range too, so a static scale doubles with the weights'."""
-    if weight.dtype != torch.float8_e4m3fn:
-        return weight, scale, input_scale
-    converted, new_scale = fp8.convert(weight, scale)
-    return converted, new_scale, input_scale if input_scale is None or converted is weight else 2 * input_scale
-
-
 def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | None:
     if not is_quantized(stored.peek(join(name, "weight"))):
         return None
@@ -45,14 +37,11 @@ def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | Non
     options: dict[str, Any] = {"scale_ub": scheme.scale_ub} | scheme.options.get(name, {})
     if static is not None and options["scale_ub"] is not None:
         raise ValueError(f"{found.name} has an input_scale, which fixes the scale, and also a bound on that scale")
-
-    def build(device: torch.device) -> Module:
-        weight, scale, input_scale = _in_own_format(
-            *(copy(each, device) for each in (found.weight, found.scale, static))
-        )
-        return Linear(weight, scale, copy(found.bias, device), input_scale=input_scale, **options)
-
-    return build
+    return lambda device: Linear(
+        *(copy(each, device) for each in (found.weight, found.scale, found.bias)),
+        input_scale=copy(static, device),
+        **options,
+    ).to(device)  # which gives it the device's FP8 format
 
 
 def _split(stored: Stored, scheme: Scheme, name: str, live: dict[str, Tensor]) -> Stacks | None:
@@ -105,6 +94,18 @@ def _stack(experts: list[list[Matrix]], field: str, device: torch.device, interl
     return result
 
 
+def _check_blocks(experts: list[list[Matrix]], interleaved: bool) -> None:
+    """Joining gate and up must leave every block whole, or it would mean requantizing."""
+    kinds = {each.blockwise: each for matrices in experts for each in matrices}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"{kinds[True].name} has block scales and {kinds[False].name} has not, but they form one stack"
+        )
+    if True in kinds and len(experts[0]) > 1 and (interleaved or len(kinds[True].weight) % BLOCK):
+        name, shape = kinds[True].name, list(kinds[True].weight.shape)
+        refuse(f"block FP8 whose blocks do not survive joining gate and up ({name} is {shape})")
+
+
 def _unquantized(layer: Any, stacks: Stacks) -> Build:
     """Split 16-bit experts go back into transformers' own module."""
     interleaved = not getattr(layer, "is_concatenated", True)
@@ -130,13 +131,16 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
     if stacks is None:
         return None
     flat = {key: [each for matrices in stack for each in matrices] for key, stack in stacks.items()}
-    kinds = {each.scale is not None: each.name for matrices in flat.values() for each in matrices}
+    kinds = {each.weight.dtype: each.name for matrices in flat.values() for each in matrices}
     if len(kinds) > 1:
-        raise ValueError(f"{kinds[True]} is FP8 and {kinds[False]} is not, but a layer's experts must be of one type")
-    if False in kinds:
+        found = " and ".join(f"{example} is {dtype}" for dtype, example in kinds.items())
+        raise ValueError(f"a layer's experts must be of one type, but {found}")
+    if flat["down"][0].scale is None:
         return _unquantized(layer, stacks)
 
     options = options_of(layer, name) | {"fast_accum": scheme.options.get(name, {}).get("fast_accum", True)}
+    for stack in stacks.values():
+        _check_blocks(stack, options.get("interleaved", False))
     static = {key: matrix.shared_input_scale(matrices) for key, matrices in flat.items()}
     if scheme.scale_ub is not None:
         warnings.warn("activation_scale_ub bounds linear layers only: experts scale each row in full", stacklevel=1)
@@ -146,10 +150,8 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
         for key, stack in stacks.items():
             for suffix, field in (("", "weight"), ("_scale", "scale"), ("_bias", "bias")):
                 tensors[key + suffix] = _stack(stack, field, device, options.get("interleaved", False))
-            tensors[key], tensors[f"{key}_scale"], tensors[f"{key}_input_scale"] = _in_own_format(
-                tensors[key], tensors[f"{key}_scale"], copy(static[key], device)
-            )
-        return QuantizedExperts(**tensors, **options)
+            tensors[f"{key}_input_scale"] = copy(static[key], device)
+        return QuantizedExperts(**tensors, **options).to(device)
 
     return build
 

@@ -54,7 +54,7 @@ def convert(
         moe_checks.choice("scheme", scheme, SCHEMES)
     checks.flag("fast_accum", fast_accum)
     checks.flag("progress", progress)
-    target = None if device is None else torch.device(device)
+    target = None if device is None else torch.empty(0, device=device).device  # "cuda" gets its index
     places = tree.places(model)
     patterns = _patterns(ignore, [name for names in places for name in names])
     if scheme is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import moe
 from .._core.device import own_e4m3
 from .._ops import checks
+from .._ops.quantize import quantize_rowwise
 from . import _checks
 
 
@@ -39,6 +40,11 @@ def index_shuffling(
     return counts, row_experts, row_tokens
 
 
+def _e4m3_for(rows: Tensor) -> torch.dtype:
+    """torch.compile cannot follow a question to the card, but it can read the type of a result that nothing uses."""
+    return quantize_rowwise(rows[:0])[0].dtype if torch.compiler.is_compiling() else own_e4m3(rows.device)
+
+
 def _gather(x: Tensor, tokens: Tensor, experts: Tensor, scores: Tensor, **keywords: Any) -> Any:
     _checks.tensor("x", x, "[T, D]")
     _checks.tensor("token_indices", tokens, "[a]")
@@ -62,11 +68,6 @@ def gather_scale_dense_tokens(
     return result
 
 
-def _e4m3(name: str, tensor: Tensor) -> torch.dtype:
-    _checks.tensor(name, tensor)
-    return own_e4m3(tensor.device)
-
-
 def gather_scale_quant_dense_tokens(
     x: Tensor,
     token_indices: Tensor,
@@ -76,7 +77,8 @@ def gather_scale_quant_dense_tokens(
     valid_token_count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`gather_scale_dense_tokens`, quantized per row."""
-    keywords = {"out_dtype": _e4m3("x", x), "scale_ub": scale_ub, "valid_rows": valid_token_count}
+    _checks.tensor("x", x)
+    keywords = {"out_dtype": _e4m3_for(x), "scale_ub": scale_ub, "valid_rows": valid_token_count}
     result: tuple[Tensor, Tensor] = _gather(x, token_indices, expert_indices, scores, **keywords)
     return result
 
@@ -115,7 +117,7 @@ def silu_mul_quant(
 ) -> tuple[Tensor, Tensor]:
     """`silu_mul`, quantized per row."""
     _checks.tensor("x1", x1)
-    q, scale = moe.activate(x0, x1, out_dtype=_e4m3("x0", x0), scale_ub=scale_ub, valid_rows=valid_token_count)
+    q, scale = moe.activate(x0, x1, out_dtype=_e4m3_for(x1), scale_ub=scale_ub, valid_rows=valid_token_count)
     return q, scale
 
 

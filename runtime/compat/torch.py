@@ -39,7 +39,7 @@ def scaled_mm(
         return gemm(input, w, scale_a, w_scale, bias=bias, out=out, out_dtype=dtype, fast_accum=use_fast_accum)
 
     shape, keywords = (input.shape[0], w.shape[0]), {"out_dtype": torch.float32, "fast_accum": use_fast_accum}
-    checks.dtype_in("out_dtype", dtype, (*checks.FLOATS, input.dtype, w.dtype, checks.E4M3, checks.E5M2))
+    checks.dtype_in("out_dtype", dtype, (*checks.FLOATS, *checks.E4M3S, *checks.E5M2S))
     if out is not None and (out.shape != shape or out.dtype != dtype):
         raise ValueError(f"out must be {list(shape)} in {dtype}, not {list(out.shape)} in {out.dtype}")
     if swapped:
