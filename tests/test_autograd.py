@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -164,6 +165,21 @@ def test_nan_in_unused_rows_reaches_no_gradient(device, stacked):
     tensors["x"][unused] = upstream[unused] = math.nan
     for name, found in gradients(function, tensors, upstream).items():
         assert_same_bits(found, clean[name])
+
+
+@pytest.mark.parametrize("name", ["x", "w", "bias"])
+def test_one_gradient_of_a_product_alone_is_the_same(device, name):
+    sizes = counts([9, 20], device)
+    for function, rows, groups in (
+        (gs.gemm, (40,), ()),
+        (partial(gs.grouped_gemm, group_sizes=sizes), (40,), (2,)),
+        (partial(gs.grouped_gemm, group_sizes=sizes), (2, 20), (2,)),
+    ):
+        shapes = {"x": (*rows, 32), "w": (*groups, 24, 32), "bias": (*groups, 24)}
+        tensors = {key: normal(*shape, device=device) for key, shape in shapes.items()}
+        upstream = normal(*rows, 24, device=device)
+        alone = gradients(partial(function, **tensors), {name: tensors[name]}, upstream)
+        assert_same_bits(alone[name], gradients(function, tensors, upstream)[name])
 
 
 def test_weight_gradients_have_gradients(device):

@@ -43,7 +43,7 @@ def dense_problem(device, dtypes=(E4M3, E4M3), rowwise=True, make=integers, shap
 def test_scaled_mm(device, dtypes, rowwise, out_dtype):
     a, b, scale_a, scale_b = arguments = dense_problem(device, dtypes, rowwise, shape=(7, 15, 33))
     bias, dtype = integer_bias((15,), device, BF16), out_dtype or a.dtype
-    answer = expected_gemm(a, b.T, scale_a, scale_b, bias)
+    answer = expected_gemm(a, b.T, scale_a, scale_b.flatten(), bias)
     if dtype.itemsize == 1:
         answer = (32 * answer).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     arguments += (bias, torch.tensor([32.0], device=device), out_dtype)
@@ -77,6 +77,15 @@ def test_scaled_mm_is_torchs(device, dtypes, rowwise, out_dtype, fast):
     if out_dtype:
         arguments = dense_problem(device, dtypes, rowwise, operand, (200, 80, 1024))
         assert relative_error(scaled_mm(*arguments, **keywords), torch._scaled_mm(*arguments, **keywords)) < FAST
+
+
+@pytest.mark.hopper
+def test_scaled_mm_in_blocks(device):
+    (a, _), (b, _) = integers((48, 512), E4M3, device), integers((256, 512), E4M3, device)
+    scale_a, scale_b = (integers((*shape, 1), F32, device)[1] for shape in ((4, 48), (2, 4)))
+    whole_a, whole_b = scale_a.T.repeat_interleave(128, 1), scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    found = scaled_mm(a, b.T, scale_a.T, scale_b.T, out_dtype=F32)
+    assert_exact(found, expected_gemm(a.float() * whole_a, b.float() * whole_b))
 
 
 def grouped_problem(form, dtype, device, make=integers, ends=ENDS):

@@ -126,6 +126,7 @@ def test_registered_arguments_have_the_public_names(case):
 # Exported programs hold the tensors by position, and the options, after the star, by name.
 STORED_ARGUMENTS = {
     "quantize_rowwise": "x scale_ub valid_rows * dtype scale_ub_number",
+    "quantize_blockwise": "x * block_rows",
     "gemm": "x w x_scale w_scale bias * out_dtype fast_accum instance max_sms",
     "linear": "x w w_scale bias scale_ub input_scale * scale_ub_number fast_accum",
     "grouped_gemm": "x w x_scale w_scale bias group_sizes group_ends * out_dtype fast_accum instance max_sms",

@@ -17,19 +17,24 @@ def _flat(values: Tensor) -> Tensor:
     return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
 
 
+def _has_halves(a: Any) -> bool:
+    """An operand is kept only if the other one needs a gradient."""
+    return any(kept is not None and kept.dtype in HALVES for kept in (a.x, a.w))
+
+
 def _bias(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     return {"bias": _flat(dy).sum(0, dtype=torch.float32)} if "bias" in needs else {}
 
 
 def _dense(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     found = _bias(a, needs, dy)
-    if a.w.dtype not in HALVES:
+    if not _has_halves(a):
         return found
     x_scale, w_scale = reference.per_row(a.x_scale, dy.shape[:-1]), reference.per_row(a.w_scale, dy.shape[-1:])
-    if "x" in needs and a.w.dtype in HALVES:
+    if "x" in needs:
         left = dy if w_scale is None else dy * w_scale
         found["x"] = gemm(left.to(a.w.dtype), a.w.T, x_scale, max_sms=a.max_sms)
-    if "w" in needs and a.x.dtype in HALVES:
+    if "w" in needs:
         left = _flat(dy if x_scale is None else dy * x_scale[..., None]).to(a.x.dtype)
         if a.transposed["w"]:
             found["w"] = gemm(_flat(a.x).T, left.T, None, w_scale, max_sms=a.max_sms).T
@@ -62,7 +67,7 @@ def _grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
         found["bias"] = group_sums(dy if dy.dtype in HALVES else dy.bfloat16(), a.group_sizes, a.group_ends)
     elif "bias" in needs:
         found["bias"] = cleared(dy).sum(1, dtype=torch.float32)
-    if a.w.dtype not in HALVES:
+    if not _has_halves(a):
         return found
     x_scale = reference.per_row(a.x_scale, dy.shape[:-1])
     w_scale = reference.per_row(a.w_scale, (groups, dy.shape[-1]))
@@ -71,7 +76,7 @@ def _grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
         if w_scale is not None and groups:
             left = dy * (w_scale[_row_groups(rows, a.group_sizes, a.group_ends)] if stacked else w_scale[:, None])
         found["x"] = grouped_gemm(left.to(a.w.dtype), a.w.mT, x_scale, **counts, max_sms=a.max_sms)
-    if "w" in needs and a.x.dtype in HALVES:
+    if "w" in needs:
         left = (dy if x_scale is None else dy * x_scale[..., None]).to(a.x.dtype)
         first, second = (a.x, left) if a.transposed["w"] else (left, a.x)
         if stacked:

@@ -26,7 +26,8 @@ def scaled_mm(
 ) -> Tensor:
     """`(input * scale_a) @ (mat2 * scale_b) + bias` for FP8 `[M, K]` and `[K, N]`, by default in input's type.
 
-    Scales hold one element, or are `[M, 1]` and `[1, N]`. As in torch, `scale_result` multiplies only an FP8 result.
+    Scales hold one element, or are `[M, 1]` and `[1, N]`, or `[M, K / 128]` and `[K / 128, N / 128]`.
+    As in torch, `scale_result` multiplies only an FP8 result.
     """
     _checks.tensor("input", input, "[M, K]")
     _checks.tensor("mat2", mat2, "[K, N]")
