@@ -117,6 +117,8 @@ def test_the_cases_cover_every_operator():
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
+    if "block" in options:
+        options = {"block_rows": options["block"][0]}
     for op, arguments, keywords in registered_calls(case, "cpu"):
         named = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False))
         assert all(named[name].shape == tensor.shape for name, tensor in tensors.items())
