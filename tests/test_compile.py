@@ -117,6 +117,8 @@ def test_the_cases_cover_every_operator():
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
+    if "block" in options:
+        options = {"block_rows": options["block"][0]}
     for op, arguments, keywords in registered_calls(case, "cpu"):
         named = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False))
         assert all(named[name].shape == tensor.shape for name, tensor in tensors.items())
@@ -126,6 +128,7 @@ def test_registered_arguments_have_the_public_names(case):
 # Exported programs hold the tensors by position, and the options, after the star, by name.
 STORED_ARGUMENTS = {
     "quantize_rowwise": "x scale_ub valid_rows * dtype scale_ub_number",
+    "quantize_blockwise": "x * block_rows",
     "gemm": "x w x_scale w_scale bias * out_dtype fast_accum instance max_sms",
     "linear": "x w w_scale bias scale_ub input_scale * scale_ub_number fast_accum",
     "grouped_gemm": "x w x_scale w_scale bias group_sizes group_ends * out_dtype fast_accum instance max_sms",
