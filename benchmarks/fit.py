@@ -123,7 +123,10 @@ def fold_of(query: Query) -> int:
 def _report(title: str, results: Iterable[tuple[Query, str, float]]) -> None:
     kinds = defaultdict(list)
     for query, _, regret in results:
-        kinds[f"{query.groups} {query.dtype} x {query.w_dtype} {query.activation}".removesuffix(" none")].append(regret)
+        kinds[
+            f"{query.groups} {query.dtype} x {query.w_dtype} {query.activation}".removesuffix(" none")
+            + " blockwise" * query.blockwise
+        ].append(regret)
     print(title)
     for kind, values in sorted(kinds.items()):
         print(f"  {kind:28} {len(values):4} choices, mean {statistics.mean(values):5.1%}, worst {max(values):4.0%}")

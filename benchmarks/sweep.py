@@ -20,7 +20,9 @@ from gemmsmith._core.plan import Builder, Plan, call
 from gemmsmith._core.view import View
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
+from gemmsmith._kernels.product import BLOCK
 from gemmsmith._ops import linear
+from gemmsmith._ops.checks import block_shape
 from gemmsmith._select.choose import candidates
 from gemmsmith._select.query import Query
 
@@ -95,6 +97,8 @@ def calls(q: Query, launches: int) -> list[Callable[..., Any]]:
     x = _operand((*batch, q.m, q.k), q.dtype, q.layout[0] == "n", -1).clone()
     w_shape = (q.n, q.k) if q.groups == "dense" else (q.group_count, q.n, q.k)
     x_scale, w_scale = (ones[: math.prod(shape[:-1])].view(shape[:-1]) for shape in (x.shape, w_shape))
+    if q.blockwise:
+        x_scale, w_scale = (torch.ones(block_shape(*each), device="cuda") for each in ((x.shape, 1), (w_shape, BLOCK)))
     weights = [_operand(w_shape, q.w_dtype, q.layout[1] == "t", turn) for turn in range(launches)]
     if x.dtype.itemsize > weights[0].dtype.itemsize:
 
@@ -197,6 +201,7 @@ KINDS: dict[str, Callable[[], Query]] = {
     "dense-bf16": lambda: _dense("bf16", "bf16", layout=random.choice(["nt", "nt", "nn", "tn"])),
     "grouped": partial(_stacked, "e4m3"),
     "grouped-bf16": lambda: _stacked("bf16", random.choice(["nt", "nt", "nn"])),
+    "block": lambda: random.choice([_dense("e4m3", "e4m3")] * 2 + [_stacked("e4m3")])._replace(blockwise=True),
     "padded": lambda: _padded(random.choice(["e4m3", "bf16"])),
     "wgrad": _wgrad,
     "experts": lambda: _expert(random.choice(["e4m3", "bf16"])),

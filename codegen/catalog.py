@@ -112,7 +112,7 @@ def experts() -> Iterator[Instance]:
     yield from plain(schedule="pingpong", dtype=HALVES)
 
     yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=[False, True], unroll=2)
-    yield from each(Decode, stage="down", dtype=HALVES, fp8_weights=True, unroll=2)
+    yield from each(Decode, stage="down", fp8_weights=True, unroll=2)
     yield from each(Decode, stage="down", dtype=HALVES, unroll=4)
 
 
@@ -136,7 +136,8 @@ def block_scaled() -> Iterator[Instance]:
     first = partial(wide, groups="stacked", swap=True, activation="silu", gated=True)
     yield from first(tile=(64, 128), schedule="pingpong")
     yield from first(tile=(96, 256))
-    yield from each(Decode, stage=["up", "down"], dtype=HALVES, fp8_weights=True, unroll=2, blockwise=True)
+    yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=True, unroll=2, blockwise=True)
+    yield from each(Decode, stage="down", fp8_weights=True, unroll=2, blockwise=True)
 
     rows = partial(each, Rows, blockwise=True)
     yield from rows(dtype=HALVES, packs=[2, 4])

@@ -178,6 +178,11 @@ def test_wrong_arguments(device, case):
     assert_refused(gs.gemm, problem((4, 384), (256, 384), device), *REFUSALS[case])
 
 
+def test_no_rows_with_a_scale_each_are_no_blocks(device):
+    x, w = (torch.ones(rows, 64, device=device).to(E4M3) for rows in (5, 0))
+    assert gs.gemm(x, w, torch.ones(5, device=device), torch.ones(0, 1, device=device)).shape == (5, 0)
+
+
 def test_other_refusals(device):
     p = problem((4, 384), (256, 384), device)
     with pytest.raises(ValueError, match="input_scale"):

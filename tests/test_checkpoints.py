@@ -212,6 +212,20 @@ def test_block_fp8(device, tmp_path, writer, family):
     assert_same_bits(logits(from_pretrained(tmp_path / "again", device=device)), logits(ours))
 
 
+def test_a_static_scale_beside_blocks_is_refused_before_any_change(tmp_path):
+    def model():
+        return torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
+
+    saved, fresh = model(), model()
+    for index, layer in enumerate(saved):
+        saved[index] = gs.nn.Linear(*gs.quantize_blockwise(layer.weight.detach(), block=(128, 128)))
+    saved[1].input_scale = torch.ones(1)
+    gs.nn.save(saved, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"beside block scales \(1.input_scale"):
+        gs.nn.load(fresh, tmp_path / "model.safetensors")
+    assert type(fresh[0]) is torch.nn.Linear
+
+
 def test_blocks_that_joining_would_cut_are_refused(tmp_path):
     write.compressed_tensors(tiny_model("qwen3_moe", **WIDE | {"moe_intermediate_size": 64}), tmp_path, "FP8_BLOCK")
     with pytest.raises(ValueError, match=r"joining gate and up \(.*_proj.weight is \[64, 256\]"):

@@ -81,6 +81,16 @@ def test_options(device, option, fp8):
     check_batch_sizes(inputs, w, **{option: True})
 
 
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_fp8_hidden_values_may_pass_the_range_of_float16(device, tokens):
+    x, ids = torch.full((tokens, 128), 3.0, dtype=F16, device=device), counts([[0]] * tokens, device)
+    gate_up, down = (torch.ones(1, rows, 128, device=device).to(E4M3) for rows in (256, 128))
+    y = moe.experts(
+        x, ids, torch.ones(tokens, 1, device=device), gate_up, down, None, torch.tensor(2.0**-14, device=device)
+    )
+    assert (y == 384 * 384 * 128 / 2**14).all()
+
+
 def test_promoted_accumulation(device):
     w, inputs = problem(300, device, True)
     assert_close(moe.experts(*inputs, **w, fast_accum=False), expected_layer(*inputs, **w), FP8_ERROR)

@@ -122,6 +122,8 @@ def test_an_unsuitable_instance_is_refused_with_the_reason(device, name, keyword
     x, w = (operand((8, 128), E4M3, device)[0] for _ in range(2))
     with pytest.raises(ValueError, match=reason):
         gs.gemm(x, w, instance=name, **keywords)
+    with pytest.raises(ValueError, match=reason):
+        gs.gemm(x[:0], w, instance=name, **keywords)
 
 
 def test_remembered_plans_are_bounded(monkeypatch):

@@ -98,6 +98,8 @@ def read(
     input_scale = None
     if (found := stored.first([f"{stem}input_scale", f"{stem}activation_scale"])) or scheme.static:
         key = found or f"{stem}input_scale"
+        if checks.is_blockwise(scale, weight):
+            refuse(f"a static input scale beside block scales ({stored.spelled(key)})")
         input_scale = _factors(stored, key).flatten()
         if input_scale.numel() not in ((1,) if len(shape) == 2 else (1, shape[0], halves * shape[0])):
             raise ValueError(f"{stored.spelled(key)} must hold one scale for each matrix, not {input_scale.numel()}")

@@ -102,7 +102,7 @@ def _fused(
     if out[1] is None:
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
     x = _rows(builder, layer.x.shape[0], layer.gate_up)
-    hidden = builder.scratch(out[0].shape, _between(layer))
+    hidden = builder.scratch(out[0].shape, layer.between)
     _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens)
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
     return _quantize(builder, hidden, out, layer.down, total)
@@ -113,7 +113,7 @@ def _unfused(
 ) -> None:
     device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
     x = _rows(builder, pairs, layer.gate_up)
-    both = builder.scratch((pairs, w.shape[1]), _between(layer))
+    both = builder.scratch((pairs, w.shape[1]), layer.between)
     limit = rows.scaling(layer.gate_up.input_scale)
     builder.launches.append(
         rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
@@ -128,11 +128,6 @@ def _unfused(
     builder.launches.append(
         rows.activate(device, gate, up, *out, activation=layer.activation, **constants, valid_rows=total, follows=True)  # type: ignore[arg-type]
     )
-
-
-def _between(layer: Layer) -> torch.dtype:
-    """The type of a GEMM's result. Beside FP8 the range of bfloat16 matters more than the precision of float16."""
-    return torch.bfloat16 if layer.down.w.dtype.itemsize == 1 else layer.x.dtype
 
 
 def plan(builder: Builder, layer: Layer) -> None:
@@ -162,7 +157,7 @@ def plan(builder: Builder, layer: Layer) -> None:
     if layer.inner:
         (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, row_weights, total, hidden)
 
-    y = builder.scratch((pairs, layer.hidden), _between(layer), at=reusable)
+    y = builder.scratch((pairs, layer.hidden), layer.between, at=reusable)
     inputs = hidden if layer.inner else (hidden[0], None)
     _add(builder, layer, _product(layer.down, inputs, sizes, _padded(y), early_weights=layer.inner > 0))
     weights = None if layer.weight_input else layer.weights

@@ -24,8 +24,8 @@ def serves(layer: Layer) -> bool:
     )
 
 
-def _instance(device: Device, stage: str, layer: Layer, projection: Projection) -> Instance:
-    wanted = (stage, TYPE_NAMES[layer.x.dtype], TYPE_NAMES[projection.w.dtype], projection.blockwise)
+def _instance(device: Device, stage: str, x: View, projection: Projection) -> Instance:
+    wanted = (stage, TYPE_NAMES[x.dtype], TYPE_NAMES[projection.w.dtype], projection.blockwise)
     return built(
         device, "decode", lambda each: (each.stage, each.dtype, each.w_dtype, each.blockwise) == wanted, str(wanted)
     )[0]
@@ -68,9 +68,9 @@ def _params(layer: Layer, x: View, projection: Projection, out: View, weighted: 
 
 def plan(builder: Builder, layer: Layer) -> None:
     device, (tokens, top_k) = builder.device, layer.ids.shape
-    hidden = builder.scratch((tokens * top_k, layer.inner), layer.x.dtype)
+    hidden = builder.scratch((tokens * top_k, layer.inner), layer.between)
     if hidden.numel and layer.experts:
-        instance, gate, up = _instance(device, "up", layer, layer.gate_up), layer.gate, layer.up
+        instance, gate, up = _instance(device, "up", layer.x, layer.gate_up), layer.gate, layer.up
         grid = (tokens * top_k, ceil_div(layer.gate_up.w.shape[1], ROWS), 1)
         params = _params(layer, layer.x, gate, hidden, layer.weight_input) | {
             "up_bytes": up.w.address - gate.w.address if up else 0,
@@ -83,7 +83,7 @@ def plan(builder: Builder, layer: Layer) -> None:
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
         builder.launches.append(Launch(instance, grid, device.warp * warps, 0, params))
 
-    instance, grid = _instance(device, "down", layer, layer.down), (tokens, ceil_div(layer.hidden, ROWS), 1)
+    instance, grid = _instance(device, "down", hidden, layer.down), (tokens, ceil_div(layer.hidden, ROWS), 1)
     slots = min(max(top_k, 1), MAX_WARPS)
     parts = _parts(device, instance, grid[0] * grid[1] * slots, layer.inner, MAX_WARPS // slots)
     params = _params(layer, hidden, layer.down, layer.out, not layer.weight_input) | {"parts": parts}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from .._core.view import View
 from .product import blocks
 
@@ -58,6 +60,11 @@ class Layer:
     @property
     def inner(self) -> int:
         return self.down.w.shape[2]
+
+    @property
+    def between(self) -> torch.dtype:
+        """The type of a GEMM's result. Beside FP8 the range of bfloat16 matters more than the precision of float16."""
+        return torch.bfloat16 if self.down.w.dtype.itemsize == 1 else self.x.dtype
 
     def half(self, up: bool) -> tuple[int, int, int]:
         """The start, count and step of the gate or the up rows."""

@@ -8,6 +8,7 @@ from .._core.view import ALIGNMENT, View
 from .._select.query import Query
 
 BLOCK = 128  # elements of K, and rows of w, that share a block scale
+MAX_CLIPPED_PITCH = 2**34  # bytes from row to row; see templates/wgmma/tma.cuh
 
 
 def vector(view: View | None) -> dict[str, Any] | None:
@@ -95,7 +96,7 @@ class Product:
     def tma_store(self) -> bool:
         """16-bit kernels are built to round only to their own type."""
         rounds = self.out.dtype.itemsize == 2 if self.x.dtype.itemsize == 1 else self.out.dtype == self.x.dtype
-        return rounds and self.aligned_output
+        return rounds and self.aligned_output and self.out.byte_stride(1) < MAX_CLIPPED_PITCH
 
     def query(self, fast_accum: bool, max_sms: int | None, activation: str = "none") -> Query:
         return Query(
@@ -120,7 +121,8 @@ class Product:
     def operand_layout(self) -> str:
         """As BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
         if self.layout == "k_grouped":
-            return ("t" if self.x.runs_along(1) else "?") + ("n" if self.w.runs_along(1) else "?")
+            x_fits, w_fits = (v.runs_along(1) and v.byte_stride(2) < MAX_CLIPPED_PITCH for v in (self.x, self.w))
+            return ("t" if x_fits else "?") + ("n" if w_fits else "?")
         x = "n" if self.x.runs_along(2) else "t" if self.x.runs_along(1) else "?"
         return x + ("t" if self.w.runs_along(2) else "n" if self.w.runs_along(1) else "?")
 

@@ -109,12 +109,12 @@ def block_shape(shape: Sequence[int], block_rows: int) -> tuple[int, ...]:
 
 
 def is_blockwise(scale: Any, w: Any) -> bool:
-    """Takes views or tensors. One block for a whole matrix is a scale for the tensor."""
+    """Takes views or tensors. One block for a whole matrix is a scale for the tensor, and none is one for each row."""
     return (
         scale is not None
         and w.dtype in E4M3S
         and tuple(scale.shape) == block_shape(w.shape, BLOCK)
-        and tuple(scale.shape[-2:]) != (1, 1)
+        and tuple(scale.shape[-2:]) not in ((1, 1), (0, 1))
     )
 
 
@@ -162,6 +162,15 @@ def input_scale(name: str, view: View | None, w: View, w_scale: View | None) -> 
             raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
         if w.dtype.itemsize != 1:
             raise ValueError(f"{name} needs FP8 weights, because inputs to {w.dtype} weights are not quantized")
+
+
+def pair(out: Any, names: str = "(q, scale)") -> tuple[Any, Any]:
+    """The two tensors of `out=`, or None twice."""
+    if out is None:
+        return None, None
+    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(each, torch.Tensor) for each in out):
+        raise TypeError(f"out must be a pair of tensors {names}, not {type(out).__name__}")
+    return out[0], out[1]
 
 
 def split_limit(scale_ub: Any) -> tuple[Any, Any]:

@@ -157,12 +157,10 @@ def _plan(
     query = product.query(options[1] or product.layout == "k_grouped", max_sms)
     if out.numel and (copies := copies_for(product, query, builder.device)):
         return after_copying(planner, options, copies)
+    if instance is not None:  # checked even if no kernel will run
+        sizes = {name: max(getattr(query, name), 1) for name in ("m", "n", "group_count")}
+        choose(query._replace(**sizes), builder.device, instance)
     if not on_gpu:
-        choose(
-            query._replace(m=max(query.m, 1), n=max(query.n, 1), group_count=max(query.group_count, 1)),
-            builder.device,
-            instance,
-        )
         return on_cpu(compute)
     if not product.groups:  # no row is in a group, and there are no weights to describe to a kernel
         return _without_groups(out, views[-1] is None)

@@ -56,9 +56,3 @@ def factors(name: str, view: View | None, shape: tuple[int, ...]) -> None:
     if view is not None:
         checks.dtype_in(name, view.dtype, checks.FLOATS)
         checks.shaped(name, view, shape)
-
-
-def two_outputs(out: Any, names: str) -> tuple[torch.Tensor, torch.Tensor]:
-    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(each, torch.Tensor) for each in out):
-        raise TypeError(f"out must be a pair of tensors {names}, not {type(out).__name__}")
-    return out[0], out[1]

@@ -1,7 +1,6 @@
 """Rowwise FP8 quantization."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,15 +33,9 @@ def quantize_rowwise(
         out: a `(q, scale)` pair to write to.
     """
     limit, number = checks.split_limit(scale_ub)
-    q, scale = (None, None) if out is None else pair(out)
+    q, scale = checks.pair(out)
     result: tuple[Tensor, Tensor] = QUANTIZE.run((x, limit, valid_rows, q, scale), (dtype, number))
     return result
-
-
-def pair(out: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(each, Tensor) for each in out):
-        raise TypeError(f"out must be a pair of tensors (q, scale), not {type(out).__name__}")
-    return out[0], out[1]
 
 
 def plan(

@@ -12,7 +12,6 @@ from .._kernels import rows
 from .._kernels.product import BLOCK
 from .._library.operator import Layout, Operator
 from . import checks, reference
-from .quantize import pair
 
 
 def quantize_blockwise(
@@ -28,7 +27,7 @@ def quantize_blockwise(
     """
     if not isinstance(block, tuple | list) or tuple(block) not in ((1, BLOCK), (BLOCK, BLOCK)):
         raise ValueError(f"block must be (1, {BLOCK}) or ({BLOCK}, {BLOCK}), not {block!r}")
-    q, scale = (None, None) if out is None else pair(out)
+    q, scale = checks.pair(out)
     result: tuple[Tensor, Tensor] = QUANTIZE.run((x, q, scale), (int(block[0]),))
     return result
 

@@ -51,7 +51,7 @@ def route(
         jitter_eps: for `sparse_mixer`; 0.01 by default.
         out: an `(ids, weights)` pair to write to.
     """
-    outs = (None, None) if out is None else moe_checks.two_outputs(out, "(ids, weights)")
+    outs = checks.pair(out, "(ids, weights)")
     options = (top_k, method, renormalize, groups, top_groups, scale, jitter_eps)
     result: tuple[Tensor, Tensor] = ROUTE.run((logits, bias, valid_tokens, *outs), options)
     return result

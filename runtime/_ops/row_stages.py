@@ -73,7 +73,7 @@ def activate(
 def _outputs(out: Any) -> tuple[Tensor | None, Tensor | None]:
     if out is None or isinstance(out, Tensor):
         return out, None
-    return moe_checks.two_outputs(out, "(q, scale), or one tensor")
+    return checks.pair(out, "(q, scale), or one tensor")
 
 
 @dataclass

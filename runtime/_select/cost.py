@@ -197,8 +197,8 @@ def calibration() -> dict[str, Any]:
 
 
 def twin(name: str) -> str:
-    """Instances that differ only in a type of the same width, or in block scales, share their calibration."""
-    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_").replace("_blockwise", "")
+    """Instances that differ only in a type of the same width run alike, and share their calibration."""
+    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_")
 
 
 def predict(
