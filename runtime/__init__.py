@@ -1,6 +1,6 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
-from . import _autograd, fp8, moe, nn  # noqa: F401 (importing _autograd attaches the backward formulas)
+from . import _autograd, fp8, moe, nn  # noqa: F401 (_autograd attaches the gradients; nn would hide torch's in *)
 from ._models.convert import convert
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
@@ -20,7 +20,6 @@ __all__ = [
     "grouped_gemm_wgrad",
     "linear",
     "moe",
-    "nn",
     "quantize_blockwise",
     "quantize_rowwise",
     "route",

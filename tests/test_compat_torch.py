@@ -186,3 +186,9 @@ def test_wrong_arguments():
         assert_refused(scaled_grouped_mm, grouped, {"bias": torch.ones(48)}, ValueError, "bias")
         assert_refused(scaled_grouped_mm, grouped, {"scale_a": torch.ones(5)}, ValueError, "scale_a|x_scale|w_scale")
         assert_refused(scaled_grouped_mm, grouped, {"input": lambda a: a["input"][..., :8]}, ValueError, "K")
+
+
+def test_grouped_block_scales_are_refused():
+    a, b = torch.ones(4, 256).to(torch.float8_e4m3fn), torch.ones(1, 256, 256).to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="scale_b"):
+        compat.scaled_grouped_mm(a, b, torch.ones(4, 2), torch.ones(1, 2, 2), torch.tensor([4], dtype=torch.int32))

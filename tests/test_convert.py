@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from model_support import FAMILIES, FP8_LOGITS, logits, tiny_model, token_errors
+from model_support import FAMILIES, FP8_LOGITS, logits, tiny_model, token_errors, transformers
 from moe_support import FP8_ERROR, expert_weights, quantized, routed_tokens
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -246,6 +246,34 @@ def test_what_cannot_be_replaced_stays():
     model.tied.weight = model.table.weight
     assert converted_names(convert(model)) == ["experts", "plain"]
     assert model.again is model.plain
+
+
+def test_a_cast_of_every_type_leaves_weights_and_scales_alone():
+    layer = gs.convert(nn.Linear(32, 8), progress=False)
+    before = {name: getattr(layer, name).clone() for name in ("weight", "weight_scale")}
+    for name, tensor in before.items():
+        assert_same_bits(getattr(layer.type(BF16), name), tensor)
+
+
+def test_a_wrapped_model_is_marked_and_one_with_the_same_config_is_not():
+    model = tiny_model("mixtral", layers=1)
+    other = type(model)(model.config)
+    gs.convert(nn.ModuleDict({"policy": model}), progress=False)
+    assert model.config.quantization_config["quant_method"] == "gemmsmith"
+    assert model.model.config is model.config
+    assert not hasattr(other.config, "quantization_config")
+
+
+def test_a_state_space_model_still_runs():
+    config = transformers.MambaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1)
+    model = transformers.MambaForCausalLM(config).to(BF16).eval()
+    before = logits(model)
+    assert 0 < relative_error(logits(gs.convert(model, progress=False)), before) < FP8_LOGITS
+
+
+def test_converting_nothing_is_said():
+    with pytest.warns(UserWarning, match="nothing was quantized"):
+        gs.convert(nn.Sequential(nn.Conv1d(4, 4, 1)), progress=False)
 
 
 def test_hooks_and_mode_carry_over():

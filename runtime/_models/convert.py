@@ -1,5 +1,6 @@
 """Quantizes a model in place."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -20,6 +21,8 @@ from .layers import Linear, QuantizedExperts
 SCHEMES = ("fp8",)
 # Its fast path reads the weights of its children instead of calling them.
 OPAQUE = torch.nn.TransformerEncoderLayer
+# transformers' state-space layers multiply by these weights themselves.
+READ_DIRECTLY = ("dt_proj", "x_proj", "mamba.out_proj", "mixer.out_proj")
 
 
 def convert(
@@ -67,6 +70,8 @@ def convert(
         switch_experts(model)
     else:
         chosen = _choose(model, places, patterns)
+        if not chosen and not any(isinstance(each, Linear | QuantizedExperts) for each in model.modules()):
+            warnings.warn("nothing was quantized: model has no torch.nn.Linear or experts to convert", stacklevel=2)
         for names in chosen:
             _check(model, names[0])
         try:
@@ -112,7 +117,12 @@ def _choose(model: Any, places: list[list[str]], patterns: list[str]) -> list[li
             kept.update(module.children())
         if stock.is_transformers(module):
             kept.add(module.get_output_embeddings())
-            patterns = [*patterns, *(module._keep_in_fp32_modules or ()), *(module._keep_in_fp32_modules_strict or ())]
+            patterns = [
+                *patterns,
+                *READ_DIRECTLY,
+                *(module._keep_in_fp32_modules or ()),
+                *(module._keep_in_fp32_modules_strict or ()),
+            ]
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
 
     def wanted(names: list[str]) -> bool:

@@ -37,7 +37,9 @@ class _Quantized(torch.nn.Module):
 
         def move(tensor: Tensor) -> Tensor:
             if id(tensor) in kept and tensor.is_floating_point():
-                return fn(tensor.view(BITS[tensor.itemsize])).view(tensor.dtype)
+                moved = fn(tensor.view(BITS[tensor.itemsize]))
+                # Module.type casts integers too.
+                return moved.view(tensor.dtype) if moved.dtype == BITS[tensor.itemsize] else tensor.to(moved.device)
             return fn(tensor)
 
         super()._apply(move, recurse)

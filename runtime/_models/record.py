@@ -1,5 +1,6 @@
 """What a saved model states beside its tensors. docs/models.md describes the format."""
 
+import copy
 from typing import Any
 
 from torch.nn import Module
@@ -21,7 +22,17 @@ def describe(model: Module) -> dict[str, Any]:
     return {"quant_method": METHOD, "version": VERSION, "options": {name: own for name, own in options.items() if own}}
 
 
-def mark_config(model: Any) -> None:
-    """Lets transformers' own `save_pretrained` write our format."""
-    if stock.is_transformers(model) and any(isinstance(each, Linear | QuantizedExperts) for each in model.modules()):
-        model.config.quantization_config = describe(model)
+def mark_config(root: Module) -> None:
+    """Lets transformers' own `save_pretrained` write our format, for `root` and for each of its models."""
+    models: list[Any] = [each for each in root.modules() if stock.is_transformers(each)]
+    marked = set()
+    for model in models:
+        shared = model.config
+        if id(shared) in marked or not any(isinstance(each, Linear | QuantizedExperts) for each in model.modules()):
+            continue
+        own = copy.copy(shared)  # an unconverted model may have been built from the same one
+        own.quantization_config = describe(model)
+        marked.update(map(id, (own, *vars(own).values())))  # its parts are saved within it
+        for module in model.modules():
+            if getattr(module, "config", None) is shared:
+                module.config = own

@@ -105,6 +105,11 @@ def scaled_grouped_mm(
     _checks.absent("scaled_grouped_mm", bias=bias, scale_result=scale_result)
     _checks.tensor("scale_a", scale_a)
     _checks.tensor("scale_b", scale_b)
+    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
+        if scale.dim() > 2:
+            raise ValueError(
+                f"{name} must hold a scale for each row or column, not blocks of them: {list(scale.shape)}"
+            )
     if not _splits_k(input, mat2, offs):
         return _grouped(input, mat2, (scale_a, scale_b), offs, out_dtype=out_dtype, fast_accum=use_fast_accum)
 

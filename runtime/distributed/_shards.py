@@ -41,4 +41,4 @@ def rebuilt(experts: Experts, cut: Callable[[str, Tensor], Tensor | None]) -> Ex
         if whole is not None and (part := cut(name, whole.detach())) is not None:
             trained = isinstance(whole, torch.nn.Parameter)
             arguments[name] = torch.nn.Parameter(part.clone(), whole.requires_grad) if trained else part.clone()
-    return Experts(**arguments).train(experts.training)
+    return type(experts)(**arguments).train(experts.training)
