@@ -191,4 +191,4 @@ def test_wrong_arguments():
 def test_grouped_block_scales_are_refused():
     a, b = torch.ones(4, 256).to(torch.float8_e4m3fn), torch.ones(1, 256, 256).to(torch.float8_e4m3fn)
     with pytest.raises(ValueError, match="scale_b"):
-        compat.scaled_grouped_mm(a, b, torch.ones(4, 2), torch.ones(1, 2, 2), torch.tensor([4], dtype=torch.int32))
+        scaled_grouped_mm(a, b, torch.ones(4, 2), torch.ones(1, 2, 2), torch.tensor([4], dtype=torch.int32))

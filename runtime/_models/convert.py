@@ -70,7 +70,7 @@ def convert(
         switch_experts(model)
     else:
         chosen = _choose(model, places, patterns)
-        if not chosen and not any(isinstance(each, Linear | QuantizedExperts) for each in model.modules()):
+        if not chosen and not any(each.dtype in checks.E4M3S for each in model.buffers()):
             warnings.warn("nothing was quantized: model has no torch.nn.Linear or experts to convert", stacklevel=2)
         for names in chosen:
             _check(model, names[0])
