@@ -42,11 +42,14 @@ def dense() -> Iterator[Instance]:
 def grouped() -> Iterator[Instance]:
     yield from direct(groups="stacked", tile=(8, 16), dtype=TYPES, unroll=4)
     yield from direct(groups="padded", tile=(8, 16), dtype=TYPES)
-    for tile in (t16x64, t32x128, t64x128, t128x128):
+    for tile in (t16x64, t32x128, t64x128):
         yield from tile(groups="stacked", dtype=TYPES)
+    yield from t128x128(groups="stacked", dtype=HALVES)  # with widening it would spill on an A100
     for tile in (t32x128, t128x128):
         yield from tile(groups="stacked", dtype=HALVES, layout="nn")
-        yield from tile(groups="padded", dtype=TYPES)
+        yield from tile(groups="padded", dtype=HALVES)
+    for tile in (t32x128, t64x128):
+        yield from tile(groups="padded")
     yield from t64x128(groups=["stacked", "padded"], dtype="e5m2")
     yield from t128x128(groups="padded", dtype=HALVES, layout=["nn", "tn"])
     yield from t128x128(groups="k_grouped", dtype=HALVES, layout="tn")

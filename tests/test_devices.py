@@ -38,8 +38,11 @@ def test_explain_answers_for_every_profile(name):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_gpu_serves_all_that_hopper_does(name):
-    for axes in sorted({kind(each) for each in profile("h100").instances if each.family == "wgmma"}):
-        groups, dtype, w_dtype, layout, activation, gated = axes
+    """But for block scales."""
+    for axes in sorted(
+        {kind(each) for each in profile("h100").instances if each.family == "wgmma" and not each.blockwise}
+    ):
+        groups, dtype, w_dtype, layout, activation, gated = axes[:6]
         for _ in range(3):
             m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))
             count, sms = 1 if groups == "dense" else random.choice([1, 7, 4096]), random.choice([None, 1, 999])

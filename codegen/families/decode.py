@@ -46,7 +46,9 @@ class Decode(Instance):
 
     @property
     def min_blocks(self) -> int:
-        return 2 if self.unroll <= 2 and self.vendor == "cuda" and not (self.blockwise and self.stage == "down") else 1
+        if self.platform != "sm90" and (self.fp8_weights or self.vendor == "hip"):  # 64 registers are too few
+            return 1
+        return 2 if self.unroll <= 2 and not (self.blockwise and self.stage == "down") else 1
 
     @property
     def entry(self) -> str:

@@ -43,7 +43,7 @@ class Rows(Instance):
             return BLOCK * BLOCK // 8 // self.packs
         if self.vendor == "hip" and self.source != "quantize":  # clang needs more registers for these
             return 512 if self.aligned else 256
-        return 1024
+        return 1024 if self.aligned or self.platform == "sm90" else 512
 
     @property
     def header(self) -> str:

@@ -13,7 +13,7 @@ struct Config {
   static constexpr auto blockwise = false;
 };
 
-extern "C" __global__ void __launch_bounds__(512, 2)
+extern "C" __global__ void __launch_bounds__(512, 1)
     sm80_decode_up_f16_e4m3_k128(const __grid_constant__ DecodeParams params) {
   experts::up<Config>(params);
 }

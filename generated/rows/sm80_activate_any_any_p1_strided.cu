@@ -11,7 +11,7 @@ struct Config {
   static constexpr auto blockwise = false;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
+extern "C" __global__ void __launch_bounds__(512, 1)
     sm80_activate_any_any_p1_strided(const __grid_constant__ RowParams params) {
   rows::activate<Config>(params);
 }

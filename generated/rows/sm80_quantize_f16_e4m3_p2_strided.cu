@@ -13,7 +13,7 @@ struct Config {
   static constexpr auto blockwise = false;
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
+extern "C" __global__ void __launch_bounds__(512, 1)
     sm80_quantize_f16_e4m3_p2_strided(const __grid_constant__ RowParams params) {
   rows::quantize<Config>(params);
 }

@@ -22,6 +22,7 @@ L2_BYTES = 64  # and fetches from L2
 SEARCH = 670  # to find a group
 WIDEN = 0.016  # for each FP8 value that a warp widens without an instruction for it
 TRIP = 800  # to memory and back
+FILL = 1800  # for which memory idles while the first tiles fill their stages and the last are stored
 STEP = 22  # lost at each stage's barrier
 TURN = 310  # for each 16 rows of a warp in the epilogue
 STORE = 0.23  # for each element of the result
@@ -103,4 +104,5 @@ def predict(instance: Instance, splits: int, query: Query, device: Device) -> fl
     """Microseconds."""
     like, clocks = device.like, (_direct if instance.family == "direct" else _tiled)(instance, splits, query, device)
     memory = sum(_memory(query)) / (MEMORY_SHARE * like.terabytes * device.sms / like.sms)
-    return float(LAUNCH_MICROS + _soft_max(SHARPNESS, clocks / like.gigahertz / 1e3, memory))
+    filling = FILL * (instance.family == "tiled") / like.gigahertz / 1e3
+    return float(LAUNCH_MICROS + filling + _soft_max(SHARPNESS, clocks / like.gigahertz / 1e3, memory))
