@@ -10,11 +10,11 @@ struct Config {
   static constexpr auto w_type = Type::E4M3;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 128;
+  static constexpr auto tile_m = 64;
   static constexpr auto tile_n = 128;
-  static constexpr auto tile_k = 64;
+  static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 128;
+  static constexpr auto row_step = 64;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto warps_m = 2;
@@ -25,10 +25,10 @@ struct Config {
   static constexpr auto gated = false;
   static constexpr auto fast = false;
   static constexpr auto threads = 128;
-  static constexpr auto shared_bytes = 65536;
+  static constexpr auto shared_bytes = 98304;
 };
 
-extern "C" __global__ void __launch_bounds__(128, 1)
-    sm80_padded_e4m3_nt_t128x128x64_w2x2x1_s4(const __grid_constant__ TiledParams params) {
+extern "C" __global__ void __launch_bounds__(128, 2)
+    sm80_padded_e4m3_nt_t64x128x128_w2x2x1_s4(const __grid_constant__ TiledParams params) {
   tiled::run<Config>(params);
 }
