@@ -42,7 +42,7 @@ def test_every_gpu_serves_all_that_hopper_does(name):
     for axes in sorted(
         {kind(each) for each in profile("h100").instances if each.family == "wgmma" and not each.blockwise}
     ):
-        groups, dtype, w_dtype, layout, activation, gated = axes[:6]
+        groups, dtype, w_dtype, layout, _, activation, gated = axes
         for _ in range(3):
             m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))
             count, sms = 1 if groups == "dense" else random.choice([1, 7, 4096]), random.choice([None, 1, 999])

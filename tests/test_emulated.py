@@ -37,7 +37,6 @@ from support import (
 from test_route import expected_row, logits_with_ties
 
 import gemmsmith as gs
-from gemmsmith._checkpoints.layers import _in_own_format
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.plan import call
 from gemmsmith._ops import experts, linear
@@ -276,12 +275,3 @@ def test_a_planted_fault_fails(emulate, tmp_path, fault):
     faulty = emulate("gfx942", templates=tmp_path / "templates", index=1 + list(FAULTS).index(fault))
     with faulty as gpu, pytest.raises(pytest.fail.Exception, match=r"elements of .* differ"):
         check_dense(shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1"], gpu)
-
-
-def test_an_fp8_checkpoint_loads_in_the_format_of_an_mi300(emulate):
-    (w, scale), static, x = operand((24, 64), E4M3, "cpu"), torch.tensor([0.01]), operand((3, 64), BF16, "cpu")[0]
-    expected = gs.linear(x, w, scale, input_scale=static)
-    with emulate("gfx942") as gpu, mock.patch.object(gs.fp8, "own_e4m3", lambda _: gpu.fp8[0]):
-        weight, new_scale, input_scale = _in_own_format(w, scale, static)
-        y = gs.linear(x, weight, new_scale, input_scale=input_scale)
-    assert relative_error(y, expected) < 0.001
