@@ -17,6 +17,7 @@ from support import (
     bits,
     counts,
     dequantize,
+    expected_blocks,
     expected_quantized,
     guarded,
     integers,
@@ -25,7 +26,7 @@ from support import (
     relative_error,
     untouched,
 )
-from target import INSTANCES
+from target import INSTANCES, TARGET
 
 import gemmsmith as gs
 from gemmsmith import moe
@@ -238,7 +239,36 @@ STAGES = [
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("instance", STAGES, ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "instance", [each for each in STAGES if getattr(each, "blockwise", False)], ids=lambda each: each.name
+)
+def test_every_blockwise_instance(instance):
+    """Only the layer reaches these, so they are planned here."""
+
+    def planner(x, index, q, scale):
+        builder = plan.Builder(TARGET, (x, index, q, scale), planner, ())
+        if instance.source == "gather":
+            builder.launches.append(row_kernels.gather(TARGET, x, index, q, scale))
+        else:
+            builder.launches.append(row_kernels.activate(TARGET, x, x, q, scale, activation="relu"))
+        assert builder.launches[0].instance.name == instance.name
+        return builder.finish(q, scale)
+
+    for count, width in ((301, 136), (3, 8 * instance.threads + 1040)):
+        x = torch.randn(count, width + 3 * (not instance.aligned), device="cuda").to(BF16)
+        index = torch.randperm(count, device="cuda")
+        expected = expected_blocks(x[index] if instance.source == "gather" else x.float().relu() * x, 1)
+        outs, checks = zip(*(guarded(each.shape, each.dtype, "cuda", pad=8) for each in expected), strict=True)
+        plan.call(planner, (x, index, *outs), ())
+        for actual, wanted, check_guards in zip(outs, expected, checks, strict=True):
+            assert torch.equal(actual.float(), wanted.float())
+            check_guards()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "instance", [each for each in STAGES if not getattr(each, "blockwise", False)], ids=lambda each: each.name
+)
 def test_every_instance(instance, monkeypatch):
     monkeypatch.setattr(plan, "_plans", {})
     monkeypatch.setattr(row_kernels, "built", lambda _device, _family, suits, _purpose: list(filter(suits, [instance])))

@@ -25,7 +25,7 @@ def describe(model: Module) -> dict[str, Any]:
 def mark_config(root: Module) -> None:
     """Lets transformers' own `save_pretrained` write our format, for `root` and for each of its models."""
     models: list[Any] = [each for each in root.modules() if stock.is_transformers(each)]
-    marked = set()
+    marked: set[int] = set()
     for model in models:
         shared = model.config
         if id(shared) in marked or not any(isinstance(each, Linear | QuantizedExperts) for each in model.modules()):

@@ -158,8 +158,8 @@ def _plan(
     if out.numel and (copies := copies_for(product, query, builder.device)):
         return after_copying(planner, options, copies)
     if instance is not None:  # checked even if no kernel will run
-        sizes = {name: max(getattr(query, name), 1) for name in ("m", "n", "group_count")}
-        choose(query._replace(**sizes), builder.device, instance)
+        filled = query._replace(m=max(query.m, 1), n=max(query.n, 1), group_count=max(query.group_count, 1))
+        choose(filled, builder.device, instance)
     if not on_gpu:
         return on_cpu(compute)
     if not product.groups:  # no row is in a group, and there are no weights to describe to a kernel
