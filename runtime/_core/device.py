@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -85,14 +86,18 @@ def own_e4m3(place: torch.device) -> torch.dtype:
     return card(torch.cuda.current_device() if place.index is None else place.index).fp8[0]
 
 
-@functools.cache
-def library() -> "Library":
-    """The kernels of the vendor that torch was built for."""
+def open_library(path: Path) -> "Library":
     try:
         from .._binding import Library
     except ImportError as error:
         raise RuntimeError("gemmsmith is not built for this Python; run `pip install .` in its checkout") from error
-    return Library(str(PACKAGE / _library_name()))
+    return Library(str(path))
+
+
+@functools.cache
+def library() -> "Library":
+    """The kernels of the vendor that torch was built for."""
+    return open_library(PACKAGE / _library_name())
 
 
 def _library_name() -> str:

@@ -1,0 +1,49 @@
+"""`python -m gemmsmith explain` and `info`."""
+
+import re
+
+import pytest
+import torch
+
+import gemmsmith as gs
+from gemmsmith import _info
+from gemmsmith.__main__ import main
+from gemmsmith._core.device import profile
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("--device h100 --no-fast-accum", {"device": "h100", "fast_accum": False}),
+        ("--device mi300x --groups 8 --dtype bf16", {"device": "mi300x", "groups": 8, "dtype": torch.bfloat16}),
+    ],
+)
+def test_explain_prints_what_the_function_gives(capsys, flags, keywords):
+    main(["explain", "4096", "7168", "2048", *flags.split()])
+    assert capsys.readouterr().out == f"{gs.explain(4096, 7168, 2048, **keywords)}\n"
+
+
+def test_explain_names_a_bad_size():
+    with pytest.raises(SystemExit, match="error: n must be at least 1"):
+        main(["explain", "8", "0", "8"])
+
+
+def test_info_names_the_compiler_and_the_architectures(capsys):
+    main(["info"])
+    text = capsys.readouterr().out
+    assert re.search(r"compiled by .*(nvcc|clang).* \d+.*\n  (sm_|gfx)\S+: [1-9]\d* instances \(\d+ \w+, ", text)
+
+
+def test_info_says_why_a_card_has_no_kernels(monkeypatch, tmp_path):
+    def card(index):
+        if index:
+            raise RuntimeError("there are no kernels for T4")
+        return profile("a10")
+
+    monkeypatch.setattr(_info, "PACKAGE", tmp_path)
+    monkeypatch.setattr(_info, "card", card)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    _, unbuilt, first, second = _info.lines()
+    assert "no kernels are built" in unbuilt
+    assert re.fullmatch(r"GPU 0: NVIDIA A10 \(72 SMs, 101376 .*\) runs \d+ instances for sm_86", first)
+    assert second == "GPU 1: there are no kernels for T4"
