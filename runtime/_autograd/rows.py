@@ -35,10 +35,8 @@ def group_sums(rows: Tensor, sizes: Tensor | None, ends: Tensor | None = None) -
     return grouped_gemm_wgrad(rows, ones, group_sizes=sizes, group_ends=ends, out_dtype=torch.float32)[..., 0]
 
 
-def weight_gradient(
-    dy: Tensor, x: Tensor, transposed: bool, sizes: Tensor | None, ends: Tensor | None = None
-) -> Tensor:
+def weight_gradient(dy: Tensor, x: Tensor, transposed: bool, sizes: Tensor) -> Tensor:
     """In the weights' own memory order, which saves autograd a copy."""
     if transposed:
-        return grouped_gemm_wgrad(x, dy, group_sizes=sizes, group_ends=ends).mT
-    return grouped_gemm_wgrad(dy, x, group_sizes=sizes, group_ends=ends)
+        return grouped_gemm_wgrad(x, dy, group_sizes=sizes).mT
+    return grouped_gemm_wgrad(dy, x, group_sizes=sizes)

@@ -87,7 +87,7 @@ class Linear(_Quantized):
         self.out_features, self.in_features = checks.required("weight", w, checks.E4M3S, "[N, K]").shape
         if checks.weight_scale("weight_scale", scale, w) is None:
             raise TypeError("weight_scale must be a tensor, not None")
-        checks.bias("bias", offset, w.shape[:1])
+        checks.floats("bias", offset, w.shape[:1])
         checks.input_scale("input_scale", static, w, scale)
         checks.amax_limit(None, scale_ub)
         if static and scale_ub is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._core.view import View
+from .._core.view import View, ceil_div
 from .._kernels.product import BLOCK
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -104,8 +104,8 @@ def scale(
 
 def block_shape(shape: Sequence[int], block_rows: int) -> tuple[int, ...]:
     """Of the scales of a tensor, for blocks of 1 or 128 rows."""
-    rows = tuple(shape[:-1]) if block_rows == 1 else (*shape[:-2], (shape[-2] + BLOCK - 1) // BLOCK)
-    return (*rows, (shape[-1] + BLOCK - 1) // BLOCK)
+    rows = tuple(shape[:-1]) if block_rows == 1 else (*shape[:-2], ceil_div(shape[-2], BLOCK))
+    return (*rows, ceil_div(shape[-1], BLOCK))
 
 
 def is_blockwise(scale: Any, w: Any) -> bool:
@@ -140,26 +140,28 @@ def x_scale(view: View | None, x: View, blockwise: bool) -> View | None:
     return view
 
 
-def bias(name: str, view: View | None, shape: tuple[int, ...]) -> None:
+def floats(name: str, view: View | None, shape: tuple[int, ...]) -> None:
     if view is not None:
         dtype_in(name, view.dtype, FLOATS)
         shaped(name, view, shape)
 
 
+def _one_element(name: str, view: View, dtypes: Collection[torch.dtype]) -> None:
+    dtype_in(name, view.dtype, dtypes)
+    if view.numel != 1:
+        raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
+
+
 def one_count(name: str, view: View | None) -> None:
     if view is not None:
-        dtype_in(name, view.dtype, INTEGERS)
-        if view.numel != 1:
-            raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
+        _one_element(name, view, INTEGERS)
 
 
 def input_scale(name: str, view: View | None, w: View, w_scale: View | None) -> None:
     if view is not None:
         if is_blockwise(w_scale, w):
             raise ValueError(f"{name} is one scale for all inputs, but beside block scales each block has its own")
-        dtype_in(name, view.dtype, FLOATS)
-        if view.numel != 1:
-            raise ValueError(f"{name} must hold one element, not {list(view.shape)}")
+        _one_element(name, view, FLOATS)
         if w.dtype.itemsize != 1:
             raise ValueError(f"{name} needs FP8 weights, because inputs to {w.dtype} weights are not quantized")
 
@@ -181,9 +183,7 @@ def split_limit(scale_ub: Any) -> tuple[Any, Any]:
 def amax_limit(tensor: View | None, number: Any) -> dict[str, Any]:
     """Checks scale_ub, and returns the row kernels' parameters for it."""
     if tensor is not None:
-        dtype_in("scale_ub", tensor.dtype, FLOATS)
-        if tensor.numel != 1:
-            raise ValueError(f"scale_ub must hold one element, not {list(tensor.shape)}")
+        _one_element("scale_ub", tensor, FLOATS)
         return {"amax_limit_tensor": {"data": tensor.address, "type": tensor.dtype}}
     if number is None:
         return {"amax_limit": math.inf}

@@ -10,7 +10,7 @@ from .._core.plan import Builder, Plan, on_cpu
 from .._core.view import View
 from .._kernels import routing, rows
 from .._library.operator import Operator
-from . import checks, moe_checks, moe_reference, reference
+from . import checks, moe_reference, reference
 
 
 def combine(
@@ -66,7 +66,7 @@ def plan_combine(
     width = _width(y)
     checks.required("positions", positions, checks.INTEGERS, "[T, k]")
     checks.within_limit("positions", *positions.shape)
-    moe_checks.factors("weights", weights, positions.shape)
+    checks.floats("weights", weights, positions.shape)
     checks.one_count("valid_tokens", valid_tokens)
     shape = (positions.shape[0], width)
     dtype = checks.result_dtype(out, out_dtype, shape, y.dtype)
@@ -91,7 +91,7 @@ def plan_combine(
 def plan_scatter_add(y: View, index: View, scale: View | None, valid_rows: View | None, out: View) -> Plan:
     width, count = _width(y), y.shape[0]
     checks.shaped("index", checks.required("index", index, checks.INTEGERS, "[R]"), (count,))
-    moe_checks.factors("scale", scale, (count,))
+    checks.floats("scale", scale, (count,))
     checks.one_count("valid_rows", valid_rows)
     targets = checks.required("out", out, checks.FLOATS, "[T, H]").shape[0]
     checks.output("out", out, (targets, width), checks.FLOATS)

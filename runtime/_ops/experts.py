@@ -124,7 +124,7 @@ def check_weights(
 
     def projection(name: str, w: View, scale: View | None, bias: View | None, input_scale: View | None) -> Projection:
         checks.input_scale(f"{name}_input_scale", input_scale, w, scale)
-        checks.bias(f"{name}_bias", bias, w.shape[:2])
+        checks.floats(f"{name}_bias", bias, w.shape[:2])
         return Projection(w, checks.weight_scale(f"{name}_scale", scale, w), bias, input_scale)
 
     return {

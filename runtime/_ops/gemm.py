@@ -117,6 +117,10 @@ def _check_operands(x: View, w: View | None, dims: str) -> tuple[View, torch.dty
     return w, torch.bfloat16 if fp8 else x.dtype
 
 
+def _check_scales(x: View, w: View, x_scale: View | None, w_scale: View | None) -> tuple[View | None, View | None]:
+    return checks.x_scale(x_scale, x, checks.is_blockwise(w_scale, w)), checks.weight_scale("w_scale", w_scale, w)
+
+
 def _check_counts(sizes: View | None, ends: View | None, groups: int | None, needed: bool) -> View | None:
     if (sizes and ends) or (needed and not sizes and not ends):
         raise ValueError("give exactly one of group_sizes and group_ends")
@@ -182,11 +186,8 @@ def plan_dense(
     checks.gemm_options(*options[1:])
     rows, shape = x.shape[:-1], (*x.shape[:-1], w.shape[0])
     checks.within_limit("x or w", torch.Size(rows).numel(), *w.shape)
-    x_scale, w_scale = (
-        checks.x_scale(x_scale, x, checks.is_blockwise(w_scale, w)),
-        checks.weight_scale("w_scale", w_scale, w),
-    )
-    checks.bias("bias", bias, w.shape[:1])
+    x_scale, w_scale = _check_scales(x, w, x_scale, w_scale)
+    checks.floats("bias", bias, w.shape[:1])
     dtype = checks.result_dtype(out, options[0], shape, default)
 
     def describe(out: View) -> Product | Copies | None:
@@ -232,11 +233,8 @@ def plan_grouped(
     counts = _check_counts(group_sizes, group_ends, groups, needed=stacked)
     rows, shape = x.shape[:-1], (*x.shape[:-1], w.shape[1])
     checks.within_limit("x or w", torch.Size(rows).numel(), *w.shape)
-    x_scale, w_scale = (
-        checks.x_scale(x_scale, x, checks.is_blockwise(w_scale, w)),
-        checks.weight_scale("w_scale", w_scale, w),
-    )
-    checks.bias("bias", bias, w.shape[:2])
+    x_scale, w_scale = _check_scales(x, w, x_scale, w_scale)
+    checks.floats("bias", bias, w.shape[:2])
     dtype = checks.result_dtype(out, options[0], shape, default)
     zero_rest = out is None and counts is not None
 

@@ -66,7 +66,7 @@ def plan(
     checks.within_limit("x or w", m, n, 2 * k)
     checks.input_scale("input_scale", input_scale, w, w_scale)
     blockwise, w_scale = checks.is_blockwise(w_scale, w), checks.weight_scale("w_scale", w_scale, w)
-    checks.bias("bias", bias, (n,))
+    checks.floats("bias", bias, (n,))
     limit = checks.amax_limit(scale_ub, number)
     bounded = scale_ub is not None or number is not None
     if input_scale:

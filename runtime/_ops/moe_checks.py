@@ -50,9 +50,3 @@ def local_experts(expert_map: View | None, first_expert: Any) -> None:
         checks.required("expert_map", expert_map, checks.INTEGERS, "[E]")
         if first_expert:
             raise ValueError(f"first_expert must be 0 if expert_map is given, not {first_expert}")
-
-
-def factors(name: str, view: View | None, shape: tuple[int, ...]) -> None:
-    if view is not None:
-        checks.dtype_in(name, view.dtype, checks.FLOATS)
-        checks.shaped(name, view, shape)

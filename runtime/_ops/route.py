@@ -96,7 +96,7 @@ def plan(
     if renormalize is None:
         renormalize = method in RENORMALIZED
     checks.flag("renormalize", renormalize)
-    checks.bias("bias", bias, (experts,))
+    checks.floats("bias", bias, (experts,))
     checks.one_count("valid_tokens", valid_tokens)
     settings: dict[str, Any] = {
         "renormalize": renormalize,

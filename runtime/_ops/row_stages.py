@@ -140,7 +140,7 @@ def plan_gather(
     checks.required("x", x, checks.FLOATS, "[T, H]")
     checks.within_limit("x", 2 * x.shape[1])
     checks.required("index", index, checks.INTEGERS, "[R]")
-    moe_checks.factors("scale", scale, index.shape)
+    checks.floats("scale", scale, index.shape)
     shared = (scale_ub, valid_rows, out, out_scale)
     sink = _Sink((index.numel, x.shape[1]), x.dtype, *shared, *options)
     if x.device.type == "cpu":

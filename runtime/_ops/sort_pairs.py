@@ -103,7 +103,7 @@ def plan(
     checks.whole("experts", experts, 0)
     if experts > routing.MAX_EXPERTS:
         raise ValueError(f"experts must be at most {routing.MAX_EXPERTS}, not {experts}")
-    moe_checks.factors("weights", weights, ids.shape)
+    checks.floats("weights", weights, ids.shape)
     moe_checks.local_experts(expert_map, first_expert)
     checks.one_count("valid_tokens", valid_tokens)
     layouts = _layouts(ids.shape, experts, weights is not None)
