@@ -1,0 +1,273 @@
+"""Gradients of the expert layer, routing and the stages."""
+
+import math
+import random
+
+import pytest
+import torch
+from autograd_support import LAYER_ERROR, PRODUCT_ERROR, check_gradients, gradients, normal
+from moe_support import ACTIVATIONS, expected_activation, expected_layer, expert_weights, routed_tokens
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_same_bits,
+    capture,
+    counts,
+    label,
+    relative_error,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import gemmsmith as gs
+from gemmsmith import moe
+
+# The layer
+
+
+def layer_problem(device, tokens=150, experts=5, top_k=2, hidden=72, inner=56, dtype=BF16, **options):
+    """The ids, and every tensor that has a gradient."""
+    x, ids, weights = routed_tokens(tokens, hidden, experts, top_k, device, dtype)
+    return ids, {"x": x, "weights": weights, **expert_weights(experts, hidden, inner, device, dtype, **options)}
+
+
+def check_layer(ids, tensors, limit=LAYER_ERROR, **options):
+    def formula(gate_up, down, **others):  # the float64 answer takes weights through float32, which loses nothing here
+        return expected_layer(ids=ids, gate_up=gate_up, down=down, **others, **options)
+
+    return check_gradients(lambda **tensors: moe.experts(ids=ids, **tensors, **options), formula, tensors, limit)
+
+
+@pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_layer_with_every_activation(device, activation, gated):
+    check_layer(*layer_problem(device, gated=gated, biases=activation != "relu"), activation=activation)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
+@pytest.mark.parametrize("options", [{}, {"interleaved": True}, {"weight_input": True}], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_layer_options(device, options, transposed, dtype):
+    ids, tensors = layer_problem(device, dtype=dtype, biases=True)
+    if transposed:
+        tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    found = check_layer(ids, tensors, **options)
+    assert all(found[name].stride() == tensors[name].stride() for name in ("gate_up", "down"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_layers(device, seed):
+    rng = random.Random(seed)
+    experts, hidden, inner = rng.randint(3, 40), rng.randint(30, 200), rng.randint(30, 150)
+    ids, tensors = layer_problem(device, rng.randint(60, 400), experts, rng.randint(1, 3), hidden, inner, biases=True)
+    tensors["weights"] = tensors["weights"].to(rng.choice([BF16, F32]))
+    ids = ids.long().where(torch.rand(ids.shape, device=device) < 0.8, rng.choice([-1, experts, 0]))
+    check_layer(ids, tensors, interleaved=rng.random() < 0.5, weight_input=rng.random() < 0.5)
+
+
+@pytest.mark.parametrize("name", ["x", "weights", "gate_up", "down", "gate_up_bias", "down_bias"])
+@pytest.mark.parametrize("weight_input", [False, True])
+def test_one_gradient_alone_is_the_same(device, name, weight_input):
+    ids, tensors = layer_problem(device, tokens=20, biases=True)
+    upstream = torch.randn_like(tensors["x"])
+
+    def layer(**leaves):
+        return moe.experts(ids=ids, **tensors | leaves, weight_input=weight_input)
+
+    assert_same_bits(gradients(layer, {name: tensors[name]}, upstream)[name], gradients(layer, tensors, upstream)[name])
+
+
+@pytest.mark.parametrize("weight_input", [False, True])
+def test_idle_experts_dropped_slots_and_padding_get_exact_zeros(device, weight_input):
+    ids, tensors = layer_problem(device, tokens=60, biases=True)
+    ids[ids == 3], upstream = -1, torch.randn_like(tensors["x"])
+
+    def layer(tokens, **keywords):
+        return lambda **leaves: moe.experts(ids=ids[:tokens], **leaves, weight_input=weight_input, **keywords)
+
+    short = gradients(layer(45), tensors | {name: tensors[name][:45] for name in ("x", "weights")}, upstream[:45])
+    tensors["x"][45:] = tensors["weights"][45:] = upstream[45:] = tensors["weights"][ids < 0] = math.nan
+    for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
+        tensors[name][3] = math.nan
+    found = gradients(layer(60, valid_tokens=counts([45], device)), tensors, upstream)
+    for name, gradient in found.items():
+        assert not gradient[slice(45, None) if name in ("x", "weights") else 3].any(), name
+        assert relative_error(gradient[: len(short[name])], short[name]) < PRODUCT_ERROR, name
+    assert not found["weights"][ids < 0].any()
+
+
+@pytest.mark.parametrize("sizes", [{"tokens": 0}, {"top_k": 0}, {"tokens": 4, "experts": 0, "top_k": 0}], ids=str)
+def test_empty_layers(device, sizes):
+    ids, tensors = layer_problem(device, **sizes, biases=True)
+    found = gradients(lambda **leaves: moe.experts(ids=ids, **leaves), tensors, torch.ones_like(tensors["x"]))
+    assert all(found[name].shape == tensor.shape and not found[name].any() for name, tensor in tensors.items())
+
+
+def test_a_share_of_the_experts(device):
+    ids, tensors = layer_problem(device, experts=6)
+    tensors |= {name: tensors[name][:3] for name in ("gate_up", "down")}
+    for keywords in ({"first_expert": 2}, {"expert_map": counts([-1, -1, 0, 1, 2, -1], device)}):
+        check_gradients(
+            lambda keywords=keywords, **leaves: moe.experts(ids=ids, **leaves, **keywords),
+            lambda **leaves: expected_layer(ids=ids - 2, **leaves),
+            tensors,
+            LAYER_ERROR,
+        )
+
+
+def test_training_gives_the_bits_of_inference_and_keeps_only_the_inputs(device):
+    ids, tensors = layer_problem(device)
+    layer = gs.Experts(*(torch.nn.Parameter(tensors[name]) for name in ("gate_up", "down")))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
+        y = layer(tensors["x"], ids, tensors["weights"])
+    assert y.requires_grad
+    assert set(saved) == {tensor.data_ptr() for tensor in (ids, *tensors.values())}
+    assert_same_bits(y.detach(), moe.experts(ids=ids, **tensors))
+
+
+def test_checkpointing_and_changing_the_result_in_place(device):
+    ids, tensors = layer_problem(device)
+    upstream = torch.randn_like(tensors["x"])
+    plain = gradients(lambda **leaves: moe.experts(ids=ids, **leaves), tensors, 2 * upstream)
+    found = gradients(
+        lambda **leaves: checkpoint(moe.experts, ids=ids, **leaves, use_reentrant=False).mul_(2), tensors, upstream
+    )
+    for name in tensors:
+        assert_same_bits(found[name], plain[name])
+
+
+def test_no_product_of_the_backward_pass_is_torchs(device):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(op.name())
+            return op(*args, **kwargs or {})
+
+    seen, (ids, tensors) = set(), layer_problem(device, biases=True)
+
+    def block(x, down, **others):
+        y = gs.gemm(moe.experts(x, ids, down=down, **others), down[0].T)
+        return gs.grouped_gemm(y.view(5, 30, 56), down).view(x.shape)
+
+    with Recorder():
+        gradients(block, tensors, tensors["x"])
+    assert {"gemmsmith::gemm", "gemmsmith::grouped_gemm", "gemmsmith::grouped_gemm_wgrad"} <= seen
+    assert not [name for name in seen if name.startswith("aten") and name.endswith(("mm", "mv", "dot", "_dense"))]
+
+
+@pytest.mark.gpu
+def test_a_training_step_replays_with_other_routing():
+    ids, tensors = layer_problem("cuda", biases=True)
+    upstream = torch.randn_like(tensors["x"])
+
+    def step():
+        return gradients(lambda **leaves: moe.experts(ids=ids, **leaves), tensors, upstream)
+
+    step()
+    graph, found = capture(step)
+    ids.copy_(ids.flip(0) % 3)
+    graph.replay()
+    for name, expected in step().items():
+        assert_same_bits(found[name], expected)
+
+
+def test_autocast_narrows_float32_operands(device):
+    ids, tensors = layer_problem(device)
+    layer = gs.Experts(*(torch.nn.Parameter(tensors[name].float()) for name in ("gate_up", "down")))
+    x, weights, w = tensors["x"], tensors["weights"], tensors["down"][0].T
+    with torch.autocast(device, BF16):
+        y, plain = layer(x.float(), ids, weights), gs.gemm(x.float(), w.float(), out_dtype=F32)
+    assert_same_bits(y.detach(), moe.experts(ids=ids, **tensors))
+    assert_same_bits(plain, gs.gemm(x, w, out_dtype=F32))
+    y.backward(x)
+    expected = gradients(lambda **leaves: moe.experts(ids=ids, **leaves), tensors, x)
+    assert_same_bits(layer.down.grad, expected["down"].float())
+    with pytest.raises(TypeError, match="gate_up"):
+        layer(x, ids, weights)
+
+
+# Routing and the stages
+
+
+def routing_weights(logits, ids, method, renormalize):
+    chosen = logits.gather(1, ids)
+    if method == "softmax":
+        weights = logits.softmax(-1).gather(1, ids)
+    elif method == "sparse_mixer":
+        columns = []
+        for slot in range(ids.shape[1]):
+            top = chosen[:, slot, None]
+            far = (top - logits) / logits.abs().maximum(top) > 2 * 0.2
+            shares = logits.masked_fill(far, -math.inf).scatter(1, ids[:, :slot], -math.inf).softmax(-1)
+            columns.append(shares.gather(1, ids[:, slot, None]))
+        weights = torch.cat(columns, 1)
+    else:
+        weights = chosen.softmax(-1) if method == "topk_softmax" else chosen.sigmoid()
+    return 2.5 * (weights / weights.sum(-1, keepdim=True) if renormalize else weights)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("method", ["softmax", "topk_softmax", "sigmoid", "grouped_sigmoid", "sparse_mixer"])
+def test_route(device, method, renormalize):
+    logits, valid = torch.randn(50, 16, device=device), counts([40], device)
+    options = {"method": method, "renormalize": renormalize, "scale": 2.5} | {
+        "grouped_sigmoid": {"bias": torch.randn(16, device=device).requires_grad_(), "groups": 4, "top_groups": 2},
+        "sparse_mixer": {"jitter_eps": 0.2},
+    }.get(method, {})
+    ids = gs.route(logits[:40], 3, **options)[0].long()
+    logits[40:] = math.nan
+    check_gradients(
+        lambda logits: gs.route(logits, 3, valid_tokens=valid, **options)[1],
+        lambda logits: torch.nn.functional.pad(routing_weights(logits[:40], ids, method, renormalize), (0, 0, 0, 10)),
+        {"logits": logits},
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=label)
+def test_gather_and_combine_with_repeated_and_absent_rows(device, dtype):
+    index, valid = torch.randint(-3, 43, (100, 3), device=device), counts([80], device)
+    live = (index >= 0) & (index < 40) & (torch.arange(100, device=device) < 80)[:, None]
+    x, factors = normal(40, 72, device=device), torch.rand(100, 3, device=device)
+
+    def rows(x, factors):
+        return x[index.clamp(0, 39)] * (factors * live)[..., None]
+
+    check_gradients(
+        lambda x, factors: moe.gather(x, index[:, 0], factors[:, 0], valid_rows=valid),
+        lambda x, factors: rows(x, factors)[:, 0],
+        {"x": x.to(dtype), "factors": factors},
+        PRODUCT_ERROR,
+    )
+    check_gradients(
+        lambda x, factors: moe.combine(x, index, factors, valid_tokens=valid, out_dtype=dtype),
+        lambda x, factors: rows(x, factors).sum(1),
+        {"x": x, "factors": factors},
+        PRODUCT_ERROR,
+    )
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activate(device, activation):
+    options = {"activation": activation} | ({"alpha": 1.3, "limit": 0.9} if activation == "swiglu_clamped" else {})
+    used, valid = torch.arange(50, device=device)[:, None] < 30, counts([30], device)
+    check_gradients(
+        lambda gate, up: moe.activate(gate, up, valid_rows=valid, **options),
+        lambda gate, up: expected_activation(gate, up, **options) * used,
+        {name: normal(50, 40, device=device, dtype=F32) for name in ("gate", "up")},
+        1e-5,
+    )
+
+
+def test_the_stages_make_a_trainable_layer(device):
+    ids, tensors = layer_problem(device)
+    ids[::7] = -1
+
+    def layer(x, weights, gate_up, down):
+        pairs = moe.sort_pairs(ids, len(down), weights=weights)
+        rows = moe.gather(x, pairs.tokens, pairs.weights, valid_rows=pairs.total)
+        hidden = moe.activate(*gs.grouped_gemm(rows, gate_up, group_sizes=pairs.sizes).chunk(2, 1))
+        return moe.combine(gs.grouped_gemm(hidden, down, group_sizes=pairs.sizes), pairs.positions)
+
+    check_gradients(layer, lambda **leaves: expected_layer(ids=ids, **leaves, weight_input=True), tensors, LAYER_ERROR)
