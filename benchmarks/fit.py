@@ -14,7 +14,7 @@ import torch
 
 from gemmsmith._core.device import profile
 from gemmsmith._select import cost
-from gemmsmith._select.choose import is_accurate
+from gemmsmith._select.legal import is_accurate
 from gemmsmith._select.query import Query
 
 SWEEP = Path(__file__).with_name("sweep-h100.jsonl.gz")

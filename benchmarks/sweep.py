@@ -23,8 +23,8 @@ from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._kernels.product import BLOCK
 from gemmsmith._ops import linear
 from gemmsmith._ops.checks import block_shape
-from gemmsmith._select.choose import candidates
 from gemmsmith._select.query import Query
+from gemmsmith._select.rank import candidates
 
 ROUNDS = 5
 GRAPH_MICROS = 150

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 
 from .platforms import PLATFORMS
 
-BYTES = {"e4m3": 1, "e5m2": 1, "bf16": 2, "f16": 2, "f32": 4}
+BYTES = {"e4m3": 1, "e5m2": 1, "i8": 1, "bf16": 2, "f16": 2, "f32": 4}
+FP8 = ("e4m3", "e5m2")
+PACKED_BITS = {"pi4": 4, "pi8": 8, "pe4m3": 8}  # the weight-only formats, beside 16-bit x
 BLOCK = 128  # elements of K that share a block scale
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
@@ -27,9 +29,13 @@ def enumerator(enum: str, value: str) -> Cpp:
     return Cpp(f"{enum}::{value.upper() if enum == 'Type' else value.title().replace('_', '')}")
 
 
-def weight_type(dtype: str) -> str:
-    """FP8 weights are always e4m3."""
-    return "e4m3" if BYTES[dtype] == 1 else dtype
+def weight_type(dtype: str, weights: str = "plain") -> str:
+    """Plain weights are of x's type, except that FP8 ones are always e4m3."""
+    return weights if weights != "plain" else "e4m3" if dtype in FP8 else dtype
+
+
+def bits(dtype: str) -> int:
+    return PACKED_BITS.get(dtype) or 8 * BYTES[dtype]
 
 
 def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[str]:

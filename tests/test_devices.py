@@ -14,8 +14,10 @@ from gemmsmith._core import device
 from gemmsmith._core.device import profile
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.profiles import PROFILES
-from gemmsmith._select.choose import candidates, choose, is_accurate, kind
+from gemmsmith._select.choose import choose
+from gemmsmith._select.legal import is_accurate, kind
 from gemmsmith._select.query import Query
+from gemmsmith._select.rank import candidates
 
 FNUZ = torch.float8_e4m3fnuz
 OTHERS = [name for name, each in PROFILES.items() if each.arch != "sm_90a"]

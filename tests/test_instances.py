@@ -41,7 +41,7 @@ from gemmsmith._core.plan import Builder, call
 from gemmsmith._kernels import chain
 from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import experts, linear, moe_reference, quantize, quantize_blocks
-from gemmsmith._select.choose import FAMILIES, is_accurate
+from gemmsmith._select.legal import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))

@@ -16,8 +16,10 @@ from benchmarks import fit
 from gemmsmith._core import plan
 from gemmsmith._core.device import profile
 from gemmsmith._select import cost
-from gemmsmith._select.choose import candidates, choose, is_accurate, kind
+from gemmsmith._select.choose import choose
+from gemmsmith._select.legal import is_accurate, kind
 from gemmsmith._select.query import Query
+from gemmsmith._select.rank import candidates
 
 H100 = profile("h100")
 KINDS = sorted({kind(each) for each in H100.instances if each.family == "wgmma"})

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::DecodeParams) == 432);
+static_assert(sizeof(gemmsmith::DecodeParams) == 440);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.data) == 0);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.stride) == 8);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.group_stride) == 16);
@@ -60,11 +60,12 @@ static_assert(offsetof(gemmsmith::DecodeParams, blocks.w.row_stride) == 368);
 static_assert(offsetof(gemmsmith::DecodeParams, blocks.w.block_stride) == 376);
 static_assert(offsetof(gemmsmith::DecodeParams, blocks.row_step) == 384);
 static_assert(offsetof(gemmsmith::DecodeParams, blocks.up_row) == 388);
-static_assert(offsetof(gemmsmith::DecodeParams, out.data) == 392);
-static_assert(offsetof(gemmsmith::DecodeParams, out.row_stride) == 400);
-static_assert(offsetof(gemmsmith::DecodeParams, out.col_stride) == 408);
-static_assert(offsetof(gemmsmith::DecodeParams, out.group_stride) == 416);
-static_assert(offsetof(gemmsmith::DecodeParams, out.type) == 424);
-static_assert(offsetof(gemmsmith::DecodeParams, out.accumulate) == 428);
-static_assert(offsetof(gemmsmith::DecodeParams, out.aligned) == 429);
-static_assert(offsetof(gemmsmith::DecodeParams, out.zero_rest) == 430);
+static_assert(offsetof(gemmsmith::DecodeParams, blocks.group_shift) == 392);
+static_assert(offsetof(gemmsmith::DecodeParams, out.data) == 400);
+static_assert(offsetof(gemmsmith::DecodeParams, out.row_stride) == 408);
+static_assert(offsetof(gemmsmith::DecodeParams, out.col_stride) == 416);
+static_assert(offsetof(gemmsmith::DecodeParams, out.group_stride) == 424);
+static_assert(offsetof(gemmsmith::DecodeParams, out.type) == 432);
+static_assert(offsetof(gemmsmith::DecodeParams, out.accumulate) == 436);
+static_assert(offsetof(gemmsmith::DecodeParams, out.aligned) == 437);
+static_assert(offsetof(gemmsmith::DecodeParams, out.zero_rest) == 438);

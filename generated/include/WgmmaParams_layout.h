@@ -61,6 +61,7 @@ static_assert(offsetof(gemmsmith::WgmmaParams, blocks.w.row_stride) == 336);
 static_assert(offsetof(gemmsmith::WgmmaParams, blocks.w.block_stride) == 344);
 static_assert(offsetof(gemmsmith::WgmmaParams, blocks.row_step) == 352);
 static_assert(offsetof(gemmsmith::WgmmaParams, blocks.up_row) == 356);
+static_assert(offsetof(gemmsmith::WgmmaParams, blocks.group_shift) == 360);
 static_assert(offsetof(gemmsmith::WgmmaParams, x.opaque) == 384);
 static_assert(offsetof(gemmsmith::WgmmaParams, w.opaque) == 512);
 static_assert(offsetof(gemmsmith::WgmmaParams, x_edge.opaque) == 640);

@@ -21,6 +21,7 @@ TYPE_NAMES = {
     torch.float8_e5m2fnuz: "e5m2",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
+    torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",
 }

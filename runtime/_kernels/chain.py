@@ -4,7 +4,8 @@ import torch
 
 from .._core.plan import Builder
 from .._core.view import ALIGNMENT, View, ceil_div, round_up
-from .._select.choose import choose, has_kind
+from .._select.choose import choose
+from .._select.legal import has_kind
 from . import gemm, routing, rows
 from .layer import Layer, Projection
 from .product import BLOCK, Product, counts, operand

@@ -3,8 +3,8 @@
 from .._core.device import Device
 from .._core.plan import Launch
 from .._core.view import ceil_div
-from .._select.choose import Choice
 from .._select.query import Query
+from .._select.rank import Choice
 from .product import Product, operand
 
 

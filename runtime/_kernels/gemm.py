@@ -2,8 +2,8 @@
 
 from .._core.device import Device
 from .._core.plan import Launch
-from .._select.choose import Choice
 from .._select.query import Query
+from .._select.rank import Choice
 from . import direct, tiled, wgmma
 from .product import Product
 

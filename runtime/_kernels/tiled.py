@@ -5,8 +5,8 @@ from typing import Any
 from .._core.device import Device
 from .._core.plan import Launch
 from .._core.view import View, ceil_div
-from .._select.choose import Choice
 from .._select.query import Query
+from .._select.rank import Choice
 from .product import Product, operand
 
 BAND_ROWS = 1024  # of x, that stay in L2 while the weights pass

@@ -11,7 +11,7 @@ from .._core.view import View
 from .._kernels import chain, decode
 from .._kernels.layer import Layer, Projection
 from .._library.operator import Operator
-from .._select.cost import decode_pays
+from .._select.paths import decode_pays
 from . import checks, moe_checks, moe_reference, reference
 from .experts_reference import run_experts
 from .product import Copies, widened

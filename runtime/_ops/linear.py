@@ -12,8 +12,7 @@ from .._core.view import View
 from .._kernels import rows
 from .._kernels.product import Product
 from .._library.operator import Operator
-from .._select.choose import best, choose
-from .._select.cost import quantize_micros
+from .._select.paths import fusing_pays
 from . import checks, reference
 from .product import add, widened
 
@@ -118,8 +117,7 @@ def plan(
     if instance is not None:
         fuse = device.manifest.instances[instance.partition("/")[0]].dtype != "e4m3"
     else:
-        alone = None if bounded or input_scale else best(fused_query, device)
-        fuse = alone is not None and alone.micros <= choose(chain_query, device).micros + quantize_micros(m, k)
+        fuse = not (bounded or input_scale) and fusing_pays(fused_query, chain_query, device)
     if fuse:
         add(builder, fused, fused_query, instance)
     else:

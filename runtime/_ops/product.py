@@ -10,7 +10,8 @@ from .._core.plan import Builder, aligned_copy
 from .._core.view import View
 from .._kernels import gemm
 from .._kernels.product import Product
-from .._select.choose import choose, has_kind
+from .._select.choose import choose
+from .._select.legal import has_kind
 from .._select.query import Query
 
 Copies = dict[int, Callable[[Tensor], Tensor]]

@@ -210,15 +210,3 @@ def predict(
     if query.follows and instance.family == "direct":
         offset += LATE_START_MICROS
     return float(model.micros(model.work(instance, splits, query, device), fitted["rates"], speed, offset))
-
-
-def quantize_micros(m: int, k: int) -> float:
-    """What quantizing adds to a GEMM that starts beside it."""
-    return 1.7 + 3 * m * k / 3e6
-
-
-def decode_pays(tokens: int, top_k: int, experts: int, expert_bytes: int) -> bool:
-    """Whether an expert layer is faster in two launches that read weights once a pair, or sorted, once an expert."""
-    distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
-    once, again = distinct * expert_bytes / 3e6, (tokens * top_k - distinct) * expert_bytes / 6e6
-    return 1.04 * once + again < once + 12

@@ -8,8 +8,10 @@ from .._core.device import Device, card, profile
 from .._core.manifest import TYPE_NAMES
 from .._core.view import ceil_div
 from .._ops import checks
-from .choose import Choice, candidates, choose, is_accurate
+from .choose import choose
+from .legal import is_accurate
 from .query import Query
+from .rank import Choice, candidates
 
 RIVALS = 6
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from .._core.device import Device
 from .._core.view import ceil_div
 
+PACKED = ("pi4", "pi8", "pe4m3")  # the weight-only formats
+BYTES = {"bf16": 2, "f16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "pi4": 0.5, "pi8": 1, "pe4m3": 1}
+
 
 class Query(NamedTuple):
     groups: str  # dense, stacked, padded or k_grouped
@@ -25,8 +28,12 @@ class Query(NamedTuple):
     blockwise: bool = False
 
     @property
-    def w_bytes(self) -> int:
-        return 1 if self.w_dtype == "e4m3" else 2
+    def x_bytes(self) -> float:
+        return BYTES[self.dtype]
+
+    @property
+    def w_bytes(self) -> float:
+        return BYTES[self.w_dtype]
 
     @property
     def active_groups(self) -> float:

@@ -7,9 +7,33 @@
 namespace gemmsmith {
 
 template <Type type>
-constexpr int kBytes = type == Type::E4M3 || type == Type::E5M2  ? 1
-                       : type == Type::BF16 || type == Type::F16 ? 2
-                                                                 : 4;
+constexpr bool kIsFp8 = type == Type::E4M3 || type == Type::E5M2;
+
+template <Type type>
+constexpr bool kIsPacked = type == Type::PI4 || type == Type::PI8 || type == Type::PE4M3;
+
+template <Type type>
+constexpr int kBits = type == Type::PI4                                     ? 4
+                      : kIsFp8<type> || kIsPacked<type> || type == Type::I8 ? 8
+                      : type == Type::BF16 || type == Type::F16             ? 16
+                                                                            : 32;
+
+template <Type type>
+constexpr int kBytes = kBits<type> / 8;
+
+// What products of this type are summed in.
+template <Type type>
+struct Accumulator {
+  using Sum = float;
+};
+
+template <>
+struct Accumulator<Type::I8> {
+  using Sum = int32_t;
+};
+
+template <Type x_type>
+using SumOf = typename Accumulator<x_type>::Sum;
 
 template <class T>
 GS_DEVICE constexpr T lesser(T a, T b) {

@@ -1,4 +1,4 @@
-// Finds the scales of block-scaled FP8. Rows past an operand's end take those of its last row.
+// Finds the scales of block-scaled FP8 and of packed weights. Rows past an operand's end take those of its last row.
 #pragma once
 
 #include "common/base.h"
@@ -15,6 +15,12 @@ GS_DEVICE const float* x_scales(const Blocks& b, int group, int64_t row) {
 GS_DEVICE const float* w_scales(const Blocks& b, int group, int col, int n, bool up = false) {
   const uint32_t row = lesser(col, n - 1) * b.row_step + (up ? b.up_row : 0);
   return b.w.data + group * b.w.group_stride + row / kBlock * b.w.row_stride;
+}
+
+// The scale and offset pairs of packed weights, for the same arguments.
+GS_DEVICE const uint32_t* group_scales(const Blocks& b, int group, int col, int n, bool up = false) {
+  const uint32_t row = lesser(col, n - 1) * b.row_step + (up ? b.up_row : 0);
+  return reinterpret_cast<const uint32_t*>(b.w.data) + group * b.w.group_stride + row * b.w.row_stride;
 }
 
 }  // namespace gemmsmith

@@ -6,7 +6,8 @@
 
 namespace gemmsmith {
 
-enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64 };
+// PI4, PI8 and PE4M3 are the weight-only formats, packed as cuda/packed.cuh describes.
+enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64, I8, PI4, PI8, PE4M3 };
 enum class Groups : int32_t { Dense, Stacked, Padded, KGrouped };
 enum class Activation : int32_t { None, Silu, Gelu, GeluTanh, Relu, Relu2, SwigluClamped };
 
@@ -57,7 +58,8 @@ struct Problem {
   Output out;
 };
 
-// A scale for every 128 elements of K: of each row of x, or of every 128 rows of w.
+// A scale for every 128 elements of K: of each row of x, or of every 128 rows of w. Packed weights have instead a
+// pair of 16-bit values, a scale and an offset, for each group of each row.
 struct BlockScales {
   const float* data;
   int64_t group_stride;
@@ -68,8 +70,9 @@ struct BlockScales {
 struct Blocks {
   BlockScales x;
   BlockScales w;
-  int32_t row_step;  // column c of the result comes from row c * row_step of w,
-  int32_t up_row;    // and with gating also from the row this far on
+  int32_t row_step;     // column c of the result comes from row c * row_step of w,
+  int32_t up_row;       // and with gating also from the row this far on
+  int32_t group_shift;  // element k of a packed row is in group k >> group_shift
 };
 
 // The constants of Activation::SwigluClamped.

@@ -20,9 +20,9 @@ GS_DEVICE float4 load_shared(uint32_t address) {
 }
 
 // Scales and stores four columns of the tile, in every `step`-th row of [row, end). `sum_of(row)` gives their sums.
-template <class C, class SumOf>
+template <class C, class Quad>
 GS_DEVICE void finish_rows(const Problem& p, const Tile& tile, const Factors<C>& f, int row, int end, int step, int col,
-                           SumOf sum_of) {
+                           Quad sum_of) {
   const int valid = lesser(C::tile_n, p.n - tile.col) - col;
   if (valid <= 0) return;
   const float4 w = *reinterpret_cast<const float4*>(f.w_scale + col),
