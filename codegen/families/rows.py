@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, Instance, enumerator, one_of
+from ..spec import BLOCK, FP8, Instance, enumerator, one_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +25,9 @@ class Rows(Instance):
         computed = self.source != "quantize"
         yield from one_of("source", self.source, ("quantize", "gather", "activate", "tiles"))
         yield from one_of("dtype", self.dtype, ("any",) if computed else ("bf16", "f16", "f32"))
-        yield from one_of("out_dtype", self.out_dtype, ("e4m3", "e5m2", "any") if computed else ("e4m3", "e5m2"))
+        yield from one_of("out_dtype", self.out_dtype, (*FP8, "i8", "any") if computed else (*FP8, "i8"))
         yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
-        if self.blockwise and self.out_dtype == "any":
+        if self.blockwise and self.out_dtype not in FP8:
             yield "block scales need an FP8 result"
         if self.source == "tiles" and (self.packs, self.aligned, self.blockwise) != (4, False, True):
             yield "tiles are blockwise, with 4 packs a thread and any strides"

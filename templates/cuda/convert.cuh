@@ -20,12 +20,19 @@ GS_DEVICE float unpack(uint32_t pair, int half) {
   return value;
 }
 
-// Rounds two values to nearest even. FP8 saturates, and fills the low half of the word.
+// Rounds two values to nearest even. Those of 8 bits saturate, and fill the low half of the word. Int8 stops at -127,
+// and its NaN is zero.
 template <Type type>
 GS_DEVICE uint32_t pack(float low, float high) {
-  if constexpr (kBytes<type> == 1 && !kHasFp8) {
+  if constexpr (type == Type::I8) {
+    uint32_t pair;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, 0;"
+        : "=r"(pair)
+        : "r"(max(__float2int_rn(low), -127)), "r"(max(__float2int_rn(high), -127)));
+    return pair;
+  } else if constexpr (kIsFp8<type> && !kHasFp8) {
     return encode_fp8<type>(low) | encode_fp8<type>(high) << 8;
-  } else if constexpr (kBytes<type> == 1) {
+  } else if constexpr (kIsFp8<type>) {
     uint16_t pair;
     if constexpr (type == Type::E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     if constexpr (type == Type::E5M2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));

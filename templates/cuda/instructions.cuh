@@ -20,6 +20,14 @@ GS_DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
 #undef GS_MMA
 }
 
+template <Type type>
+GS_DEVICE void mma(int32_t (&d)[4], uint4 a, uint2 b) {
+  static_assert(type == Type::I8);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 // Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8.
 template <bool Transposed>
 GS_DEVICE uint4 load_matrices(const uint8_t* row) {

@@ -31,12 +31,19 @@ GS_DEVICE float saturate(float value) {
   return fabsf(value) > kLargest<type> ? copysignf(kLargest<type>, value) : value;
 }
 
+// In a sum with 1.5 * 2^23, the last bit of a float32 is worth one.
+GS_DEVICE uint32_t round_to_int8(float value) {
+  return value != value ? 0 : __float_as_uint(fminf(fmaxf(value, -127.f), 127.f) + 12582912.f) & 0xFF;
+}
+
 template <Type type>
 GS_DEVICE uint32_t pack(float low, float high) {
   if constexpr (type == Type::BF16) {
     return __byte_perm(round_to_bf16(low), round_to_bf16(high), 0x7632);
   } else if constexpr (type == Type::F16) {
     return __builtin_bit_cast(uint32_t, HalfPair{_Float16(low), _Float16(high)});
+  } else if constexpr (type == Type::I8) {
+    return round_to_int8(low) | round_to_int8(high) << 8;
   } else if constexpr (!kHasFp8) {
     return encode_fp8<type>(low) | encode_fp8<type>(high) << 8;
   } else if constexpr (type == Type::E4M3) {

@@ -1,5 +1,5 @@
-// FP8 quantization of rows. A warp or a block holds its row in registers, so memory is read once; only what does not
-// fit is read again.
+// Quantization of rows to FP8 or int8. A warp or a block holds its row in registers, so memory is read once; only what
+// does not fit is read again.
 #pragma once
 
 #include "common/blocks.cuh"
@@ -59,7 +59,7 @@ struct AsLoaded {
 template <class C>
 GS_DEVICE float scale_of(uint32_t amax_bits, float limit) {
   const float amax = __uint_as_float(amax_bits) > limit ? limit : __uint_as_float(amax_bits);
-  return __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>);
+  return __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, C::out_type == Type::I8 ? 127.f : kLargest<C::out_type>);
 }
 
 // Neighbouring lanes hold each block of 128, so the team never meets.

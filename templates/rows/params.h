@@ -28,7 +28,7 @@ struct RowParams {
 
   // The rest serves rows/sources.cuh.
   Type in_type;
-  Type out_type;  // unless it is FP8
+  Type out_type;  // unless it is quantized
   Vector index;   // the row of `in` that each row is gathered from
   Vector factor;  // that each gathered row is multiplied by
   int64_t in_rows;
