@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
+from ..spec import BLOCK, BYTES, FP8, GROUP_LAYOUTS, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
 
 ATOM = 16  # rows of x and of w in one multiplication
 PIECE = 16  # bytes that a thread fetches at once
+LEAST_GROUP = 32  # elements of packed weights that share a scale
 STEP_BYTES = {"cuda": 32, "hip": 64}  # of K in one multiplication
 PADDING = {"cuda": 8, "hip": 4}
 STAGES = {"cuda": (2, 3, 4, 5, 6, 8), "hip": (1, 2)}  # on AMD's GPUs one more waits in registers
@@ -27,11 +28,13 @@ class Tiled(Instance):
     platform: str = "sm80"
     groups: str = "dense"
     dtype: str = "e4m3"  # of x
+    weights: str = "plain"  # or a packed format, beside 16-bit x
+    blockwise: bool = False
     layout: str = "nt"  # as BLAS names x @ w.T: "nt" has K contiguous in both
     tile: tuple[int, int] = (128, 128)  # rows of x, rows of w
     warps: tuple[int, int] = (2, 2)  # along each
     warps_k: int = 1  # and along K, for tiles too small to share out otherwise
-    row_bytes: int = 128  # of K in one stage
+    row_bytes: int = 128  # of x's K in one stage
     stages: int = 2
     activation: str = "none"  # "any" makes this an expert's first GEMM, which gathers its tokens and activates
     gated: bool = False
@@ -39,7 +42,8 @@ class Tiled(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
-        yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
+        yield from one_of("dtype", self.dtype, (*FP8, "i8", "bf16", "f16"))
+        yield from one_of("weights", self.weights, ("plain", *PACKED_BITS))
         yield from one_of("layout", self.layout, ("nt", "nn", "tn", "tt"))
         yield from one_of("activation", self.activation, ("none", "any"))
         yield from one_of("row_bytes", self.row_bytes, (64, 128, 256, 512))
@@ -52,42 +56,68 @@ class Tiled(Instance):
         if self.row_bytes % (2 * STEP_BYTES[self.vendor] * self.warps_k):
             yield f"a stage must give each warp an even number of steps of {STEP_BYTES[self.vendor]} bytes"
         yield from self._layout_objections()
+        yield from self._scale_objections()
         if self.gather and (self.groups != "stacked" or not self.x_k_major):
             yield "an activation needs stacked groups and x with K contiguous"
         if self.gated and not self.gather:
             yield "gating needs an activation"
-        if self.fast and (self.vendor != "cuda" or BYTES[self.dtype] != 1):
-            yield "only FP8 on NVIDIA's GPUs has a faster and less accurate instruction"
+        if self.fast and (self.vendor != "cuda" or self.dtype not in FP8 or self.blockwise):
+            yield "only rowwise FP8 on NVIDIA's GPUs has a faster and less accurate instruction"
         if self.min_blocks < 1:
             yield f"it needs about {self.registers} registers a thread, and would spill"
 
     def _layout_objections(self) -> Iterator[str]:
-        if BYTES[self.dtype] == 1 and self.layout != "nt":
-            yield "FP8 operands must have K contiguous (layout nt)"
+        if bits(self.w_dtype) < 16 and self.layout != "nt":
+            yield "FP8, int8 and packed operands must have K contiguous (layout nt)"
         if self.groups == "k_grouped" and self.layout != "tn":
             yield "groups that split K need layout tn"
         if self.groups == "stacked" and not self.x_k_major:
             yield "x with M contiguous cannot start at any row, as stacked groups need"
-        for rows, k_major in zip(self.tile, (self.x_k_major, self.w_k_major), strict=True):
+        for rows, size, k_major in zip(self.tile, self.sizes, (self.x_k_major, self.w_k_major), strict=True):
             if not k_major and rows not in (32, 64, 128, 256):
                 yield "an operand without K contiguous needs 32, 64, 128 or 256 rows in the tile"
             at_once = self.threads * PIECE * (1 if k_major or self.vendor == "cuda" else 2)
-            if rows * self.row_bytes % at_once:
-                yield f"{rows} rows of {self.row_bytes} bytes cannot be fetched {at_once} bytes at a time"
+            if rows * size % at_once:
+                yield f"{rows} rows of {size} bytes cannot be fetched {at_once} bytes at a time"
+
+    def _scale_objections(self) -> Iterator[str]:
+        if self.packed and (self.vendor != "cuda" or BYTES[self.dtype] != 2):
+            yield "packed weights are for 16-bit x on NVIDIA's GPUs"
+        if self.sizes[1] < 2 * PIECE:
+            yield f"a stage must hold at least {2 * PIECE} bytes of each row of w"
+        if self.blockwise and self.dtype != "e4m3":
+            yield "block scales are for e4m3"
+        if self.blockwise and self.tile_k > BLOCK * self.warps_k:
+            yield f"with block scales a warp takes at most {BLOCK} elements of a stage's K"
+        width, run = self.tile[1] // self.warps[1], BLOCK // 2 if self.gated else BLOCK
+        if self.blockwise and (run % width or self.tile_cols % width):
+            yield f"with block scales each warp's rows of w must lie within a run of {run}"
+        if self.slot_words > self.threads:
+            yield f"it needs a thread for each of {self.slot_words} scales"
 
     @property
     def name(self) -> str:
+        types = f"{self.dtype}_{self.weights}" if self.packed else self.dtype
         parts = [
-            f"{self.platform}_{self.groups}_{self.dtype}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
+            f"{self.platform}_{self.groups}_{types}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
             f"w{self.warps[0]}x{self.warps[1]}x{self.warps_k}_s{self.stages}",
             self.fast and "fast",
             self.gather and ("gated" if self.gated else "activated"),
+            self.blockwise and "blockwise",
         ]
         return "_".join(part for part in parts if part)
 
     @property
     def archs(self) -> list[str]:
         return [arch for arch in super().archs if not self.fast or arch in FP8_MMA]
+
+    @property
+    def w_dtype(self) -> str:
+        return weight_type(self.dtype, self.weights)
+
+    @property
+    def packed(self) -> bool:
+        return self.weights != "plain"
 
     @property
     def gather(self) -> bool:
@@ -114,17 +144,38 @@ class Tiled(Instance):
         return self.warps[0] * self.warps[1] * self.warps_k * self.warp
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """The bytes that a row of x and a row of w have in one stage."""
+        return self.row_bytes, self.tile_k * bits(self.w_dtype) // 8
+
+    @property
+    def operand_bytes(self) -> int:
+        return sum(rows * size for rows, size in zip(self.tile, self.sizes, strict=True))
+
+    @property
+    def slot_words(self) -> int:
+        return self.tile[0] + self.warps[1] if self.blockwise else self.tile[1] * self.packed
+
+    @property
+    def stage_bytes(self) -> int:
+        """As in templates/tiled/stage.cuh."""
+        slots = -(-self.tile_k // (BLOCK if self.blockwise else LEAST_GROUP))
+        return -(-(self.operand_bytes + 4 * slots * self.slot_words) // 128) * 128
+
+    @property
     def shared_bytes(self) -> int:
         """The stages, or Shared in templates/tiled/epilogue.cuh, which takes their place."""
         sums = self.warps_k * self.warps[0] * ATOM * (self.tile[1] + PADDING[self.vendor])
-        return max(self.stages * sum(self.tile) * self.row_bytes, 4 * (sums + self.tile[0] + 2 * self.tile[1]))
+        return max(self.stages * self.stage_bytes, 4 * (sums + self.tile[0] + 2 * self.tile[1]))
 
     @property
     def registers(self) -> int:
         """An estimate: the sums, two steps' fragments, what each piece needs on its way, and the rest."""
         rows, cols = (size // warps for size, warps in zip(self.tile, self.warps, strict=True))
-        pieces = sum(self.tile) * self.row_bytes // (PIECE * self.threads)
-        return rows * cols // self.warp + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + 32
+        sums = rows * cols // self.warp * (2 if self.blockwise else 1)
+        pieces = self.operand_bytes // (PIECE * self.threads)
+        rest = 48 if self.slot_words else 32
+        return sums + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + rest
 
     @property
     def min_blocks(self) -> int:
@@ -138,7 +189,7 @@ class Tiled(Instance):
 
     def derived(self) -> dict[str, Any]:
         return {
-            "w_dtype": weight_type(self.dtype),
+            "w_dtype": self.w_dtype,
             "tile_k": self.tile_k,
             "tile_cols": self.tile_cols,
             "min_blocks": self.min_blocks,
@@ -149,7 +200,7 @@ class Tiled(Instance):
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
-            "w_type": enumerator("Type", weight_type(self.dtype)),
+            "w_type": enumerator("Type", self.w_dtype),
             "x_k_major": self.x_k_major,
             "w_k_major": self.w_k_major,
             "tile_m": self.tile[0],
@@ -166,6 +217,7 @@ class Tiled(Instance):
             "gather": self.gather,
             "gated": self.gated,
             "fast": self.fast,
+            "blockwise": self.blockwise,
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
         }

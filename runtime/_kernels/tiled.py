@@ -25,6 +25,7 @@ def _expert(product: Product, query: Query, device: Device) -> dict[str, Any]:
         "gating": product.extra["gating"],
         "activation": device.manifest.enumerator("Activation", query.activation),
         "clamp": product.extra["clamp"],
+        "blocks": product.extra["blocks"],
     }
 
 
@@ -38,6 +39,7 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
         "x": _operand(product.x, instance.layout[0] == "n"),
         "w": _operand(product.w, instance.layout[1] == "t"),
         "problem": product.params(),
+        "blocks": product.block_params,
         "units": units,
         "band": ceil_div(strips, ceil_div(strips * rows, BAND_ROWS)),
         "dies": ceil_div(device.sms, device.like.die_sms) if by_die else 1,

@@ -1,24 +1,33 @@
-// The multiplier of tiled/: 16 rows of x by 16 rows of w by 32 bytes of K, with ldmatrix and mma.sync.
+// The multiplier of tiled/: 16 rows of x by 16 rows of w by 32 bytes of x's K, with ldmatrix and mma.sync.
 #pragma once
 
 #include "common/warp.cuh"
 #include "instructions.cuh"
-#include "tiled/walk.cuh"
+#include "packed.cuh"
+#include "tiled/stage.cuh"
 #include "widen.cuh"
 
 namespace gemmsmith::tiled {
 
 template <class C>
 struct Atom {
-  static constexpr bool kWidens = kBytes<C::x_type> == 1 && !C::fast;
+  // Block scales move the FP8 instruction's narrow sums to float32 after every block, which makes it accurate enough.
+  static constexpr bool kWidens = kIsFp8<C::x_type> && !C::fast && !(C::blockwise && kHasFp8);
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
   static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
-  using Sums = float[2][4];
+  static constexpr int kRowsOfLane = 2;  // of x, that a lane has sums of
+  using Sum = SumOf<C::x_type>;
+  using Sums = Sum[2][4];
   using Wide = Widening<C::x_type, C::w_type>;
 
-  // The true value of a finished sum.
-  GS_DEVICE static float restore(float sum) { return kWidens ? Wide::restore(sum) : sum; }
+  GS_DEVICE static int x_row_of(int i) { return 8 * i + warp::lane() / 4; }
+
+  // The true value of a sum of products.
+  GS_DEVICE static float restore(Sum sum) {
+    if constexpr (kWidens) return Wide::restore(sum);
+    return sum;
+  }
 
   // Rows [row, row + 16) of an operand's part of a stage. The order of the matrices is the one that `mma` takes.
   template <class Side>
@@ -34,6 +43,17 @@ struct Atom {
     }
   }
 
+  // The same of packed weights: the codes of a lane's two rows, with this step's as the first two pairs, and then their
+  // scales and offsets.
+  GS_DEVICE static uint4 read_packed(const uint8_t* stage, int row, uint32_t step, int group_shift) {
+    constexpr int kSteps = 8 / kBits<C::w_type>;  // in a piece
+    const uint2 codes = load_two_matrices(stage + W<C>::offset + row * W<C>::line_bytes +
+                                          swizzled<W<C>::line_bytes>(warp::lane() % 16, step / kSteps));
+    const uint32_t slot = step / 2 * kLeastGroup >> group_shift, used = step % kSteps * 8;
+    const uint2 scales = *reinterpret_cast<const uint2*>(stage + scale_place<C>(slot, row + warp::lane() / 4 * 2));
+    return {codes.x >> used, codes.y >> used, scales.x, scales.y};
+  }
+
   // Keeps the compiler from moving the reads before it past the multiplications after it, which ptxas never does.
   GS_DEVICE static void keep_order() {}
 
@@ -41,7 +61,11 @@ struct Atom {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint2 columns = half ? uint2{w.z, w.w} : uint2{w.x, w.y};
-      if constexpr (!kWidens) {
+      if constexpr (kIsPacked<C::w_type>) {
+        const Packed<C::x_type, C::w_type> group(half ? w.w : w.z);
+        const uint32_t codes = half ? w.y : w.x;
+        mma<C::x_type>(sums[half], x, {group.pair(codes, 0), group.pair(codes, 1)});
+      } else if constexpr (!kWidens) {
         mma<C::x_type>(sums[half], x, columns);
       } else {
         const uint2 upper = Wide::template widen<C::x_type>(part ? x.z : x.x);
@@ -52,13 +76,23 @@ struct Atom {
     }
   }
 
+  // `factors[i]` is for row x_row_of(i).
+  GS_DEVICE static void add_scaled(Sums& sums, const Sums& products, const float* factors) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      sums[i / 4][i % 4] = fmaf(restore(products[i / 4][i % 4]), factors[i / 2 % 2], sums[i / 4][i % 4]);
+  }
+
   // Writes the sums as [row of x][row of w].
-  GS_DEVICE static void save(const Sums& sums, float* to, int pitch) {
+  GS_DEVICE static void save(const Sums& sums, Sum* to, int pitch) {
+    struct alignas(8) Pair {
+      Sum first, second;
+    };
     to += warp::lane() / 4 * pitch + warp::lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      *reinterpret_cast<float2*>(to + i % 2 * 8 * pitch + i / 2 * 8) = {sums[i / 2][i % 2 * 2],
-                                                                        sums[i / 2][i % 2 * 2 + 1]};
+      *reinterpret_cast<Pair*>(to + i % 2 * 8 * pitch + i / 2 * 8) = {sums[i / 2][i % 2 * 2],
+                                                                      sums[i / 2][i % 2 * 2 + 1]};
   }
 };
 

@@ -45,6 +45,15 @@ GS_DEVICE uint4 load_matrices(const uint8_t* row) {
   return v;
 }
 
+// Two of them, which the first 16 lanes name.
+GS_DEVICE uint2 load_two_matrices(const uint8_t* row) {
+  uint2 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
+               : "r"(uint32_t(__cvta_generic_to_shared(row))));
+  return v;
+}
+
 // Starts to copy 16 bytes to shared memory.
 GS_DEVICE void copy_if(bool wanted, uint8_t* to, const uint8_t* from) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(
@@ -56,6 +65,12 @@ GS_DEVICE void copy_if(bool wanted, uint8_t* to, const uint8_t* from) {
 GS_DEVICE void copy_part(uint8_t* to, const uint8_t* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from),
                "r"(bytes));
+}
+
+GS_DEVICE void copy_word_if(bool wanted, uint8_t* to, const uint32_t* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(int(wanted)));
 }
 
 GS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }

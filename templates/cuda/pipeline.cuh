@@ -2,6 +2,7 @@
 #pragma once
 
 #include "instructions.cuh"
+#include "tiled/scales.cuh"
 #include "tiled/walk.cuh"
 
 namespace gemmsmith::tiled {
@@ -11,10 +12,11 @@ class Pipeline {
  public:
   static constexpr bool kStoresOnRelease = false;
 
-  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, int k)
-      : memory_(memory), x_(x), w_(w), x_rows_(x.rows - x_.line(0)), left_(ceil_div(k, C::tile_k) - 1) {
+  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, const ScaleWalk<C>& scales, int k)
+      : memory_(memory), x_(x), w_(w), scales_(scales), x_rows_(x.rows - x_.line(0)), left_(ceil_div(k, C::tile_k) - 1) {
     copy_last(x_, k);
     copy_last(w_, k);
+    copy_scales(true, left_ * C::tile_k);
     commit_copies();
 #pragma unroll 1
     for (int i = 1; i < C::stages - 1; ++i) prefetch();
@@ -27,8 +29,10 @@ class Pipeline {
     writing_ = after(writing_);
     copy(x_);
     copy(w_);
+    copy_scales(left_ > 0, next_k_);
     commit_copies();
     --left_;
+    next_k_ += C::tile_k;
   }
 
   // This warp has read all of the stage.
@@ -70,11 +74,21 @@ class Pipeline {
     walk.advance();
   }
 
+  GS_DEVICE void copy_scales(bool wanted, uint32_t k) {
+    if constexpr (kSlotWords<C> > 0) {
+#pragma unroll
+      for (int i = 0; i < scales_.kPasses; ++i)
+        copy_word_if(wanted && scales_.wanted(i), memory_ + writing_ + scales_.place(i), scales_.from(i, k));
+    }
+  }
+
   uint8_t* const memory_;
   Walk<C, X<C>> x_;
   Walk<C, W<C>> w_;
+  const ScaleWalk<C> scales_;
   const int x_rows_;  // from this thread's first
   int left_;          // blocks of K that are still to be fetched
+  uint32_t next_k_ = 0;
   int reading_ = 0, writing_ = 0;
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mfma.cuh"
-#include "tiled/walk.cuh"
+#include "tiled/stage.cuh"
 
 namespace gemmsmith::tiled {
 
@@ -17,9 +17,10 @@ template <class C>
 struct Atom {
   using Instruction = Mfma<C::x_type, C::w_type>;
   using Sums = typename Instruction::Sums;
-  static constexpr int kStepBytes = 64, kParts = Instruction::kParts, kPadding = 4;
+  static constexpr int kStepBytes = 64, kParts = Instruction::kParts, kPadding = 4, kRowsOfLane = 1;
 
-  GS_DEVICE static float restore(float sum) { return sum; }
+  GS_DEVICE static int x_row_of(int) { return Instruction::row(); }
+  GS_DEVICE static float restore(SumOf<C::x_type> sum) { return sum; }
 
   template <class Side>
   GS_DEVICE static uint4 read(const uint8_t* stage, int row, int step) {
@@ -35,7 +36,12 @@ struct Atom {
     sums = Instruction::multiply(sums, &w, &x, part);
   }
 
-  GS_DEVICE static void save(const Sums& sums, float* to, int pitch) {
+  GS_DEVICE static void add_scaled(Sums& sums, const Sums& products, const float* factors) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(products[i], factors[0], sums[i]);
+  }
+
+  GS_DEVICE static void save(const Sums& sums, SumOf<C::x_type>* to, int pitch) {
     *reinterpret_cast<Sums*>(to + Instruction::row() * pitch + Instruction::w_row_of(0)) = sums;
   }
 };

@@ -68,11 +68,14 @@ GS_DEVICE uint2 spread_e4m3(uint32_t word) {
   return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
 }
 
-// Four FP8 values as four 16-bit ones, exactly. None comes out subnormal, which matters because an MI200's MFMA reads
+// Four 8-bit values as four 16-bit ones, exactly. None comes out subnormal, which matters because an MI200's MFMA reads
 // those as zero.
 template <Type from, Type to>
 GS_DEVICE uint2 widen(uint32_t word) {
-  if constexpr (kHasFp8) {
+  if constexpr (from == Type::I8) {
+    const auto byte = [&](int i) { return float(int8_t(word >> 8 * i)); };
+    return {pack_exact<to>(byte(0), byte(1)), pack_exact<to>(byte(2), byte(3))};
+  } else if constexpr (kHasFp8) {
     static_assert(from == Type::E4M3);
     const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(word, false), high = __builtin_amdgcn_cvt_pk_f32_fp8(word, true);
     return {pack_exact<to>(low[0], low[1]), pack_exact<to>(high[0], high[1])};

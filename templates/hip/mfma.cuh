@@ -10,16 +10,17 @@
 namespace gemmsmith {
 
 #ifdef __gfx950__
-constexpr bool kHasLongMfma = true;  // of 16-bit operands, with 32 of K
+constexpr bool kHasLongMfma = true;  // which takes a whole piece of 16-bit or int8 operands
 #else
 constexpr bool kHasLongMfma = false;
 #endif
 
 template <Type x_type, Type w_type>
 struct Mfma {
-  using Sums = Packed<float, 4>;
-  static constexpr bool kWidens = kBytes<w_type> == 1 && (kBytes<x_type> == 2 || !kHasFp8);
-  static constexpr int kParts = kWidens ? 4 : kBytes<w_type> == 2 && kHasLongMfma ? 1 : 2;  // instructions
+  using Sums = Packed<SumOf<x_type>, 4>;
+  // An MI200 has no FP8 instruction, and its int8 one takes no more elements than a 16-bit one.
+  static constexpr bool kByQuads = kBytes<w_type> == 1 && (kBytes<x_type> == 2 || !kHasFp8);
+  static constexpr int kParts = kByQuads ? 4 : !kIsFp8<w_type> && kHasLongMfma ? 1 : 2;  // instructions
 
   GS_DEVICE static int row() { return warp::lane() % 16; }
   GS_DEVICE static int piece() { return warp::lane() / 16; }
@@ -27,7 +28,16 @@ struct Mfma {
 
   // `x` points to two pieces if its type is wider than w's.
   GS_DEVICE static Sums multiply(Sums sums, const uint4* w, const uint4* x, int part) {
-    if constexpr (kBytes<w_type> == 1 && !kWidens) {
+    if constexpr (x_type == Type::I8) {
+#if defined(__gfx950__)
+      return __builtin_amdgcn_mfma_i32_16x16x64_i8(as<Sums>(*w), as<Sums>(*x), sums, 0, 0, 0);
+#elif defined(__gfx942__)
+      const int64_t a = as<int64_t>(half_of(w, part)), b = as<int64_t>(half_of(x, part));
+      return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, sums, 0, 0, 0);
+#else
+      return __builtin_amdgcn_mfma_i32_16x16x16i8((*w)[part], (*x)[part], sums, 0, 0, 0);
+#endif
+    } else if constexpr (kIsFp8<w_type> && !kByQuads) {
       const int64_t a = as<int64_t>(half_of(w, part)), b = as<int64_t>(half_of(x, part));
       if constexpr (x_type == Type::E4M3) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, sums, 0, 0, 0);
       if constexpr (x_type == Type::E5M2) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, sums, 0, 0, 0);

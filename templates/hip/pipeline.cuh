@@ -3,6 +3,8 @@
 #pragma once
 
 #include "atom.cuh"
+#include "tiled/scales.cuh"
+#include "tiled/walk.cuh"
 
 namespace gemmsmith::tiled {
 
@@ -64,13 +66,42 @@ class Carrier {
   uint4 held_[Path::kPasses];
 };
 
+// The same for its block scales, if there are any.
+template <class C>
+class ScaleCarrier {
+  static constexpr int kPasses = C::blockwise ? ScaleWalk<C>::kPasses : 0;
+
+ public:
+  GS_DEVICE ScaleCarrier(const ScaleWalk<C>& walk, int k) : walk_(walk) { load((k - 1) / C::tile_k * C::tile_k); }
+
+  GS_DEVICE void fetch() {
+    load(next_k_);
+    next_k_ += C::tile_k;
+  }
+
+  GS_DEVICE void store(uint8_t* stage) const {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i)
+      if (walk_.wanted(i)) *reinterpret_cast<uint32_t*>(stage + walk_.place(i)) = held_[i];
+  }
+
+ private:
+  GS_DEVICE void load(uint32_t k) {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) held_[i] = *walk_.from(i, k);
+  }
+
+  const ScaleWalk<C> walk_;
+  uint32_t next_k_ = 0, held_[ScaleWalk<C>::kPasses];
+};
+
 template <class C>
 class Pipeline {
  public:
   static constexpr bool kStoresOnRelease = true;
 
-  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, int k)
-      : memory_(memory), x_(x, k), w_(w, k), left_(ceil_div(k, C::tile_k) - 1) {
+  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, const ScaleWalk<C>& scales, int k)
+      : memory_(memory), x_(x, k), w_(w, k), scales_(scales, k), left_(ceil_div(k, C::tile_k) - 1) {
     refill();
   }
 
@@ -91,14 +122,17 @@ class Pipeline {
   GS_DEVICE void refill() {
     x_.store(memory_ + stage_);
     w_.store(memory_ + stage_);
+    scales_.store(memory_ + stage_);
     if (left_-- <= 0) return;
     x_.fetch();
     w_.fetch();
+    scales_.fetch();
   }
 
   uint8_t* const memory_;
   Carrier<C, X<C>> x_;
   Carrier<C, W<C>> w_;
+  ScaleCarrier<C> scales_;
   int left_, stage_ = 0;
 };
 

@@ -11,12 +11,13 @@ namespace gemmsmith::tiled {
 
 template <class C>
 class Epilogue {
+  using Sum = SumOf<C::x_type>;
   static constexpr int kPitch = C::tile_n + Atom<C>::kPadding, kTurns = Mainloop<C>::kRows;
   static constexpr int kRowFactors = ceil_div(C::tile_m, C::threads), kColFactors = ceil_div(C::tile_n, C::threads);
 
  public:
   struct alignas(16) Shared {
-    float sums[C::warps_k][C::warps_m * 16][kPitch];
+    Sum sums[C::warps_k][C::warps_m * 16][kPitch];
     float x_scale[C::tile_m], w_scale[C::tile_n], bias[C::tile_n];
   };
 
@@ -42,7 +43,7 @@ class Epilogue {
 
   GS_DEVICE void run(const TiledParams& params, const Tile& tile, const Mainloop<C>& loop, Shared& shared) const {
     share_factors(params.problem, shared);
-    float* own = &shared.sums[loop.warp_k][16 * loop.warp_m][16 * loop.kCols * loop.warp_n];
+    Sum* own = &shared.sums[loop.warp_k][16 * loop.warp_m][16 * loop.kCols * loop.warp_n];
 #pragma unroll 1
     for (int turn = 0; turn < kTurns && 16 * turn < tile.rows; ++turn) {
 #pragma unroll
@@ -70,19 +71,27 @@ class Epilogue {
       }
   }
 
-  GS_DEVICE static float4 quad(const float* values, int col) { return *reinterpret_cast<const float4*>(values + col); }
+  template <class T>
+  struct alignas(16) Quad {
+    T x, y, z, w;
+  };
+
+  template <class T>
+  GS_DEVICE static Quad<T> quad(const T* values, int col) {
+    return *reinterpret_cast<const Quad<T>*>(values + col);
+  }
 
   GS_DEVICE static float4 value(const Shared& shared, int slot, int row, int col) {
-    float4 s = quad(shared.sums[0][slot], col);
+    Quad<Sum> s = quad(shared.sums[0][slot], col);
 #pragma unroll
     for (int part = 1; part < C::warps_k; ++part) {
-      const float4 more = quad(shared.sums[part][slot], col);
+      const Quad<Sum> more = quad(shared.sums[part][slot], col);
       s = {s.x + more.x, s.y + more.y, s.z + more.z, s.w + more.w};
     }
     const float x = shared.x_scale[row];
-    const float4 w = quad(shared.w_scale, col), b = quad(shared.bias, col);
-    const auto one = [&](float sum, float w_scale, float bias) {
-      return scaled(Atom<C>::restore(sum), x, w_scale, bias);
+    const Quad<float> w = quad(shared.w_scale, col), b = quad(shared.bias, col);
+    const auto one = [&](Sum sum, float w_scale, float bias) {
+      return scaled(Mainloop<C>::restore(sum), x, w_scale, bias);
     };
     return {one(s.x, w.x, b.x), one(s.y, w.y, b.y), one(s.z, w.z, b.z), one(s.w, w.w, b.w)};
   }

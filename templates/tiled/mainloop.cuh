@@ -13,13 +13,18 @@ class Mainloop {
   static constexpr int kSteps = kRowBytes<C> / Atom<C>::kStepBytes / C::warps_k;                  // of a stage
   static_assert(kSteps % 2 == 0);
 
-  typename Atom<C>::Sums sums[kRows][kCols] = {};
+  using Sums = typename Atom<C>::Sums[kRows][kCols];
+  Sums sums = {};
   const uint32_t warp_m, warp_n, warp_k;
 
-  GS_DEVICE explicit Mainloop(uint32_t warp)
+  GS_DEVICE Mainloop(uint32_t warp, int group_shift)
       : warp_m(warp % C::warps_m),
         warp_n(warp / C::warps_m % C::warps_n),
-        warp_k(warp / (C::warps_m * C::warps_n) % C::warps_k) {}
+        warp_k(warp / (C::warps_m * C::warps_n) % C::warps_k),
+        group_shift_(group_shift) {}
+
+  // The true value of a finished sum.
+  GS_DEVICE static float restore(SumOf<C::x_type> sum) { return C::blockwise ? sum : Atom<C>::restore(sum); }
 
   GS_DEVICE void run(Pipeline<C>& pipeline, int blocks) {
     constexpr int kEarly = Pipeline<C>::kStoresOnRelease ? kRows / 2 : 0;  // rows that hide those stores
@@ -28,19 +33,25 @@ class Mainloop {
     read(fragments[0], pipeline.stage(), 0);
 #pragma unroll 1
     for (; blocks > 0; --blocks) {
+      // With block scales, a stage's products are summed apart and then scaled.
+      Sums products = {};
+      Sums& into = C::blockwise ? products : sums;
+      Factors factors;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const bool last = step == kSteps - 1;
         if (last) {
+          if constexpr (C::blockwise) read(factors, pipeline.stage());
           pipeline.release();
-          multiply(fragments[step % 2], 0, kEarly);
+          multiply(into, fragments[step % 2], 0, kEarly);
           pipeline.acquire();
         }
         read(fragments[(step + 1) % 2], pipeline.stage(), (step + 1) % kSteps);
         if (step == 0) pipeline.prefetch();
         Atom<C>::keep_order();
-        multiply(fragments[step % 2], last ? kEarly : 0, kRows);
+        multiply(into, fragments[step % 2], last ? kEarly : 0, kRows);
       }
+      if constexpr (C::blockwise) add_scaled(products, factors);
     }
   }
 
@@ -49,24 +60,51 @@ class Mainloop {
     uint4 x[kRows], w[kCols];
   };
 
+  using Factors = float[kRows][Atom<C>::kRowsOfLane];
+
   GS_DEVICE void read(Fragments& to, const uint8_t* stage, int step) const {
     step += warp_k * kSteps;
 #pragma unroll
-    for (int j = 0; j < kCols; ++j)
-      to.w[j] = Atom<C>::template read<W<C>>(stage + W<C>::offset, 16 * (warp_n * kCols + j), step);
+    for (int j = 0; j < kCols; ++j) {
+      if constexpr (kIsPacked<C::w_type>) {
+        to.w[j] = Atom<C>::read_packed(stage, 16 * (warp_n * kCols + j), step, group_shift_);
+      } else {
+        to.w[j] = Atom<C>::template read<W<C>>(stage + W<C>::offset, 16 * (warp_n * kCols + j), step);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) to.x[i] = Atom<C>::template read<X<C>>(stage, 16 * (warp_m * kRows + i), step);
   }
 
-  GS_DEVICE void multiply(const Fragments& from, int begin, int end) {
+  // A warp's part of a stage lies within one block of K, and its rows of w within one block of those.
+  GS_DEVICE void read(Factors& to, const uint8_t* stage) const {
+    const uint32_t slot = warp_k * (C::tile_k / C::warps_k) / kBlock;
+    const float* scales = reinterpret_cast<const float*>(stage + scale_place<C>(slot, 0));
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+#pragma unroll
+      for (int r = 0; r < Atom<C>::kRowsOfLane; ++r)
+        to[i][r] = scales[16 * (warp_m * kRows + i) + Atom<C>::x_row_of(r)] * scales[C::tile_m + warp_n];
+  }
+
+  GS_DEVICE void add_scaled(const Sums& products, const Factors& factors) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+#pragma unroll
+      for (int j = 0; j < kCols; ++j) Atom<C>::add_scaled(sums[i][j], products[i][j], factors[i]);
+  }
+
+  GS_DEVICE static void multiply(Sums& into, const Fragments& from, int begin, int end) {
 #pragma unroll
     for (int part = 0; part < Atom<C>::kParts; ++part)
 #pragma unroll
       for (int i = 0; i < kRows; ++i)
 #pragma unroll
         for (int j = 0; j < kCols; ++j)
-          if (begin <= i && i < end) Atom<C>::multiply(sums[i][j], from.x[i], from.w[j], part);
+          if (begin <= i && i < end) Atom<C>::multiply(into[i][j], from.x[i], from.w[j], part);
   }
+
+  const int group_shift_;
 };
 
 }  // namespace gemmsmith::tiled

@@ -19,6 +19,8 @@ struct TiledParams {
   Gating gating;
   Activation activation;
   Clamp clamp;
+
+  Blocks blocks;
 };
 
 }  // namespace gemmsmith

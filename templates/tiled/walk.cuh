@@ -1,39 +1,11 @@
 // Which bytes of the operands each thread fetches.
 //
-// A line is a contiguous run of an operand within one block of K: part of a row if K is contiguous, else one K of all
-// the tile's rows. A piece is 16 bytes of a line. The last block of K, which may be ragged, is multiplied first, so
-// that the main loop checks no bounds.
+// The last block of K, which may be ragged, is multiplied first, so that the main loop checks no bounds.
 #pragma once
 
-#include "common/base.h"
+#include "tiled/stage.cuh"
 
 namespace gemmsmith::tiled {
-
-template <class C>
-constexpr int kRowBytes = C::tile_k * kBytes<C::x_type>;
-
-template <class C>
-constexpr int kStageBytes = (C::tile_m + C::tile_n) * kRowBytes<C>;
-
-template <class C, bool IsX>
-struct Side {
-  static constexpr bool is_x = IsX, k_major = IsX ? C::x_k_major : C::w_k_major;
-  static constexpr int rows = IsX ? C::tile_m : C::tile_n;
-  static constexpr int lines = k_major ? rows : C::tile_k, line_bytes = rows * kRowBytes<C> / lines;
-  static constexpr int offset = IsX ? 0 : C::tile_m * kRowBytes<C>;  // in a stage
-};
-
-template <class C>
-using X = Side<C, true>;
-template <class C>
-using W = Side<C, false>;
-
-// Where a piece lies in shared memory. The same piece of 8 neighbouring lines falls in different banks.
-template <int LineBytes>
-GS_DEVICE uint32_t swizzled(uint32_t line, uint32_t piece) {
-  static_assert(LineBytes == 64 || LineBytes % 128 == 0);
-  return line * LineBytes + (piece ^ (LineBytes == 64 ? line / 2 % 4 : line % 8)) * 16;
-}
 
 // One tile's rows of an operand.
 struct Source {
@@ -60,7 +32,7 @@ class Walk {
   }
 
   // Rows past the edge repeat the last ones, and their sums are dropped.
-  GS_DEVICE explicit Walk(const Source& source) : step_(Side::k_major ? kRowBytes<C> : C::tile_k * source.line_bytes) {
+  GS_DEVICE explicit Walk(const Source& source) : step_(Side::k_major ? Side::line_bytes : C::tile_k * source.line_bytes) {
     constexpr int kHalf = C::gated && !Side::is_x ? Side::rows / 2 : Side::rows;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
@@ -83,7 +55,9 @@ class Walk {
 
   GS_DEVICE static int last_bytes(int pass, int k) {
     const int left = uint32_t(k - 1) % C::tile_k + 1;
-    if constexpr (Side::k_major) return clamp<int>(left * kBytes<C::x_type> - 16 * piece(), 0, 16);
+    // Packed rows are padded to whole pieces, and shuffled within them.
+    if constexpr (kIsPacked<Side::type>) return 128 * piece() < left * kBits<Side::type> ? 16 : 0;
+    if constexpr (Side::k_major) return clamp<int>(left * kBytes<Side::type> - 16 * piece(), 0, 16);
     return int(line(pass)) < left ? 16 : 0;
   }
 
