@@ -9,7 +9,7 @@ from functools import partial
 
 from . import catalog_cdna, catalog_sm80
 from .families import Combine, Decode, Direct, Route, Rows, Sort, Wgmma
-from .spec import ACTIVATIONS, Instance, each
+from .spec import ACTIVATIONS, PACKED_BITS, Instance, each
 
 HALVES = ["bf16", "f16"]
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
@@ -29,6 +29,10 @@ def dense_fp8() -> Iterator[Instance]:
     yield from direct(tile=(8, 16), unroll=4)
     yield from direct(tile=[(8, 16), (16, 16), (16, 32)], dtype=HALVES, fp8_weights=True)
     yield from direct(tile=(32, 32), dtype=HALVES, fp8_weights=True, unroll=1)
+
+    widened = {"dtype": HALVES, "weights": "e4m3", "swap": True}
+    yield from split_k(tile=[(16, 64), (64, 64), (64, 128)], max_stages=8, **widened)
+    yield from cooperative(tile=[(64, 64), (64, 128)], **widened)
 
     # Promotion is free where memory is the limit.
     yield from split_k(tile=(32, 64), swap=True, promote=True, max_stages=8)
@@ -117,7 +121,7 @@ def experts() -> Iterator[Instance]:
 
 
 def block_scaled() -> Iterator[Instance]:
-    """Hopper's alone. Unswapped tiles scale more cheaply, and swapped ones narrow to their rows."""
+    """Unswapped tiles scale more cheaply, and swapped ones narrow to their rows."""
     narrow = partial(direct, blockwise=True)
     yield from narrow(tile=[(8, 16), (16, 16)])
     yield from narrow(tile=[(8, 16), (16, 16)], dtype=HALVES, fp8_weights=True)
@@ -147,6 +151,49 @@ def block_scaled() -> Iterator[Instance]:
     yield from rows(source="tiles", dtype="any", packs=4, aligned=False)
 
 
+def int8() -> Iterator[Instance]:
+    yield from direct(tile=[(8, 16), (16, 16)], dtype="i8")
+    yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, weights="i8")
+    yield from direct(tile=(8, 16), dtype="i8", groups=["stacked", "padded"])
+    wide = partial(each, Wgmma, dtype="i8")
+    yield from wide(tile=(32, 64), schedule="split_k", swap=True, max_stages=8)
+    yield from wide(tile=[(64, 64), (128, 64)], schedule="split_k")
+    yield from wide(tile=[*tiles(64, 32, 64, 128), *tiles(128, 64, 112)])
+    yield from wide(tile=tiles(128, 128, 224, 256), cluster=SHARE_W)
+    yield from wide(tile=(128, 128), schedule="pingpong", groups=["dense", "stacked", "padded"], swap=True)
+    yield from wide(tile=tiles(128, 160, 192), schedule="pingpong", cluster=SHARE_W)
+    narrowing = partial(wide, groups="stacked", swap=True)
+    yield from narrowing(tile=(32, 128))
+    yield from narrowing(tile=(128, 256), cluster=SHARE_W)
+    yield from narrowing(tile=(64, 128), schedule="pingpong", activation="silu", gated=True)
+    yield from narrowing(tile=(128, 256), activation="silu", gated=True)
+    yield from each(Decode, stage="up", dtype=HALVES, weights="i8", unroll=2)
+    yield from each(Decode, stage="down", weights="i8", unroll=2)
+
+    rows = partial(each, Rows, out_dtype="i8")
+    yield from rows(dtype=HALVES, packs=[2, 4, 8])
+    yield from rows(dtype="f32", packs=4)
+    yield from rows(dtype=[*HALVES, "f32"], packs=2, aligned=False)
+    yield from rows(source=["gather", "activate"], dtype="any", packs=1, aligned=[True, False])
+
+
+def weight_only() -> Iterator[Instance]:
+    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
+    yield from direct(tile=(8, 16), groups=["dense", "stacked"], **formats)
+    yield from direct(tile=(16, 32), unroll=1, **formats)
+    yield from each(Decode, stage=["up", "down"], unroll=2, **formats)
+    wide = partial(each, Wgmma, swap=True, **formats)
+    yield from wide(tile=(32, 128), schedule="split_k")
+    yield from wide(tile=(32, 128), groups="stacked")
+    yield from wide(tile=(128, 128), schedule="pingpong", groups=["dense", "stacked", "padded"])
+    yield from wide(tile=(96, 256), groups="stacked", activation="silu", gated=True)
+    int4 = partial(wide, weights="pi4")
+    yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
+    yield from int4(tile=[(64, 64), (64, 128), (128, 128), (128, 256)])
+    yield from int4(tile=(128, 256), cluster=SHARE_X)
+    yield from int4(tile=(32, 256), groups="stacked", activation="silu", gated=True)
+
+
 def quantizers() -> Iterator[Instance]:
     yield from each(Rows, dtype=HALVES, packs=[2, 4, 8])
     yield from each(Rows, dtype="f32", packs=4)
@@ -167,7 +214,8 @@ def moe_stages() -> Iterator[Instance]:
 
 
 def shipped() -> list[Instance]:
-    parts = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, quantizers, moe_stages)
-    hopper = [instance for part in parts for instance in part()]
+    products = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, block_scaled, int8, weight_only)
+    hopper = [instance for part in (*products, quantizers, moe_stages) for instance in part()]
     shared = [instance for instance in hopper if instance.family != "wgmma"]
-    return [*hopper, *block_scaled(), *catalog_sm80.shipped(shared), *catalog_cdna.shipped(shared)]
+    unpacked = [instance for instance in shared if getattr(instance, "weights", None) not in PACKED_BITS]
+    return [*hopper, *catalog_sm80.shipped(shared), *catalog_cdna.shipped(unpacked)]

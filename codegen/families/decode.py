@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, BYTES, Instance, enumerator, one_of
+from ..spec import BLOCK, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
+from .direct import weight_objections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,23 +18,25 @@ class Decode(Instance):
     stage: str = "up"
     dtype: str = "bf16"  # of the tokens
     fp8_weights: bool = False
+    weights: str = "plain"  # or int8, or a packed format
     blockwise: bool = False
     unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
 
     def objections(self) -> Iterator[str]:
         yield from one_of("stage", self.stage, ("up", "down"))
         yield from one_of("dtype", self.dtype, ("bf16", "f16"))
+        yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
         yield from one_of("unroll", self.unroll, (1, 2, 4))
         if self.blockwise and (not self.fp8_weights or self.tile_k != BLOCK):
             yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
 
     @property
     def w_dtype(self) -> str:
-        return "e4m3" if self.fp8_weights else self.dtype
+        return "e4m3" if self.fp8_weights else weight_type(self.dtype, self.weights)
 
     @property
     def tile_k(self) -> int:
-        return 64 * self.unroll // BYTES[self.w_dtype]
+        return 512 * self.unroll // bits(self.w_dtype)
 
     @property
     def name(self) -> str:
@@ -46,7 +49,10 @@ class Decode(Instance):
 
     @property
     def min_blocks(self) -> int:
-        if self.platform != "sm90" and (self.fp8_weights or self.vendor == "hip"):  # 64 registers are too few
+        # With two, a thread has 64 registers.
+        if self.weights in PACKED_BITS or (
+            self.platform != "sm90" and (bits(self.w_dtype) < 16 or self.vendor == "hip")
+        ):
             return 1
         return 2 if self.unroll <= 2 and not (self.blockwise and self.stage == "down") else 1
 

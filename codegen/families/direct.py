@@ -5,9 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, BYTES, Instance, enumerator, one_of, weight_type
+from ..spec import BLOCK, BYTES, FP8, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
 
 MAX_LOAD_REGISTERS = 80
+
+
+def weight_objections(dtype: str, weights: str, fp8_weights: bool, vendor: str) -> Iterator[str]:
+    yield from one_of("weights", weights, ("plain", "i8", *PACKED_BITS))
+    if fp8_weights and weights != "plain":
+        yield f"the weights cannot be both FP8 and {weights}"
+    if (fp8_weights or weights != "plain") and BYTES[dtype] == 1:
+        yield "fp8_weights and weights are for 16-bit x; 8-bit x has weights of its own kind anyway"
+    if weights in PACKED_BITS and vendor != "cuda":
+        yield "packed weights are for NVIDIA's GPUs only"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,16 +31,16 @@ class Direct(Instance):
     tile: tuple[int, int] = (8, 16)  # rows of x, rows of w
     unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
     fp8_weights: bool = False  # beside 16-bit x, which then needs no quantizing
+    weights: str = "plain"  # or, likewise, int8 or a packed format
     blockwise: bool = False
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
-        yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
+        yield from one_of("dtype", self.dtype, (*FP8, "i8", "bf16", "f16"))
+        yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
         yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
         yield from one_of("the tile's N", self.tile[1], (16, 32))
         yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
-        if self.fp8_weights and BYTES[self.dtype] == 1:
-            yield "fp8_weights is for 16-bit x; FP8 x has FP8 weights anyway"
         if self.blockwise and (self.w_dtype != "e4m3" or self.tile_k != BLOCK):
             yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
         if self.load_registers > MAX_LOAD_REGISTERS:
@@ -38,21 +48,21 @@ class Direct(Instance):
 
     @property
     def w_dtype(self) -> str:
-        return "e4m3" if self.fp8_weights else weight_type(self.dtype)
+        return "e4m3" if self.fp8_weights else weight_type(self.dtype, self.weights)
 
     @property
     def name(self) -> str:
-        types = f"{self.dtype}_e4m3" if self.fp8_weights else self.dtype
+        types = f"{self.dtype}_{self.w_dtype}" if bits(self.w_dtype) < bits(self.dtype) else self.dtype
         tile = f"t{self.tile[0]}x{self.tile[1]}x{self.tile_k}"
         return f"{self.platform}_{self.groups}_{types}_nt_{tile}_direct" + "_blockwise" * self.blockwise
 
     @property
     def tile_k(self) -> int:
-        return 64 * self.unroll // BYTES[self.w_dtype]
+        return 512 * self.unroll // bits(self.w_dtype)
 
     @property
     def load_registers(self) -> int:
-        return self.unroll * (self.tile[1] + self.tile[0] * (1 + self.fp8_weights)) * 16 // self.warp
+        return self.unroll * (self.tile[1] + self.tile[0] * bits(self.dtype) // bits(self.w_dtype)) * 16 // self.warp
 
     @property
     def threads(self) -> int:

@@ -5,7 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..spec import ACTIVATIONS, BLOCK, BYTES, GROUP_LAYOUTS, Instance, enumerator, one_of, weight_type
+from ..spec import (
+    ACTIVATIONS,
+    BLOCK,
+    BYTES,
+    FP8,
+    GROUP_LAYOUTS,
+    PACKED_BITS,
+    Instance,
+    bits,
+    enumerator,
+    one_of,
+    weight_type,
+)
 
 SHARED_LIMIT = 232448
 ROW_BYTES = 128
@@ -14,6 +26,7 @@ CHUNK_BYTES = SLAB * SLAB * 2
 TILE_SLOTS, TILE_BYTES = 8, 32
 RING_SLOT_BYTES = 16
 MAX_STAGES = 16
+SMALLEST_GROUP = 32
 MAX_SUM_REGISTERS = 192
 
 
@@ -24,6 +37,7 @@ class Wgmma(Instance):
 
     groups: str = "dense"
     dtype: str = "e4m3"  # of x
+    weights: str = "plain"  # or, beside 16-bit x, e4m3 or a packed format, which is widened in registers
     layout: str = "nt"  # as BLAS names x @ w.T: "nt" has K contiguous in both
     tile: tuple[int, int] = (128, 128)  # rows of x, rows of w
     cluster: tuple[int, int] = (1, 1)  # tiles that share their loads by multicast
@@ -37,7 +51,8 @@ class Wgmma(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
-        yield from one_of("dtype", self.dtype, ("e4m3", "e5m2", "bf16", "f16"))
+        yield from one_of("dtype", self.dtype, (*FP8, "i8", "bf16", "f16"))
+        yield from one_of("weights", self.weights, ("plain", "e4m3", *PACKED_BITS))
         yield from one_of("layout", self.layout, ("nt", "nn", "tn", "tt"))
         yield from one_of("schedule", self.schedule, ("cooperative", "pingpong", "split_k"))
         yield from one_of("cluster", self.cluster, ((1, 1), (2, 1), (1, 2), (2, 2)))
@@ -46,7 +61,9 @@ class Wgmma(Instance):
         yield from self._layout_objections()
         yield from self._expert_objections()
         if self.promote and not self.fp8:
-            yield "16-bit products are already summed in float32, so there is nothing to promote"
+            yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
+        if self.widens and (BYTES[self.dtype] != 2 or not self.swap):
+            yield "widened weights need 16-bit x and a swapped tile, as only the 64-row side can come from registers"
         if self.blockwise and not self.promote:
             yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
@@ -63,12 +80,14 @@ class Wgmma(Instance):
         yield from one_of(f"the tile's {wide}, on the instruction's 64-row side,", self.a_rows, (64, 128, 256))
         if self.b_rows % 8 or not 8 <= self.b_rows <= 256:
             yield f"the tile's {narrow} must be a multiple of 8 up to 256, not {self.b_rows}"
+        if self.dtype == "i8" and self.b_rows % 16:
+            yield f"with integers the tile's {narrow} must be a multiple of 16, not {self.b_rows}"
         if self.swap and self.tile[0] % 16:
             yield "a swapped tile narrows in steps of 16 rows, so its M must be a multiple of 16"
 
     def _layout_objections(self) -> Iterator[str]:
-        if self.fp8 and self.layout != "nt":
-            yield "FP8 wgmma takes only operands with K contiguous (layout nt)"
+        if bits(self.w_dtype) < 16 and self.layout != "nt":
+            yield "FP8, integer and packed operands must have K contiguous (layout nt)"
         if not self.w_k_major and self.tile[1] % SLAB:
             yield "w with N contiguous loads in boxes of 64, so the tile's N must be a multiple of 64"
         if not self.x_k_major and (self.swap or self.groups == "stacked"):
@@ -88,7 +107,9 @@ class Wgmma(Instance):
     @property
     def name(self) -> str:
         parts = [
-            f"sm90_{self.groups}_{self.dtype}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
+            f"sm90_{self.groups}_{self.dtype}",
+            self.widens and self.weights,
+            f"{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
             self.cluster != (1, 1) and f"c{self.cluster[0]}x{self.cluster[1]}",
             self.schedule,
             self.swap and "swapped",
@@ -102,7 +123,19 @@ class Wgmma(Instance):
 
     @property
     def fp8(self) -> bool:
-        return BYTES[self.dtype] == 1
+        return self.dtype in FP8
+
+    @property
+    def packed(self) -> bool:
+        return self.weights in PACKED_BITS
+
+    @property
+    def widens(self) -> bool:
+        return self.weights != "plain"
+
+    @property
+    def w_dtype(self) -> str:
+        return weight_type(self.dtype, self.weights)
 
     @property
     def gather(self) -> bool:
@@ -118,7 +151,7 @@ class Wgmma(Instance):
 
     @property
     def tile_k(self) -> int:
-        return ROW_BYTES // BYTES[self.dtype]
+        return ROW_BYTES * 8 // max(bits(self.w_dtype), 8)
 
     @property
     def a_rows(self) -> int:
@@ -138,7 +171,7 @@ class Wgmma(Instance):
 
     @property
     def sum_registers(self) -> int:
-        return (self.slabs + self.promote) * self.b_rows // 2
+        return (self.slabs + self.promote) * self.b_rows // 2 + self.widens * self.slabs * 24
 
     @property
     def threads(self) -> int:
@@ -146,7 +179,13 @@ class Wgmma(Instance):
 
     @property
     def stage_bytes(self) -> int:
-        return sum(self.tile) * ROW_BYTES
+        return self.tile_k * (self.tile[0] * bits(self.dtype) + self.tile[1] * bits(self.w_dtype)) // 8
+
+    @property
+    def stage_scale_bytes(self) -> int:
+        if self.packed:
+            return 4 * self.tile[1] * self.tile_k // SMALLEST_GROUP
+        return self.blockwise * 16 * -(-(self.tile[0] + self.tile[1] // self.scale_run) // 4)
 
     @property
     def scale_run(self) -> int:
@@ -166,7 +205,7 @@ class Wgmma(Instance):
     def _bytes(self, stages: int, store_buffers: int, factor_slots: int) -> int:
         """The size of Shared in templates/wgmma/shared.cuh."""
         buffers = stages * self.stage_bytes + self.consumers * store_buffers * CHUNK_BYTES + self.inbox_bytes
-        buffers += self.blockwise * stages * 16 * -(-(self.tile[0] + self.tile[1] // self.scale_run) // 4)
+        buffers += stages * self.stage_scale_bytes
         factors = factor_slots * 4 * (self.tile[0] + 2 * self.tile[1])
         barriers = (stages + factor_slots + TILE_SLOTS + 1) * RING_SLOT_BYTES
         return buffers + factors + TILE_SLOTS * TILE_BYTES + barriers
@@ -199,7 +238,7 @@ class Wgmma(Instance):
         """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
         if not self.swap:
             return self.tile[0]
-        return 32 if self.tile[0] > 128 and self.tile[0] % 32 == 0 else 16
+        return 32 if self.tile[0] > (64 if self.widens else 128) and self.tile[0] % 32 == 0 else 16
 
     @staticmethod
     def _box(rows: int, k_major: bool, sharers: int) -> int:
@@ -220,7 +259,7 @@ class Wgmma(Instance):
 
     def derived(self) -> dict[str, Any]:
         return {
-            "w_dtype": weight_type(self.dtype),
+            "w_dtype": self.w_dtype,
             "tile_k": self.tile_k,
             "tile_cols": self.tile[1] // 2 if self.gated else self.tile[1],
             "row_step": self.row_step,
@@ -234,15 +273,14 @@ class Wgmma(Instance):
     def config(self) -> dict[str, Any]:
         _, store_buffers, factor_slots = self._division()
         derived = self.derived()
-        w_dtype = derived.pop("w_dtype")
-        del derived["min_blocks"]
+        del derived["w_dtype"], derived["min_blocks"]
         # Three warp groups start with 168 registers a thread; large tiles take some from the producer.
         producer_registers = 40 if self.groups == "dense" else 56 if self.sum_registers > 128 else 88
         rebalance = self.consumers == 2 and self.sum_registers > 96
-        transposed = (not self.x_k_major, not self.w_k_major)[:: -1 if self.swap else 1]
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
+            "w_type": enumerator("Type", self.w_dtype),
             "x_k_major": self.x_k_major,
             "w_k_major": self.w_k_major,
             "tile_m": self.tile[0],
@@ -264,6 +302,15 @@ class Wgmma(Instance):
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
             "consumer_registers": (504 - producer_registers) // 2 if rebalance else 0,
-            "mma_types": f"k{self.tile_k // 4}.f32." + ".".join((self.dtype, w_dtype)[:: -1 if self.swap else 1]),
-            "mma_flags": "1, 1" if self.fp8 else f"1, 1, {transposed[0]:d}, {transposed[1]:d}",
+            **dict(zip(("mma_types", "mma_flags"), self._instruction(), strict=True)),
         }
+
+    def _instruction(self) -> tuple[str, str]:
+        """What follows the instruction's width, and what follows its operands."""
+        order = slice(None, None, -1 if self.swap else 1)
+        if self.dtype == "i8":
+            return "k32.s32.s8.s8", ""
+        if self.fp8:
+            return "k32.f32." + ".".join((self.dtype, self.w_dtype)[order]), ", 1, 1"
+        transposed = (not self.x_k_major, not self.w_k_major)[order][self.widens :]  # registers have no such flag
+        return f"k16.f32.{self.dtype}.{self.dtype}", ", 1, 1" + "".join(f", {flag:d}" for flag in transposed)

@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto groups = Groups::Dense;
   static constexpr auto x_type = Type::BF16;
+  static constexpr auto w_type = Type::BF16;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 64;
@@ -35,7 +36,7 @@ struct Config {
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k16.f32.bf16.bf16";
-  static constexpr char mma_flags[] = "1, 1, 0, 0";
+  static constexpr char mma_flags[] = ", 1, 1, 0, 0";
 };
 
 extern "C" __global__ void __launch_bounds__(256, 1)

@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto groups = Groups::Padded;
   static constexpr auto x_type = Type::E4M3;
+  static constexpr auto w_type = Type::E4M3;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 128;
@@ -35,7 +36,7 @@ struct Config {
   static constexpr auto producer_registers = 88;
   static constexpr auto consumer_registers = 208;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
-  static constexpr char mma_flags[] = "1, 1";
+  static constexpr char mma_flags[] = ", 1, 1";
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)

@@ -7,9 +7,10 @@ from .._core.plan import Launch
 from .._core.view import View, ceil_div
 from .._select.query import Query
 from .._select.rank import Choice
-from .product import Product
+from .product import MAX_CLIPPED_PITCH, Product
 
-CLIP, WRAP = 2**30, 2**34  # see templates/wgmma/tma.cuh
+CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH  # see templates/wgmma/tma.cuh
+ROW_BYTES = 128
 CHUNK = 64
 BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
@@ -29,7 +30,9 @@ def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     return {"x_policy": others, "w_policy": w, "out_policy": others}
 
 
-def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) -> dict[str, Any]:
+def _map(
+    view: View, dims: list[int], strides: list[int], cols: int, rows: int, swizzle: int = ROW_BYTES
+) -> dict[str, Any]:
     size = view.dtype.itemsize
     return {
         "address": view.address,
@@ -37,24 +40,27 @@ def _map(view: View, dims: list[int], strides: list[int], cols: int, rows: int) 
         "dims": dims,
         "strides": strides,
         "box": [cols, rows, *[1] * (len(dims) - 2)],
-        "swizzle": 128 if cols * size == 128 else 0,
+        "swizzle": swizzle,
         "l2_promotion": L2_PROMOTION,
     }
 
 
-def _operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, tile_k: int) -> dict[str, Any]:
+def _operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, row_bytes: int) -> dict[str, Any]:
+    tile_k = row_bytes // view.dtype.itemsize
     (groups, rows, k), (group_pitch, row_pitch, k_pitch) = view.shape, map(view.byte_stride, range(3))
     if clipped:
         return _map(view, [rows, CLIP, k + 1, CLIP + 1], [k_pitch, k_pitch, WRAP - k_pitch], box_rows, tile_k)
     if k_major:
-        return _map(view, [k, rows, groups], [row_pitch, group_pitch], tile_k, box_rows)
+        return _map(view, [k, rows, groups], [row_pitch, group_pitch], tile_k, box_rows, row_bytes)
     return _map(view, [rows, k, groups], [k_pitch, group_pitch], box_rows, tile_k)
 
 
 def _output_map(view: View, box_cols: int) -> dict[str, Any]:
     (groups, rows, cols), pitch = view.shape, view.byte_stride(1)
     strides = [pitch, pitch, view.byte_stride(0), WRAP - pitch]
-    return _map(view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, CHUNK)
+    return _map(
+        view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, CHUNK, ROW_BYTES * (box_cols == CHUNK)
+    )
 
 
 def launch(product: Product, query: Query, choice: Choice, device: Device) -> Launch:
@@ -70,9 +76,10 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
     )
     for name, view, k_major, box_rows in operands:
         if view and product.k:
-            maps[name] = _operand_map(view, k_major, clipped, box_rows, instance.tile_k)
+            row_bytes = ROW_BYTES if name == "x" else int(instance.tile_k * query.w_bytes)
+            maps[name] = _operand_map(view, k_major, clipped, box_rows, row_bytes)
             if k_major and not instance.gated and (edge_rows := view.shape[1] % box_rows):
-                maps[f"{name}_edge"] = _operand_map(view, k_major, clipped, edge_rows, instance.tile_k)
+                maps[f"{name}_edge"] = _operand_map(view, k_major, clipped, edge_rows, row_bytes)
                 edges[f"{name}_edge_rows"] = edge_rows
     if tma_store:
         maps["out"] = _output_map(product.out, CHUNK)

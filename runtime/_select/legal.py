@@ -44,8 +44,8 @@ def has_kind(query: Query, device: Device) -> bool:
 
 
 def is_accurate(instance: Instance) -> bool:
-    """Whether it sums in float32."""
-    return bool(instance.family == "direct" or instance.promote or instance.w_dtype != "e4m3")
+    """Whether it sums in float32, or exactly."""
+    return bool(instance.family == "direct" or instance.promote or instance.dtype not in ("e4m3", "e5m2"))
 
 
 def objection(instance: Instance, query: Query, device: Device) -> str | None:

@@ -23,4 +23,14 @@ GS_DEVICE const uint32_t* group_scales(const Blocks& b, int group, int col, int 
   return reinterpret_cast<const uint32_t*>(b.w.data) + group * b.w.group_stride + row * b.w.row_stride;
 }
 
+// Whichever of the two serves element `k` of those rows.
+template <Type w_type>
+GS_DEVICE auto w_scale_at(const Blocks& b, uint32_t k, int group, int col, int n, bool up = false) {
+  if constexpr (kIsPacked<w_type>) {
+    return group_scales(b, group, col, n, up)[(k >> b.group_shift) * b.w.block_stride];
+  } else {
+    return w_scales(b, group, col, n, up)[k / kBlock * b.w.block_stride];
+  }
+}
+
 }  // namespace gemmsmith

@@ -3,6 +3,7 @@
 
 #include "common/warp.cuh"
 #include "instructions.cuh"
+#include "packed.cuh"
 #include "widen.cuh"
 
 namespace gemmsmith::direct {
@@ -28,9 +29,9 @@ GS_DEVICE uint4 load_cached(const uint8_t* from, bool wanted) {
 template <Type x_type, Type w_type>
 struct Narrow : Widening<x_type, w_type> {
   using Base = Widening<x_type, w_type>;
-  static constexpr int kRows = 8;                    // that one load of a warp covers, 64 bytes of each
-  static constexpr int kParts = 4 / kBytes<w_type>;  // instructions for one such load
-  static constexpr int kRowsOfLane = 2;              // weight rows that a lane has sums of
+  static constexpr int kRows = 8;  // that one load of a warp covers, 64 bytes of each
+  static constexpr int kParts = x_type == Type::I8 ? 2 : 32 / kBits<w_type>;  // instructions for one such load
+  static constexpr int kRowsOfLane = 2;                                       // weight rows that a lane has sums of
 
   GS_DEVICE static int row() { return warp::lane() / 4; }
   GS_DEVICE static int piece() { return warp::lane() % 4; }
@@ -44,15 +45,40 @@ struct Narrow : Widening<x_type, w_type> {
     mma<Base::kType>(sums, {upper.x, lower.x, upper.y, lower.y}, quad<x_type>(x, part));
   }
 
+  GS_DEVICE static void multiply(int32_t (&sums)[4], const uint4* w, const uint4* x, int part) {
+    const uint2 upper = words(w, part), lower = words(w + 1, part);
+    mma<Type::I8>(sums, {upper.x, lower.x, upper.y, lower.y}, words(x, part));
+  }
+
+  // Packed weights, with each row's scale and offset.
+  GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
+    const Packed<x_type, w_type> first(groups[0]), second(groups[1]);
+    const uint2 upper = words(w, part % 2), lower = words(w + 1, part % 2);
+    const int j = part / 2;
+    mma<x_type>(sums,
+                {first.pair(upper.x, j), second.pair(lower.x, j), first.pair(upper.y, j), second.pair(lower.y, j)},
+                words(x, part));
+  }
+
  private:
+  GS_DEVICE static uint2 words(const uint4* vectors, int index) {
+    const uint4 v = vectors[index / 2];
+    return index % 2 ? uint2{v.z, v.w} : uint2{v.x, v.y};
+  }
   // Elements 4 * index to 4 * index + 3 of a lane's vectors, in the instruction's type.
   template <Type from>
   GS_DEVICE static uint2 quad(const uint4* vectors, int index) {
-    const auto* words = reinterpret_cast<const uint32_t*>(vectors);
     if constexpr (kBytes<from> == 2) {
-      return {words[2 * index], words[2 * index + 1]};
+      return words(vectors, index);
     } else {
-      return Base::template widen<from>(words[index]);
+      const uint32_t word = reinterpret_cast<const uint32_t*>(vectors)[index];
+      if constexpr (from == Type::I8) {
+        using Bytes = Packed<x_type, Type::PI8>;
+        const uint32_t shuffled = __byte_perm(word, 0, 0x3120);
+        return {Bytes::codes(shuffled, 0), Bytes::codes(shuffled, 1)};
+      } else {
+        return Base::template widen<from>(word);
+      }
     }
   }
 };

@@ -21,6 +21,23 @@ class Packed {
   // code * scale + offset, rounded once.
   GS_DEVICE uint32_t pair(uint32_t word, int index) const { return fma(codes(word, index), scale_, offset_); }
 
+  // The codes alone, which are exact.
+  GS_DEVICE static uint32_t codes(uint32_t word, int index) {
+    const uint32_t low = word >> index * kBits<w_type>;
+    if constexpr (w_type == Type::PE4M3) {
+      // The bits move to the low end of the wider exponent, and a power of two makes up for its bias.
+      const uint32_t high = index ? word : word << 8;
+      const uint32_t small = insert(high >> (kBrain ? 4 : 1), kBrain ? 0x07F007F0 : 0x3F803F80, high & 0x80008000);
+      return fma(small, kBrain ? 0x7B807B80 : 0x5C005C00, 0);
+    } else if constexpr (w_type == Type::PI8 && kBrain) {
+      // Seven bits fill the mantissa, and the sign bit makes what is subtracted 256 and not 128.
+      return fma(insert(low, 0x00800080, kWhole), kMinusOne, insert(low, 0x007F007F, kWhole));
+    } else {
+      constexpr uint32_t kSign = 0x00010001 << (kBits<w_type> - 1), kMask = 2 * kSign - 0x00010001;
+      return fma(kWhole | kSign, kMinusOne, insert(low, kMask, kWhole | kSign));
+    }
+  }
+
  private:
   static constexpr bool kBrain = x_type == Type::BF16;
   static constexpr uint32_t kMinusOne = kBrain ? 0xBF80BF80 : 0xBC00BC00;
@@ -36,23 +53,6 @@ class Packed {
   GS_DEVICE static uint32_t insert(uint32_t word, uint32_t mask, uint32_t bits) {
     asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(bits));
     return word;
-  }
-
-  // Exact.
-  GS_DEVICE static uint32_t codes(uint32_t word, int index) {
-    const uint32_t low = word >> index * kBits<w_type>;
-    if constexpr (w_type == Type::PE4M3) {
-      // The bits move to the low end of the wider exponent, and a power of two makes up for its bias.
-      const uint32_t high = index ? word : word << 8;
-      const uint32_t small = insert(high >> (kBrain ? 4 : 1), kBrain ? 0x07F007F0 : 0x3F803F80, high & 0x80008000);
-      return fma(small, kBrain ? 0x7B807B80 : 0x5C005C00, 0);
-    } else if constexpr (w_type == Type::PI8 && kBrain) {
-      // Seven bits fill the mantissa, and the sign bit makes what is subtracted 256 and not 128.
-      return fma(insert(low, 0x00800080, kWhole), kMinusOne, insert(low, 0x007F007F, kWhole));
-    } else {
-      constexpr uint32_t kSign = 0x00010001 << (kBits<w_type> - 1), kMask = 2 * kSign - 0x00010001;
-      return fma(kWhole | kSign, kMinusOne, insert(low, kMask, kWhole | kSign));
-    }
   }
 
   uint32_t scale_, offset_;

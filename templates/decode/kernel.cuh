@@ -54,8 +54,8 @@ GS_DEVICE void up(const DecodeParams& p) {
     w_scale = load_bits(p.w_scale, position(p.w_scale, expert, col) + row / 8 * p.gating.w_scale_offset);
     bias = load_bits(p.bias, position(p.bias, expert, col) + row / 8 * p.gating.bias_offset);
   };
-  dot.run(p.k * kBytes<C::w_type>, warp, warps, load_factors, [&](int block, int w_row, int) {
-    return w_scales(p.blocks, expert, col_of(w_row), p.n, p.gated && w_row >= 8)[block * p.blocks.w.block_stride];
+  dot.run(p.k, warp, warps, load_factors, [&](uint32_t k, int w_row, int) {
+    return w_scale_at<C::w_type>(p.blocks, k, expert, col_of(w_row), p.n, p.gated && w_row >= 8);
   });
   if (Lanes::token_of(0) == 0) {
 #pragma unroll
@@ -102,9 +102,9 @@ GS_DEVICE void down(const DecodeParams& p) {
     const uint32_t weight = load_bits(c.weights, position(c.weights, token, slot));
     const uint32_t factor = load_bits(vector, position(vector, expert, col));
     dot.run(
-        p.k * kBytes<C::w_type>, part, p.parts, [] { wait_for_previous_kernel(); },
-        [&](int block, int, int) {
-          return w_scales(p.blocks, expert, blockIdx.y * kRows, p.n)[block * p.blocks.w.block_stride];
+        p.k, part, p.parts, [] { wait_for_previous_kernel(); },
+        [&](uint32_t k, int w_row, int) {
+          return w_scale_at<C::w_type>(p.blocks, k, expert, blockIdx.y * kRows + (C::blockwise ? 0 : w_row), p.n);
         });
     float sum = dot.sums[0][0][0];
 #pragma unroll

@@ -12,7 +12,7 @@ namespace gemmsmith::direct {
 
 template <class C>
 GS_DEVICE void run(const DirectParams& params) {
-  using Sums = float[C::tile_m][Dot<C>::kPitch];
+  using Sums = SumOf<C::x_type>[C::tile_m][Dot<C>::kPitch];
   static_assert(sizeof(Sums) == C::warp_shared_bytes);
   extern __shared__ __align__(16) uint8_t memory[];
   Sums* sums = reinterpret_cast<Sums*>(memory);
@@ -50,17 +50,20 @@ GS_DEVICE void run(const DirectParams& params) {
     w_scale = load_bits(p.w_scale, position(p.w_scale, group.index, col));
     bias = load_bits(p.bias, position(p.bias, group.index, col));
   };
-  dot.run(p.k * kBytes<C::w_type>, warp, warps, load_factors, [&](int block, int, int token) {
+  dot.run(p.k, warp, warps, load_factors, [&](uint32_t k, int w_row, int token) {
     const Blocks& b = params.blocks;
-    const float w = w_scales(b, group.index, first_col, p.n)[block * b.w.block_stride];
-    if constexpr (kBytes<C::x_type> == 2) return w;
-    return w * x_scales(b, group.index, first_row + lesser(token, rows - 1))[block * b.x.block_stride];
+    const auto w = w_scale_at<C::w_type>(b, k, group.index, first_col + (C::blockwise ? 0 : w_row), p.n);
+    if constexpr (kBytes<C::x_type> == 2) {
+      return w;
+    } else {
+      return w * x_scales(b, group.index, first_row + lesser(token, rows - 1))[k / kBlock * b.x.block_stride];
+    }
   });
   dot.save(sums[warp]);
   __syncthreads();
   if (!stores) return;
   while (true) {
-    float sum = 0.f;
+    SumOf<C::x_type> sum = 0;
 #pragma unroll 4
     for (int part = 0; part < warps; ++part) sum += sums[part][row][threadIdx.x % C::tile_n];
     store(p.out, position(p.out, group.index, first_row + row, col),

@@ -68,8 +68,8 @@ class TmaEpilogue {
     return {{f.x_scale[row], f.x_scale[row + 8]}, {}};
   }
 
-  GS_DEVICE static float4 scale(const float* sums, int block, const RowFactors& row, const Factors<C>& f) {
-    const float* s = sums + 4 * block;
+  GS_DEVICE static float4 scale(const typename S::Sum* sums, int block, const RowFactors& row, const Factors<C>& f) {
+    const auto* s = sums + 4 * block;
     const auto pair = [&](const float* all) {
       return *reinterpret_cast<const float2*>(all + 8 * block + fragment_col());
     };

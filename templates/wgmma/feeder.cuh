@@ -1,9 +1,9 @@
-// Two warps copy into the stages what TMA cannot: tokens from wherever they lie in x, and block scales.
+// Two warps copy into the stages what TMA cannot: tokens from wherever they lie in x, and scales that vary along K.
 #pragma once
 
 #include <type_traits>
 
-#include "wgmma/block_scales.cuh"
+#include "wgmma/stage_scales.cuh"
 
 namespace gemmsmith::wgmma {
 
@@ -28,23 +28,25 @@ class TokenLoader {
   }
 
   // `left` bytes of each row remain.
-  GS_DEVICE void load(uint32_t stage, int left) {
-    const uint32_t to = stage + Shape<C>::x_offset + row_ * kRowBytes + (piece_ ^ row_ % 8) * 16;
+  GS_DEVICE void load(uint32_t stage, int plane, int left) {
+    const uint32_t to =
+        stage + Shape<C>::x_offset + plane * Shape<C>::plane_bytes + row_ * kRowBytes + (piece_ ^ row_ % 8) * 16;
     // What lies past K or the tile's rows is filled with zeros. All SMs reading one spare token would queue for it.
-    const int rows = piece_ * 16 < left ? rows_ - row_ : 0;
+    const int rows = plane * kRowBytes + piece_ * 16 < left ? rows_ - row_ : 0;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (i * kRowsAtOnce % 16 == 0 && i * kRowsAtOnce >= rows_) break;
       asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}" ::"r"(
                        to + i * kRowsAtOnce * kRowBytes),
-                   "l"(from_[i]), "r"(int(i * kRowsAtOnce >= rows))
+                   "l"(from_[i] + plane * kRowBytes), "r"(int(i * kRowsAtOnce >= rows))
                    : "memory");
     }
   }
 
   GS_DEVICE void advance() {
 #pragma unroll
-    for (const uint8_t*& address : from_) asm volatile("add.u64 %0, %0, %1;" : "+l"(address) : "n"(kRowBytes));
+    for (const uint8_t*& address : from_)
+      asm volatile("add.u64 %0, %0, %1;" : "+l"(address) : "n"(Shape<C>::x_planes * kRowBytes));
   }
 
  private:
@@ -58,16 +60,20 @@ struct NoLoader {
 
 template <class C>
 GS_DEVICE void feed(const WgmmaParams& p, Shared<C>& shared, int thread) {
+  using S = Shape<C>;
   Slot<kTileSlots> tile_slot;
   Slot<C::stages> slot;
   for (Tile tile; (tile = shared.next_tile(tile_slot)).rows >= 0;) {
     std::conditional_t<C::gather, TokenLoader<C>, NoLoader> tokens(p, tile, thread);
-    std::conditional_t<C::blockwise, BlockScaleLoader<C>, NoLoader> scales(p, tile, thread);
+    std::conditional_t<S::packed, GroupScaleLoader<C>, std::conditional_t<C::blockwise, BlockScaleLoader<C>, NoLoader>>
+        scales(p, tile, thread);
 #pragma unroll 1
-    for (int left = tile.k_size * kBytes<C::x_type>; left > 0; left -= kRowBytes, slot.next()) {
+    for (int left = tile.k_size * kBytes<C::x_type>; left > 0; left -= S::x_planes * kRowBytes, slot.next()) {
       shared.stage_ring.wait_empty(slot);
-      if constexpr (C::gather) tokens.load(shared.stage(slot.index), left);
-      if constexpr (C::blockwise) scales.load(shared.scales(slot.index));
+      if constexpr (C::gather)
+#pragma unroll
+        for (int plane = 0; plane < S::x_planes; ++plane) tokens.load(shared.stage(slot.index), plane, left);
+      if constexpr (S::scaled) scales.load(shared.scales(slot.index));
       shared.stage_ring.full[slot.index].arrive_after_copies();
       if constexpr (C::gather) tokens.advance();
     }

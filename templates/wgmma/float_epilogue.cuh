@@ -10,6 +10,8 @@ GS_DEVICE void store_shared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
+GS_DEVICE void store_shared(uint32_t address, int32_t value) { store_shared(address, __int_as_float(value)); }
+
 GS_DEVICE float4 load_shared(uint32_t address) {
   float4 v;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -42,13 +44,13 @@ GS_DEVICE void finish_rows(const Problem& p, const Tile& tile, const Factors<C>&
 GS_DEVICE uint32_t float_offset(int row, int col) { return (row * kSlab + (col ^ row % 8 * 4)) * 4; }
 
 template <class C>
-GS_DEVICE void stage_floats(uint32_t buffer, const float* sums, int chunk) {
+GS_DEVICE void stage_floats(uint32_t buffer, const typename Shape<C>::Sum* sums, int chunk) {
 #pragma unroll
   for (int i = 0; i < lesser(32, Shape<C>::b_rows / 2 - chunk * 32); ++i) {
     // Steps of 8 rows leave the swizzle as it is, which saves address registers.
     const int a = fragment_row() + i % 4 / 2 * 8, b = fragment_col() + i % 2;
     const uint32_t at = C::swap ? float_offset(b, a) + float_offset(i / 4 * 8, 0) : float_offset(a, b + i / 4 * 8);
-    store_shared(buffer + at, sums[chunk * 32 + i]);
+    store_shared(buffer + at, float(sums[chunk * 32 + i]));
   }
 }
 

@@ -87,7 +87,7 @@ GS_DEVICE void consume(const WgmmaParams& p, Shared<C>& shared, int consumer) {
   using S = Shape<C>;
   meet<C>();
   const int first_slab = S::pingpong ? 0 : consumer * S::slabs;
-  MainLoop<C> loop(shared, first_slab);
+  MainLoop<C> loop(p, shared, first_slab);
   TmaEpilogue<C> epilogue(p, shared, consumer, first_slab);
   Slot<kTileSlots> tile_slot;
   Slot<C::factor_slots> factor_slot;

@@ -63,9 +63,10 @@ class Loader {
   }
 
  private:
-  template <bool KMajor>
+  // The maps of int4 weights count bytes.
+  template <bool KMajor, int PerElement = 1>
   GS_DEVICE int3 coordinates(int block, int row, int group) const {
-    const int k = tile_.k_begin + block * C::tile_k;
+    const int k = uint32_t(tile_.k_begin) / PerElement + block * (C::tile_k / PerElement);
     if constexpr (kClipped) {
       const int valid = lesser(tile_.k_size - block * C::tile_k, C::tile_k);
       return {row, kClip - valid, k + valid};
@@ -76,7 +77,7 @@ class Loader {
   // Blocks that need the same operand take its boxes in turn and multicast them.
   GS_DEVICE void load_w(int block, int stage) {
     Barrier& full = shared_.stage_ring.full[stage];
-    full.arrive_expecting((w_.rows * kHalves + x_.rows) * kRowBytes);
+    full.arrive_expecting(w_.rows * kHalves * S::w_row_bytes + x_.rows * S::x_planes * kRowBytes);
     const uint16_t sharers = ((1 << C::cluster_m) - 1) << rank_n_ * C::cluster_m;
 #pragma unroll
     for (int first = 0; first < C::tile_n / C::w_box; first += C::cluster_m) {
@@ -84,8 +85,9 @@ class Loader {
       if (box >= w_.count * kHalves) break;
       // Gate and up rows alternate by slab, so that one thread holds both halves of an output.
       const TensorMap& map = C::gated ? (box % 2 ? p_.up : p_.w) : box == w_.edge ? p_.w_edge : p_.w;
-      const int3 at = coordinates<C::w_k_major>(block, tile_.col + box / kHalves * C::w_box, tile_.group);
-      const uint32_t to = shared_.stage(stage) + S::w_offset + box * C::w_box * kRowBytes;
+      const int3 at = coordinates<C::w_k_major, C::w_type == Type::PI4 ? 2 : 1>(
+          block, tile_.col + box / kHalves * C::w_box, tile_.group);
+      const uint32_t to = shared_.stage(stage) + S::w_offset + box * C::w_box * S::w_row_bytes;
       load_box<kClipped, (C::cluster_m > 1)>(map, at, {to, full.address(), sharers}, p_.w_policy);
     }
   }
@@ -98,10 +100,12 @@ class Loader {
     for (int first = 0; first < C::tile_m / C::x_box; first += C::cluster_n) {
       const int box = first + rank_n_;
       if (box >= x_.count) break;
-      const int3 at = coordinates<C::x_k_major>(block, tile_.row + box * C::x_box, group);
-      const uint32_t to = shared_.stage(stage) + S::x_offset + box * C::x_box * kRowBytes;
-      load_box<kClipped, (C::cluster_n > 1)>(box == x_.edge ? p_.x_edge : p_.x, at,
-                                             {to, shared_.stage_ring.full[stage].address(), sharers}, p_.x_policy);
+      int3 at = coordinates<C::x_k_major>(block, tile_.row + box * C::x_box, group);
+      uint32_t to = shared_.stage(stage) + S::x_offset + box * C::x_box * kRowBytes;
+#pragma unroll
+      for (int plane = 0; plane < S::x_planes; ++plane, at.x += C::tile_k / S::x_planes, to += S::plane_bytes)
+        load_box<kClipped, (C::cluster_n > 1)>(box == x_.edge ? p_.x_edge : p_.x, at,
+                                               {to, shared_.stage_ring.full[stage].address(), sharers}, p_.x_policy);
     }
   }
 

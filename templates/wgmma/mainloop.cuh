@@ -1,7 +1,7 @@
 // Multiplies one tile, stage by stage.
 #pragma once
 
-#include "wgmma/shared.cuh"
+#include "wgmma/widener.cuh"
 #include "wgmma_mma.cuh"
 
 namespace gemmsmith::wgmma {
@@ -14,15 +14,26 @@ GS_DEVICE void wait_for_batches() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// The compiler does not know that the instruction is asynchronous; this keeps uses of its result after the wait.
-template <int Count>
-GS_DEVICE void pin(float* values) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(values[i])::"memory");
+// The compiler does not know that the instruction is asynchronous; this keeps uses of its result after the wait, and
+// writes of its operands before the fence.
+GS_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+template <class Integer>
+GS_DEVICE void pin(Integer& value) {
+  asm volatile("" : "+r"(value)::"memory");
 }
 
-template <int Slabs, int Count, class Visit>
-GS_DEVICE void for_each(float (&sums)[Slabs][Count], Visit visit) {
+template <int Count, class Sum>
+GS_DEVICE void pin(Sum* values) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) pin(values[i]);
+}
+
+// Declares a value dead.
+GS_DEVICE void forget(float& value) { asm volatile("" : "=f"(value)); }
+GS_DEVICE void forget(int32_t& value) { asm volatile("" : "=r"(value)); }
+
+template <class Sum, int Slabs, int Count, class Visit>
+GS_DEVICE void for_each(Sum (&sums)[Slabs][Count], Visit visit) {
 #pragma unroll
   for (int i = 0; i < Slabs * Count; ++i) visit(sums[i / Count][i % Count]);
 }
@@ -41,7 +52,8 @@ class MainLoop {
   using S = Shape<C>;
 
  public:
-  GS_DEVICE MainLoop(Shared<C>& shared, int first_slab) : shared_(shared), first_slab_(first_slab) {}
+  GS_DEVICE MainLoop(const WgmmaParams& p, Shared<C>& shared, int first_slab)
+      : p_(p), shared_(shared), first_slab_(first_slab) {}
 
   // Passes over a tile of the other consumer.
   GS_DEVICE void skip(const Tile& tile) { slot_.skip(ceil_div(tile.k_size, C::tile_k)); }
@@ -52,10 +64,10 @@ class MainLoop {
     const int blocks = ceil_div(tile.k_size, C::tile_k);
     constexpr int kStep = C::swap ? C::row_step : S::b_rows;
     if (C::promote || blocks == 0) {
-      for_each(sums, [](float& sum) { sum = 0.f; });
+      for_each(sums, [](auto& sum) { sum = 0; });
     } else {
-      // Declares the old sums dead, or the compiler would carry them through the loop of every narrower width.
-      for_each(sums, [](float& sum) { asm volatile("" : "=f"(sum)); });
+      // Else the compiler would carry the old sums through the loop of every narrower width.
+      for_each(sums, [](auto& sum) { forget(sum); });
     }
     if (blocks == 0) return issued();
     narrowest<kStep, S::b_rows, kStep>(sums, tile.rows, blocks, issued);
@@ -72,6 +84,8 @@ class MainLoop {
     } else if constexpr (C::promote) {
       run_promoted<Low>(sums, blocks);
       issued();
+    } else if constexpr (S::widens) {
+      run_widened<Low>(sums, blocks, issued);
     } else {
       run_fast<Low>(sums, blocks, issued);
     }
@@ -92,9 +106,47 @@ class MainLoop {
       if (block) release(previous);
       previous = slot_.index;
     }
+    finish<Width>(sums, previous, issued);
+  }
+
+  // Widens one run of weights while the run before is multiplied, and reads the next meanwhile.
+  template <int Width, class Issued>
+  GS_DEVICE void run_widened(typename S::Sums& sums, int blocks, Issued issued) {
+    constexpr int kRuns = C::tile_k / kSmallestGroup;
+    Widener<C> widener;
+    Fragments<C> fragments[2];
+    const auto read = [&](int run) { widener.read(shared_, slot_.index, first_slab_, run, p_.blocks.group_shift); };
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, slot_.next()) {
+      shared_.stage_ring.wait_full(slot_);
+      read(0);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        widener.widen(fragments[run % 2]);
+        pin<S::slabs * kRunSteps * 4>(&fragments[run % 2][0][0][0]);
+        if (run + 1 < kRuns) read(run + 1);
+        begin_batch();
+#pragma unroll
+        for (int i = 0; i < kRunSteps * S::slabs; ++i) {
+          const int slab = i % S::slabs, step = run * kRunSteps + i / S::slabs;
+          const uint64_t x = describe<true>(stage() + (S::x_offset + step / 4 * S::plane_bytes) / 16, step % 4);
+          Mma<Width>::template run<C>(sums[slab], fragments[run % 2][slab][i / S::slabs], x, step ? 1 : block);
+        }
+        commit_batch();
+        wait_for_batches<1>();
+        if (run == 0 && block) release(previous);
+      }
+      previous = slot_.index;
+    }
+    finish<Width>(sums, previous, issued);
+  }
+
+  template <int Width, class Issued>
+  GS_DEVICE void finish(typename S::Sums& sums, uint32_t last_stage, Issued issued) {
     issued();
     wait_for_batches<0>();
-    release(previous);
+    release(last_stage);
 #pragma unroll
     for (int slab = 0; slab < S::slabs; ++slab) pin<Width / 2>(sums[slab]);
   }
@@ -158,12 +210,14 @@ class MainLoop {
     }
   }
 
+  // The current stage's address over 16. Within a cluster the high bits of an address hold the block's rank.
+  GS_DEVICE uint32_t stage() const { return (shared_.stage(0) & 0x3FFFF) / 16 + slot_.index * (S::stage_bytes / 16); }
+
   template <int Width>
-  GS_DEVICE void multiply(float* sums, int slab, int add) {
+  GS_DEVICE void multiply(typename S::Sum* sums, int slab, int add) {
     constexpr bool kAMajor = C::swap ? C::w_k_major : C::x_k_major, kBMajor = C::swap ? C::x_k_major : C::w_k_major;
-    // Within a cluster the high bits of an address hold the block's rank.
-    const uint32_t stage = (shared_.stage(0) & 0x3FFFF) / 16 + slot_.index * (S::stage_bytes / 16);
-    const uint32_t a = stage + (first_slab_ + slab) * (kSlab * kRowBytes / 16), b = stage + S::a_rows * kRowBytes / 16;
+    const uint32_t a = stage() + (first_slab_ + slab) * (kSlab * kRowBytes / 16),
+                   b = stage() + S::a_rows * kRowBytes / 16;
 #pragma unroll
     for (int step = 0; step < 4; ++step)
       Mma<Width>::template run<C>(sums, describe<kAMajor>(a, step), describe<kBMajor>(b, step), step ? 1 : add);
@@ -178,6 +232,7 @@ class MainLoop {
     }
   }
 
+  const WgmmaParams& p_;
   Shared<C>& shared_;
   const int first_slab_;
   Slot<C::stages> slot_;

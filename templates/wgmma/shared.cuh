@@ -20,6 +20,7 @@ constexpr int kSlab = 64;       // rows of one instruction; results leave in chu
 constexpr int kChunkBytes = kSlab * kSlab * 2;
 constexpr int kTileSlots = 8;
 constexpr int kFeederWarps = 2;
+constexpr int kSmallestGroup = 32;
 
 GS_DEVICE int warp_in_group() { return threadIdx.x / kWarp % 4; }
 GS_DEVICE int fragment_row() { return warp_in_group() * 16 + warp::lane() / 4; }
@@ -33,17 +34,22 @@ struct Shape {
   static constexpr int tile_groups = pingpong ? 1 : C::consumers;  // warp groups that work on one tile
   static constexpr int slabs = a_rows / kSlab / tile_groups;       // for each of them
   static constexpr int chunks = (b_rows + kSlab - 1) / kSlab;      // in a slab
-  static constexpr bool fed = C::gather || C::blockwise;
+  static constexpr bool packed = kIsPacked<C::w_type>, scaled = C::blockwise || packed, fed = C::gather || scaled;
+  static constexpr bool widens = kBits<C::w_type> < kBits<C::x_type>;
   static constexpr int cluster = C::cluster_m * C::cluster_n;
-  static constexpr int stage_bytes = (C::tile_m + C::tile_n) * kRowBytes;
-  static constexpr int x_offset = C::swap ? C::tile_n * kRowBytes : 0, w_offset = C::swap ? 0 : C::tile_m * kRowBytes;
+  // Beside narrower weights a stage has more K than one row of the swizzle holds of x, so x comes in planes.
+  static constexpr int x_planes = C::tile_k * kBytes<C::x_type> / kRowBytes, plane_bytes = C::tile_m * kRowBytes;
+  static constexpr int w_row_bytes = C::tile_k * kBits<C::w_type> / 8;
+  static constexpr int stage_bytes = x_planes * plane_bytes + C::tile_n * w_row_bytes;
+  static constexpr int x_offset = C::swap ? C::tile_n * w_row_bytes : 0, w_offset = C::swap ? 0 : plane_bytes;
 
   // Split-K passes partial sums on as padded rows of float32. Shares are rounded up, so an inbox has spare rows.
   static constexpr int partial_pitch = (C::tile_n + (C::swap ? 4 : 8)) * 4;
   static constexpr int staging_bytes =
       split_k ? (C::tile_m + 8) * partial_pitch : C::consumers * C::store_buffers * kChunkBytes;
 
-  using Sums = float[slabs][b_rows / 2];
+  using Sum = SumOf<C::x_type>;
+  using Sums = Sum[slabs][b_rows / 2];
 };
 
 template <class C>
@@ -52,17 +58,23 @@ struct alignas(16) Factors {
 };
 
 // The block scales of one stage. Each of w's serves `scale_run` rows, which never straddle two blocks.
-template <class C>
+template <class C, bool Packed = Shape<C>::packed>
 struct alignas(16) StageScales {
   float x[C::tile_m], w[C::tile_n / C::scale_run];
 };
 
+// Or the scale and offset of each packed row, for as many groups as the stage has.
+template <class C>
+struct StageScales<C, true> {
+  uint32_t w[C::tile_k / kSmallestGroup][C::tile_n];
+};
+
 template <class C>
 struct Shared {
-  // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then any
-  // block scales.
+  // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then the
+  // stages' scales, if any.
   static constexpr int kScales = C::stages * Shape<C>::stage_bytes + Shape<C>::staging_bytes;
-  uint8_t buffers[kScales + C::blockwise * C::stages * sizeof(StageScales<C>)];
+  uint8_t buffers[kScales + Shape<C>::scaled * C::stages * sizeof(StageScales<C>)];
   Factors<C> factors[C::factor_slots];
   Tile tiles[kTileSlots];
   Ring<C::stages> stage_ring;

@@ -6,6 +6,10 @@
 
 namespace gemmsmith::wgmma {
 
+// Integer sums travel as the bits of floats, and stay exact.
+GS_DEVICE void add(float& sum, float part) { sum += part; }
+GS_DEVICE void add(int32_t& sum, float part) { sum += __float_as_int(part); }
+
 template <class C>
 GS_DEVICE void reduce_cluster(const WgmmaParams& p, Shared<C>& shared, const typename Shape<C>::Sums& sums,
                               const Tile& tile, const Factors<C>& factors, int first_slab) {
@@ -44,14 +48,14 @@ GS_DEVICE void reduce_cluster(const WgmmaParams& p, Shared<C>& shared, const typ
   if (thread < kThreads / kQuads * kQuads)
     finish_rows(p.problem, tile, factors, begin + thread / kQuads, begin + rows_of(rank), kThreads / kQuads, col,
                 [&](int row) {
-                  float4 sum = {};
+                  typename S::Sum total[4] = {};
 #pragma unroll 2
                   for (int source = 0; source < p.splits; ++source) {
                     const uint32_t from = source == rank ? outbox : inbox + (source - rank) * share * kPitch;
                     const float4 part = load_shared(from + row * kPitch + col * 4);
-                    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+                    add(total[0], part.x), add(total[1], part.y), add(total[2], part.z), add(total[3], part.w);
                   }
-                  return sum;
+                  return float4{float(total[0]), float(total[1]), float(total[2]), float(total[3])};
                 });
   cluster_wait();  // a block must stay until its outbox has been read
 }

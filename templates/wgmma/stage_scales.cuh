@@ -1,0 +1,85 @@
+// The feeding warps bring each stage's scales along with it. TMA would need them in one order and aligned.
+#pragma once
+
+#include "common/blocks.cuh"
+#include "wgmma/shared.cuh"
+
+namespace gemmsmith::wgmma {
+
+GS_DEVICE void copy_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// One thread's share of a tile's block scales: a few rows of x, and perhaps one run of w.
+template <class C>
+class BlockScaleLoader {
+  static constexpr int kThreads = kFeederWarps * kWarp, kRows = (C::tile_m + kThreads - 1) / kThreads;
+
+ public:
+  GS_DEVICE BlockScaleLoader(const WgmmaParams& p, const Tile& tile, int thread) : blocks_(p.blocks), thread_(thread) {
+    const int first = tile.k_begin / kBlock;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = thread + i * kThreads;
+      x_[i] = nullptr;
+      if (row < tile.rows)
+        x_[i] = x_scales(blocks_, tile.group, C::gather ? p.gather.tokens[tile.row + row] : tile.row + row) +
+                first * blocks_.x.block_stride;
+    }
+    const int col = tile.col + (C::gated ? thread / 2 : thread) * C::scale_run;
+    w_ = w_scales(blocks_, tile.group, col, p.problem.n, C::gated && thread % 2) + first * blocks_.w.block_stride;
+  }
+
+  // The caller arrives on the stage's barrier after its copies.
+  GS_DEVICE void load(StageScales<C>& to) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      if (x_[i]) copy(to.x + thread_ + i * kThreads, x_[i], blocks_.x);
+    if (thread_ < C::tile_n / C::scale_run) copy(to.w + thread_, w_, blocks_.w);
+  }
+
+ private:
+  GS_DEVICE static void copy(float* to, const float*& from, const BlockScales& scales) {
+    copy_word(to, from);
+    from += scales.block_stride;
+  }
+
+  const Blocks& blocks_;
+  const int thread_;
+  const float *x_[kRows], *w_;
+};
+
+// One thread's share of the scales and offsets of a tile's packed rows: its row of each slab.
+template <class C>
+class GroupScaleLoader {
+  static constexpr int kSlabs = C::tile_n / kSlab;
+  static_assert(kFeederWarps * kWarp == kSlab);
+
+ public:
+  GS_DEVICE GroupScaleLoader(const WgmmaParams& p, const Tile& tile, int thread)
+      : blocks_(p.blocks), thread_(thread), last_(p.problem.k - 1), k_(tile.k_begin) {
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i)
+      rows_[i] = group_scales(blocks_, tile.group, tile.col + (C::gated ? i / 2 : i) * kSlab + thread, p.problem.n,
+                              C::gated && i % 2);
+  }
+
+  GS_DEVICE void load(StageScales<C>& to) {
+#pragma unroll 1
+    for (uint32_t group = 0; group <= (C::tile_k - 1) >> blocks_.group_shift; ++group) {
+      const uint32_t k = lesser(k_ + (group << blocks_.group_shift), last_);
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i)
+        copy_word(&to.w[group][i * kSlab + thread_], rows_[i] + (k >> blocks_.group_shift) * blocks_.w.block_stride);
+    }
+    k_ += C::tile_k;
+  }
+
+ private:
+  const Blocks& blocks_;
+  const uint32_t thread_, last_;
+  uint32_t k_;
+  const uint32_t* rows_[kSlabs];
+};
+
+}  // namespace gemmsmith::wgmma
