@@ -38,7 +38,7 @@ def dense_fp8() -> Iterator[Instance]:
     yield from split_k(tile=(32, 64), swap=True, promote=True, max_stages=8)
     yield from split_k(tile=[(64, 64), *tiles(128, 64, 128)], promote=True)
     yield from cooperative(tile=tiles(64, 64, 128), swap=True, promote=True)
-    yield from cooperative(tile=tiles(128, 48, 64, 80, 112), promote=True)
+    yield from cooperative(tile=[(64, 32), *tiles(128, 48, 64, 80, 112)], promote=True)
     yield from cooperative(tile=tiles(128, 96, 128, 160, 192), cluster=SHARE_W, promote=True)
     yield from cooperative(tile=tiles(256, 112, 128), cluster=SHARE_X, promote=True)
 
@@ -62,7 +62,7 @@ def dense_16_bit() -> Iterator[Instance]:
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES)
     yield from split_k(tile=(64, 64), dtype=HALVES, layout=["nt", "nn"])
     yield from cooperative(tile=[(64, 64), (128, 64)], dtype=HALVES, layout=["nt", "nn", "tn"])
-    yield from cooperative(tile=(128, 96), dtype=HALVES)
+    yield from cooperative(tile=[(64, 32), (128, 96)], dtype=HALVES)
     yield from cooperative(tile=(128, 256), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
     yield from pingpong(tile=(128, 128), dtype=HALVES, layout=["nt", "nn", "tn"])
     yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype=HALVES)

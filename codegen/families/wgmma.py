@@ -238,7 +238,9 @@ class Wgmma(Instance):
         """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
         if not self.swap:
             return self.tile[0]
-        return 32 if self.tile[0] > (64 if self.widens else 128) and self.tile[0] % 32 == 0 else 16
+        if self.widens and self.tile[0] > 64 and self.tile[0] % 32 == 0:
+            return self.tile[0] // 2 if self.slabs > 1 else 32  # ptxas gives each loop's fragments their own registers
+        return 32 if self.tile[0] > 128 and self.tile[0] % 32 == 0 else 16
 
     @staticmethod
     def _box(rows: int, k_major: bool, sharers: int) -> int:

@@ -24,7 +24,7 @@ struct Config {
   static constexpr auto gather = true;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 32;
+  static constexpr auto row_step = 48;
   static constexpr auto x_box = 32;
   static constexpr auto w_box = 64;
   static constexpr auto stages = 3;

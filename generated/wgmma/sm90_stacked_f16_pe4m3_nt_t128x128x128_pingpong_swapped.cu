@@ -24,7 +24,7 @@ struct Config {
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 32;
+  static constexpr auto row_step = 64;
   static constexpr auto x_box = 32;
   static constexpr auto w_box = 128;
   static constexpr auto stages = 3;

@@ -27,7 +27,7 @@ GS_DEVICE const uint32_t* group_scales(const Blocks& b, int group, int col, int 
 template <Type w_type>
 GS_DEVICE auto w_scale_at(const Blocks& b, uint32_t k, int group, int col, int n, bool up = false) {
   if constexpr (kIsPacked<w_type>) {
-    return group_scales(b, group, col, n, up)[(k >> b.group_shift) * b.w.block_stride];
+    return group_scales(b, group, col, n, up)[uint64_t(k >> b.group_shift) * uint32_t(b.w.block_stride)];
   } else {
     return w_scales(b, group, col, n, up)[k / kBlock * b.w.block_stride];
   }

@@ -15,8 +15,12 @@ class Packed {
   static constexpr int kPairs = 16 / kBits<w_type>;  // in a word
 
   // `both` holds the group's scale below its offset.
-  GS_DEVICE explicit Packed(uint32_t both)
-      : scale_(__byte_perm(both, 0, 0x1010)), offset_(__byte_perm(both, 0, 0x3232)) {}
+  GS_DEVICE explicit Packed(uint32_t both) {
+    // Written so, it folds into the operands of the multiplication.
+    asm("{.reg .b16 s, z; mov.b32 {s, z}, %2; mov.b32 %0, {s, s}; mov.b32 %1, {z, z};}"
+        : "=r"(scale_), "=r"(offset_)
+        : "r"(both));
+  }
 
   // code * scale + offset, rounded once.
   GS_DEVICE uint32_t pair(uint32_t word, int index) const { return fma(codes(word, index), scale_, offset_); }

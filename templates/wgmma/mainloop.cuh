@@ -121,22 +121,26 @@ class MainLoop {
     for (int block = 0; block < blocks; ++block, slot_.next()) {
       shared_.stage_ring.wait_full(slot_);
       read(0);
+// ptxas gives each unrolled run registers of its own, which two slabs cannot spare.
+#pragma unroll(S::slabs > 1 ? 1 : kRuns / 2)
+      for (int first = 0; first < kRuns; first += 2)
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        widener.widen(fragments[run % 2]);
-        pin<S::slabs * kRunSteps * 4>(&fragments[run % 2][0][0][0]);
-        if (run + 1 < kRuns) read(run + 1);
-        begin_batch();
+        for (int turn = 0; turn < 2; ++turn) {
+          const uint32_t run = first + turn;
+          widener.widen(fragments[turn]);
+          pin<S::slabs * kRunSteps * 4>(&fragments[turn][0][0][0]);
+          if (S::slabs > 1 || run + 1 < kRuns) read((run + 1) % kRuns);
+          begin_batch();
 #pragma unroll
-        for (int i = 0; i < kRunSteps * S::slabs; ++i) {
-          const int slab = i % S::slabs, step = run * kRunSteps + i / S::slabs;
-          const uint64_t x = describe<true>(stage() + (S::x_offset + step / 4 * S::plane_bytes) / 16, step % 4);
-          Mma<Width>::template run<C>(sums[slab], fragments[run % 2][slab][i / S::slabs], x, step ? 1 : block);
+          for (int i = 0; i < kRunSteps * S::slabs; ++i) {
+            const uint32_t slab = i % S::slabs, step = run * kRunSteps + i / S::slabs;
+            const uint64_t x = describe<true>(stage() + (S::x_offset + step / 4 * S::plane_bytes) / 16, step % 4);
+            Mma<Width>::template run<C>(sums[slab], fragments[turn][slab][i / S::slabs], x, step | block);
+          }
+          commit_batch();
+          wait_for_batches<1>();
+          if (run == 0 && block) release(previous);
         }
-        commit_batch();
-        wait_for_batches<1>();
-        if (run == 0 && block) release(previous);
-      }
       previous = slot_.index;
     }
     finish<Width>(sums, previous, issued);
