@@ -8,10 +8,12 @@ from ._ops.module import Experts
 from ._ops.quantize import quantize_rowwise
 from ._ops.quantize_blocks import quantize_blockwise
 from ._ops.route import route
+from ._packed.weight import PackedWeight
 from ._select.explain import explain
 
 __all__ = [
     "Experts",
+    "PackedWeight",
     "convert",
     "explain",
     "fp8",

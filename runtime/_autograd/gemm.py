@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._ops import linear, reference
 from .._ops.checks import HALVES
-from .._ops.gemm import DENSE, GROUPED, WGRAD, gemm, grouped_gemm, grouped_gemm_wgrad
+from .._ops.gemm import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD, gemm, grouped_gemm, grouped_gemm_wgrad
 from .rows import group_sums
 
 
@@ -100,4 +100,6 @@ def _wgrad(a: Any, needs: Collection[str], upstream: Tensor) -> dict[str, Tensor
 DENSE.differentiate(_dense, saved_for={"x": ["w"], "w": ["x"], "bias": []})
 GROUPED.differentiate(_grouped, saved_for={"x": ["w"], "w": ["x"], "bias": []})
 WGRAD.differentiate(_wgrad, saved_for={"x": ["dy"], "dy": ["x"]})
+PACKED_DENSE.differentiate(_bias, saved_for={"x": [], "w": [], "bias": []})
+PACKED_GROUPED.differentiate(_grouped, saved_for={"x": [], "w": [], "bias": []})
 linear.LINEAR.differentiate(_bias, saved_for={"x": [], "w": [], "w_scale": [], "bias": []})

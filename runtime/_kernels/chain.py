@@ -10,7 +10,7 @@ from . import gemm, routing, rows
 from .layer import Layer, Projection
 from .product import BLOCK, Product, counts, operand
 
-Rows = tuple[View, View | None]  # values, and their scales if they are FP8
+Rows = tuple[View, View | None]  # values, and their scales if they are quantized
 
 
 def _product(projection: Projection, x: Rows, sizes: View, out: View, early_weights: bool) -> Product:
@@ -26,6 +26,7 @@ def _product(projection: Projection, x: Rows, sizes: View, out: View, early_weig
         sizes,
         follows=True,
         early_weights=early_weights,
+        packing=projection.packing,
     )
 
 
@@ -41,7 +42,7 @@ def _add(builder: Builder, layer: Layer, product: Product, activation: str = "no
 
 def _rows(builder: Builder, count: int, reader: Projection) -> Rows:
     """Scratch for the input of a projection."""
-    dtype, k = reader.w.dtype, reader.w.shape[2]
+    dtype, k = reader.input_dtype, reader.k
     scale_shape = (count, ceil_div(k, BLOCK)) if reader.blockwise else (count,)
     return builder.scratch((count, k), dtype), builder.scratch(
         scale_shape, torch.float32
@@ -56,9 +57,11 @@ def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: Vi
 
 def fuses(builder: Builder, layer: Layer) -> bool:
     """Whether one kernel can gather, multiply and activate."""
-    dtype, gate, up = layer.gate_up.w.dtype, layer.gate, layer.up
+    dtype, gate, up = layer.gate_up.input_dtype, layer.gate, layer.up
     stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
-    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, up=up.w if up else None)
+    product = Product(
+        "stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, up=up and up.w, packing=gate.packing
+    )
     query = product.query(layer.fast_accum, None, layer.activation)._replace(layout="n" + product.operand_layout[1])
     return (
         layer.hidden * dtype.itemsize % ALIGNMENT == 0

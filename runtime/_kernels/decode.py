@@ -7,7 +7,7 @@ from .._core.manifest import TYPE_NAMES, Instance
 from .._core.plan import Builder, Launch
 from .._core.view import ALIGNMENT, View, ceil_div
 from .layer import Layer, Projection
-from .product import blocks, counts, operand, output, vector
+from .product import counts, operand, output, vector
 from .rows import built
 
 ROWS = 16
@@ -20,12 +20,13 @@ def serves(layer: Layer) -> bool:
     if layer.gate_up.input_scale or layer.down.input_scale:
         return False  # it never quantizes
     return max(layer.hidden, 2 * layer.inner) <= ROWS * MAX_GRID_ROWS and all(
-        w.runs_along(2) and w.shape[2] * w.dtype.itemsize % ALIGNMENT == 0 for w in (layer.gate_up.w, layer.down.w)
+        each.w.runs_along(2) and each.k * each.input_dtype.itemsize % ALIGNMENT == 0
+        for each in (layer.gate_up, layer.down)
     )
 
 
 def _instance(device: Device, stage: str, x: View, projection: Projection) -> Instance:
-    wanted = (stage, TYPE_NAMES[x.dtype], TYPE_NAMES[projection.w.dtype], projection.blockwise)
+    wanted = (stage, TYPE_NAMES[x.dtype], projection.w_dtype, projection.blockwise)
     return built(
         device, "decode", lambda each: (each.stage, each.dtype, each.w_dtype, each.blockwise) == wanted, str(wanted)
     )[0]
@@ -58,9 +59,9 @@ def _params(layer: Layer, x: View, projection: Projection, out: View, weighted: 
         "x": operand(x.with_leading()),
         "w": operand(projection.w),
         "n": projection.w.shape[1],
-        "k": projection.w.shape[2],
+        "k": projection.k,
         "w_scale": vector(projection.row_scale),
-        "blocks": blocks(None, projection.scale) if projection.scale and projection.blockwise else None,
+        "blocks": projection.blocks(None),
         "bias": vector(projection.bias),
         "out": output(out.with_leading()) | {"zero_rest": layer.zero_rest},
     }

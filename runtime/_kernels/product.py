@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from .._core.manifest import TYPE_NAMES
 from .._core.view import ALIGNMENT, View
 from .._select.query import Query
@@ -47,6 +49,21 @@ def output(view: View) -> dict[str, Any]:
     return {"data": view.address, "type": view.dtype, **strides}
 
 
+@dataclass(frozen=True)
+class Packing:
+    """What a uint8 view of packed weights does not say."""
+
+    name: str  # pi4, pi8 or pe4m3
+    k: int
+    group_size: int  # 0 for one group a row
+    pairs: View  # [groups, n, groups of k]: a scale and an offset in each int32
+    dtype: torch.dtype  # of those, and of x
+
+    def blocks(self, row_step: int = 1, up_row: int = 0) -> dict[str, Any]:
+        shift = self.group_size.bit_length() - 1 if self.group_size else 31
+        return blocks(None, self.pairs, row_step, up_row) | {"group_shift": shift}
+
+
 @dataclass
 class Product:
     """out = (x @ w.mT) * x_scale * w_scale + bias. Whatever all groups share has a first dimension of one."""
@@ -54,7 +71,7 @@ class Product:
     layout: str  # of the groups: dense, stacked, padded or k_grouped
     groups: int
     x: View  # [groups, m, k]
-    w: View  # [groups, n, k]
+    w: View  # [groups, n, k], or the bytes of each row if packed
     out: View  # [groups, m, n]
     x_scale: View | None = None  # [groups, m], or [groups, m, blocks of k]
     w_scale: View | None = None  # [groups, n], or [groups, blocks of n, blocks of k]
@@ -67,6 +84,7 @@ class Product:
     early_weights: bool = False  # and it writes neither w nor the counts
     up: View | None = None  # like w, for a gated activation
     extra: dict[str, Any] = field(default_factory=dict)  # further parameters of an expert's first GEMM
+    packing: Packing | None = None
 
     @property
     def m(self) -> int:
@@ -78,7 +96,7 @@ class Product:
 
     @property
     def k(self) -> int:
-        return self.w.shape[2]
+        return self.packing.k if self.packing else self.w.shape[2]
 
     @property
     def blockwise(self) -> bool:
@@ -86,6 +104,8 @@ class Product:
 
     @property
     def block_params(self) -> dict[str, Any] | None:
+        if self.packing:
+            return self.packing.blocks()
         return blocks(self.x_scale, self.w_scale) if self.w_scale and self.blockwise else None
 
     @property
@@ -106,7 +126,7 @@ class Product:
             n=self.n,
             k=self.k,
             dtype=TYPE_NAMES[self.x.dtype],
-            w_dtype=TYPE_NAMES[self.w.dtype],
+            w_dtype=self.packing.name if self.packing else TYPE_NAMES[self.w.dtype],
             layout=self.operand_layout,
             fast_accum=fast_accum,
             tma_store=self.tma_store,

@@ -14,9 +14,12 @@ E4M3S, E5M2S = (E4M3, torch.float8_e4m3fnuz), (E5M2, torch.float8_e5m2fnuz)  # a
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
+QUANTIZED = (*E4M3S, torch.int8)  # weights whose inputs are quantized to the same type
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size in bytes
 
 MAX_SIZE = 2**31 - 2**16  # of one dimension; kernels count rows and columns in 32 bits
 MAX_GROUPS = 65536
+MAX_INT8_K = 2**17 - 1  # so that no sum overflows 32 bits
 
 
 def dtype_in(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
@@ -43,6 +46,11 @@ def shaped(name: str, view: View, shape: tuple[int, ...]) -> None:
 def within_limit(name: str, *sizes: int) -> None:
     if max(sizes) > MAX_SIZE:
         raise ValueError(f"{name} has a dimension of {max(sizes)}, and the limit is {MAX_SIZE}")
+
+
+def summable(name: str, w: View) -> None:
+    if w.dtype == torch.int8 and w.shape[-1] > MAX_INT8_K:
+        raise ValueError(f"{name} has K = {w.shape[-1]}, and the limit for exact sums of int8 is {MAX_INT8_K}")
 
 
 def flag(name: str, value: Any) -> None:
@@ -163,7 +171,7 @@ def input_scale(name: str, view: View | None, w: View, w_scale: View | None) -> 
             raise ValueError(f"{name} is one scale for all inputs, but beside block scales each block has its own")
         _one_element(name, view, FLOATS)
         if w.dtype.itemsize != 1:
-            raise ValueError(f"{name} needs FP8 weights, because inputs to {w.dtype} weights are not quantized")
+            raise ValueError(f"{name} needs FP8 or int8 weights, because inputs to {w.dtype} weights are not quantized")
 
 
 def pair(out: Any, names: str = "(q, scale)") -> tuple[Any, Any]:

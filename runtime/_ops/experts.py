@@ -1,32 +1,23 @@
 """A mixture-of-experts layer, from tokens and their routing to the combined output."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from .._core.device import card
-from .._core.plan import Builder, Plan, after_copying, aligned_copy, on_cpu
-from .._core.view import View
-from .._kernels import chain, decode
-from .._kernels.layer import Layer, Projection
 from .._library.operator import Operator
-from .._select.paths import decode_pays
-from . import checks, moe_checks, moe_reference, reference
-from .experts_reference import run_experts
-from .product import Copies, widened
+from .._packed.weight import PackedWeight
+from . import packed
+from .experts_plan import OPTIONS, plan, plan_packed
 
-MAX_EXPERTS = 4096
-MAX_ROW_BYTES = 2**32  # of x, for the gathering loader
-OPTIONS = ("activation", "interleaved", "weight_input", "alpha", "limit", "first_expert", "fast_accum")
+__all__ = ["EXPERTS", "OPTIONS", "experts", "packed_arguments", "plan"]
 
 
 def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | PackedWeight,
+    down: Tensor | PackedWeight,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
     *,
@@ -53,8 +44,8 @@ def experts(
         x: `[T, H]` in bfloat16 or float16.
         ids: `[T, k]` expert ids.
         weights: `[T, k]` routing weights.
-        gate_up: `[E, 2I, H]` with the gate rows first, or `[E, I, H]` without gating; e4m3 or of x's type.
-        down: `[E, H, I]` of the same type.
+        gate_up: `[E, 2I, H]` with the gate rows first, or `[E, I, H]` without gating; e4m3, int8 or of x's type.
+        down: `[E, H, I]` of the same type. Or both are a `PackedWeight`, which holds its own scales.
         gate_up_scale, down_scale: one for each row, for each block of 128 x 128, for each expert, or one in all.
         activation: silu, gelu, gelu_tanh, relu, relu2 or swiglu_clamped (gpt-oss).
         gate_up_bias, down_bias: one for each row of each expert.
@@ -67,161 +58,51 @@ def experts(
         valid_tokens: how many tokens count, on the device. The rest are zero in a new result and untouched in `out`.
         fast_accum: as for `gemm`.
     """
-    y: Tensor = EXPERTS.run(
-        (
-            x,
-            ids,
-            weights,
-            gate_up,
-            down,
-            gate_up_scale,
-            down_scale,
-            gate_up_bias,
-            down_bias,
-            gate_up_input_scale,
-            down_input_scale,
-            expert_map,
-            valid_tokens,
-            out,
-        ),
-        (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum),
-    )
+    options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
+    scales, input_scales = (gate_up_scale, down_scale), (gate_up_input_scale, down_input_scale)
+    if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
+        stored, packings = packed_arguments(x, gate_up, down, *scales, *input_scales)
+        y: Tensor = PACKED_EXPERTS.run(
+            (x, ids, weights, *stored, gate_up_bias, down_bias, expert_map, valid_tokens, out), options + packings
+        )
+    else:
+        stored = (gate_up, down, *scales, gate_up_bias, down_bias, *input_scales)
+        y = EXPERTS.run((x, ids, weights, *stored, expert_map, valid_tokens, out), options)
     return y
 
 
-def check_weights(
-    gate_up: View,
-    down: View,
-    gate_up_scale: View | None,
-    down_scale: View | None,
-    gate_up_bias: View | None,
-    down_bias: View | None,
-    gate_up_input_scale: View | None,
-    down_input_scale: View | None,
-    expert_map: View | None,
-    *options: Any,
-) -> dict[str, Any]:
-    """Checks all that does not depend on the tokens, and returns those fields of a Layer."""
-    activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum = options
-    checks.required("gate_up", gate_up, (*checks.E4M3S, *checks.HALVES), "[E, 2I, H]")
-    checks.required("down", down, (gate_up.dtype,), "[E, H, I]")
-    count, hidden, inner = down.shape
-    if gate_up.shape not in ((count, 2 * inner, hidden), (count, inner, hidden)):
-        raise ValueError(
-            f"down is {list(down.shape)}, so gate_up must be {[count, 2 * inner, hidden]}, or "
-            f"{[count, inner, hidden]} without gating, not {list(gate_up.shape)}"
-        )
-    if count > MAX_EXPERTS:
-        raise ValueError(f"gate_up has {count} experts, and the limit is {MAX_EXPERTS}")
-    checks.within_limit("gate_up", 2 * hidden, 2 * inner)
-    gated = gate_up.shape[1] == 2 * inner
-    for name, value in (("interleaved", interleaved), ("weight_input", weight_input), ("fast_accum", fast_accum)):
-        checks.flag(name, value)
-    if interleaved and not gated:
-        raise ValueError(f"interleaved needs gate and up rows, but gate_up {list(gate_up.shape)} has only one kind")
-    alpha, limit = moe_checks.activation(activation, alpha, limit)
-    moe_checks.local_experts(expert_map, first_expert)
-
-    def projection(name: str, w: View, scale: View | None, bias: View | None, input_scale: View | None) -> Projection:
-        checks.input_scale(f"{name}_input_scale", input_scale, w, scale)
-        checks.floats(f"{name}_bias", bias, w.shape[:2])
-        return Projection(w, checks.weight_scale(f"{name}_scale", scale, w), bias, input_scale)
-
-    return {
-        "gate_up": projection("gate_up", gate_up, gate_up_scale, gate_up_bias, gate_up_input_scale),
-        "down": projection("down", down, down_scale, down_bias, down_input_scale),
-        "expert_map": expert_map,
-        "first_expert": first_expert,
-        "activation": activation,
-        "clamp": {"alpha": alpha, "limit": limit},
-        "gated": gated,
-        "interleaved": interleaved,
-        "weight_input": weight_input,
-        "fast_accum": fast_accum,
-    }
+def packed_arguments(x: Any, gate_up: Any, down: Any, *scales: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The tensors and the options that stand for two packed projections."""
+    if not (isinstance(gate_up, PackedWeight) and isinstance(down, PackedWeight)):
+        kinds = f"{type(gate_up).__name__} and {type(down).__name__}"
+        raise TypeError(f"gate_up and down must both be tensors or both be PackedWeight, not {kinds}")
+    packed.refuse(
+        gate_up_scale=scales[0], down_scale=scales[1], gate_up_input_scale=scales[2], down_input_scale=scales[3]
+    )
+    return (*gate_up._operands(x), *down._operands(x)), gate_up._options + down._options
 
 
-def _copies(layer: Layer) -> Copies:
-    """The inputs that no kernel can read as they lie. 16-bit weights may be transposed; FP8 ones may not."""
-    unfit = [
-        w
-        for w in (layer.gate_up.w, layer.down.w)
-        if not (w.runs_along(2) or (w.dtype.itemsize == 2 and w.runs_along(1)))
-    ]
-    if not layer.x.runs_along(1) or layer.x.byte_stride(0) >= MAX_ROW_BYTES:
-        unfit.append(layer.x)
-    block_scales = (each.scale for each in (layer.gate_up, layer.down) if each.blockwise)
-    return {view.index: aligned_copy for view in unfit} | widened(*block_scales)
-
-
-def _decodes(layer: Layer) -> bool:
-    if not layer.ids.numel or not layer.experts:
-        return True  # it writes the zeros without reading any weights
-    expert_bytes = (layer.gate_up.w.numel + layer.down.w.numel) // layer.experts * layer.down.w.dtype.itemsize
-    return decode.serves(layer) and decode_pays(layer.ids.shape[0], layer.ids.shape[1], layer.experts, expert_bytes)
-
-
-def plan(
-    x: View,
-    ids: View,
-    weights: View,
-    gate_up: View,
-    down: View,
-    gate_up_scale: View | None,
-    down_scale: View | None,
-    gate_up_bias: View | None,
-    down_bias: View | None,
-    gate_up_input_scale: View | None,
-    down_input_scale: View | None,
-    expert_map: View | None,
-    valid_tokens: View | None,
-    out: View | None,
-    *options: Any,
-) -> Plan:
-    """One more option than the operator has, for tests and sweeps, may force the "decode" or the "chain" path."""
-    settings, path = options[: len(OPTIONS)], (*options, None)[len(OPTIONS)]
-    input_scales = (gate_up_input_scale, down_input_scale)
-    stored = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
-    fields = check_weights(*stored, *settings)
-    checks.required("x", x, checks.HALVES if down.dtype in checks.E4M3S else (down.dtype,), "[T, H]")
-    checks.shaped("x", x, (x.shape[0], down.shape[1]))
-    checks.required("ids", ids, checks.INTEGERS, "[T, k]")
-    checks.shaped("ids", ids, (x.shape[0], ids.shape[1]))
-    checks.within_limit("ids", ids.numel, x.shape[0])
-    checks.shaped("weights", checks.required("weights", weights, checks.FLOATS, "[T, k]"), ids.shape)
-    checks.one_count("valid_tokens", valid_tokens)
-    dtype = checks.result_dtype(out, None, x.shape, x.dtype)
-    layer = Layer(x, ids, weights, out=out or x, zero_rest=out is None, valid_tokens=valid_tokens, **fields)
-
-    if x.device.type == "cpu":
-
-        def compute(*tensors: Any) -> Tensor:
-            used = moe_reference.used_rows(x.shape[0], tensors[-2])
-            return reference.deliver(run_experts(layer, *tensors[:-1]), used, tensors[-1], dtype)
-
-        return on_cpu(compute)
-
-    builder = Builder(card(x.device.index), (x, ids, weights, *stored, valid_tokens, out), plan, options)
-    layer = replace(layer, out=out or builder.allocate(x.shape, dtype))
-    for name, projection in (("gate_up_scale", layer.gate_up), ("down_scale", layer.down)):
-        if projection.blockwise:
-            builder.device.check_blockwise(name)
-    if x.numel:
-        if copies := _copies(layer):
-            return after_copying(plan, options, copies)
-        decodes = _decodes(layer) if path is None else path == "decode"
-        (decode if decodes else chain).plan(builder, layer)
-    return builder.finish(layer.out)
-
-
+_OPTIONS = (
+    'str activation="silu", bool interleaved=False, bool weight_input=False, float? alpha=None, '
+    "float? limit=None, int first_expert=0, bool fast_accum=True"
+)
 EXPERTS = Operator(
     "experts",
     plan,
     inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_scale=None, "
     "Tensor? down_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? gate_up_input_scale=None, "
     "Tensor? down_input_scale=None, Tensor? expert_map=None, Tensor? valid_tokens=None",
-    options='str activation="silu", bool interleaved=False, bool weight_input=False, float? alpha=None, '
-    "float? limit=None, int first_expert=0, bool fast_accum=True",
+    options=_OPTIONS,
     results=lambda a: [(a.x.shape, a.x.dtype)],
     operands=("x", "gate_up", "down"),
+)
+PACKED_EXPERTS = Operator(
+    "packed_experts",
+    plan_packed,
+    inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_pairs, Tensor? gate_up_row_scale, "
+    "Tensor down, Tensor down_pairs, Tensor? down_row_scale, Tensor? gate_up_bias=None, Tensor? down_bias=None, "
+    "Tensor? expert_map=None, Tensor? valid_tokens=None",
+    options=f"{_OPTIONS}, {packed.schema('gate_up_')}, {packed.schema('down_')}",
+    results=lambda a: [(a.x.shape, a.x.dtype)],
+    operands=("x",),
 )

@@ -1,49 +1,46 @@
 """The expert layer in plain PyTorch, for CPU tensors."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .._kernels.layer import Layer
-from . import moe_reference, reference
-from .checks import is_blockwise
+from .._core.view import View
+from .._kernels.layer import Layer, Projection
+from . import moe_reference, packed, reference
 
 
-def _project(
-    x: Tensor, expert: int, w: Tensor, scale: Tensor | None, bias: Tensor | None, input_scale: Tensor | None
-) -> Tensor:
-    x_scale, blockwise = None, is_blockwise(scale, w)
-    if w.dtype.itemsize == 1:
-        x, x_scale = reference.quantize_input(x, w.dtype, blockwise, input_scale)
-    scale = scale if blockwise else reference.per_row(scale, w.shape[:2])
+def _tensor(view: View | None, tensors: Sequence[Any]) -> Any:
+    return None if view is None else tensors[view.index]
+
+
+def _project(x: Tensor, expert: int, projection: Projection, tensors: Sequence[Any]) -> Tensor:
+    views = (projection.w, projection.scale, projection.bias, projection.input_scale)
+    w, scale, bias, input_scale = (_tensor(view, tensors) for view in views)
+    x_scale, matrix = None, w[expert]
+    if packing := projection.packing:
+        matrix = packed.widened(matrix, _tensor(packing.pairs, tensors)[expert], packing)
+    elif w.dtype.itemsize == 1:
+        x, x_scale = reference.quantize_input(x, w.dtype, projection.blockwise, input_scale)
+    scale = scale if projection.blockwise else reference.per_row(scale, w.shape[:2])
     factors = (None if each is None else each[expert] for each in (scale, bias))
-    return reference.gemm(x, w[expert], x_scale, next(factors), next(factors))
+    return reference.gemm(x, matrix, x_scale, next(factors), next(factors))
 
 
-def run_experts(
-    layer: Layer,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_scale: Tensor | None,
-    down_scale: Tensor | None,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate_up_input_scale: Tensor | None,
-    down_input_scale: Tensor | None,
-    expert_map: Tensor | None,
-    valid_tokens: Tensor | None,
-) -> Tensor:
+def run_experts(layer: Layer, tensors: Sequence[Any]) -> Tensor:
+    """`tensors` are those of the call, which the layer's views stand for."""
+    views = (layer.x, layer.ids, layer.weights, layer.expert_map, layer.valid_tokens)
+    x, ids, weights, expert_map, valid_tokens = (_tensor(view, tensors) for view in views)
     local = moe_reference.local_ids(ids, layer.experts, expert_map, layer.first_expert, valid_tokens)
     result = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert in local[local < layer.experts].unique().tolist():
         token, slot = (local == expert).nonzero(as_tuple=True)
         rows, weight = x[token].float(), weights[token, slot, None].float()
         rows = rows * weight if layer.weight_input else rows
-        both = _project(rows, expert, gate_up, gate_up_scale, gate_up_bias, gate_up_input_scale)
+        both = _project(rows, expert, layer.gate_up, tensors)
         gate, up = (both[:, start::step][:, :count] for start, count, step in map(layer.half, (False, True)))
         hidden = moe_reference.activate(gate, up if layer.gated else None, layer.activation, *layer.clamp.values())
-        y = _project(hidden, expert, down, down_scale, down_bias, down_input_scale)
+        y = _project(hidden, expert, layer.down, tensors)
         result.index_add_(0, token, y if layer.weight_input else y * weight)
     return result

@@ -1,4 +1,4 @@
-"""A linear layer with FP8 weights and 16-bit activations."""
+"""A linear layer with quantized weights and 16-bit activations."""
 
 import math
 from dataclasses import replace
@@ -7,19 +7,23 @@ import torch
 from torch import Tensor
 
 from .._core.device import card
+from .._core.manifest import TYPE_NAMES
 from .._core.plan import Builder, Plan, after_copying, aligned_copy, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels import rows
 from .._kernels.product import Product
 from .._library.operator import Operator
+from .._packed.weight import PackedWeight
 from .._select.paths import fusing_pays
-from . import checks, reference
+from . import checks, packed, reference
+from .gemm import gemm
+from .kinds import require_kernels
 from .product import add, widened
 
 
 def linear(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | PackedWeight,
     w_scale: Tensor | None = None,
     *,
     bias: Tensor | None = None,
@@ -34,11 +38,14 @@ def linear(
 
     Args:
         x: `[..., K]` in bfloat16 or float16.
-        w: `[N, K]` in e4m3.
+        w: `[N, K]` in e4m3 or int8. Or a `PackedWeight`, which holds its own scales and never quantizes `x`.
         w_scale: one for each row of `w`, one in all, or one for each block as for `gemm`.
         scale_ub: as for `quantize_rowwise`; with it `x` is always quantized.
         input_scale: one positive scale that every row is quantized with, as static checkpoints hold it.
     """
+    if isinstance(w, PackedWeight):
+        packed.refuse(scale_ub=scale_ub, input_scale=input_scale)
+        return gemm(x, w, None, w_scale, bias=bias, out=out, fast_accum=fast_accum)
     limit, number = checks.split_limit(scale_ub)
     y: Tensor = LINEAR.run((x, w, w_scale, bias, limit, input_scale, out), (number, fast_accum))
     return y
@@ -58,7 +65,7 @@ def plan(
 ) -> Plan:
     views, options = (x, w, w_scale, bias, scale_ub, input_scale, out), (number, fast_accum, instance)
     checks.required("x", x, checks.HALVES, "[..., K]")
-    checks.required("w", w, checks.E4M3S, "[N, K]")
+    checks.summable("w", checks.required("w", w, checks.QUANTIZED, "[N, K]"))
     if x.shape[-1] != w.shape[1]:
         raise ValueError(f"x {list(x.shape)} and w {list(w.shape)} must have the same K; w is [N, K]")
     (n, k), m = w.shape, math.prod(x.shape[:-1])
@@ -94,6 +101,8 @@ def plan(
 
     device = card(x.device.index)
     builder = Builder(device, views, plan, options)
+    w_dtype = TYPE_NAMES[w.dtype]
+    require_kernels(device, "w", w_dtype, blockwise)
     out = out or builder.allocate(shape, dtype)
     flat_x, flat_out = x.flattened(len(shape) - 1), out.flattened(len(shape) - 1)
     if not out.numel:
@@ -103,19 +112,17 @@ def plan(
     if flat_x is None or not w.runs_along(1):
         return after_copying(plan, options, {w.index if flat_x else x.index: aligned_copy})
 
-    if blockwise:
-        device.check_blockwise("w_scale")
-        if copies := widened(w_scale):
-            return after_copying(plan, options, copies)
+    if blockwise and (copies := widened(w_scale)):
+        return after_copying(plan, options, copies)
 
     factors = (w_scale and w_scale.with_leading(), bias and bias.with_leading())
     fused = Product("dense", 1, flat_x.with_leading(), w.with_leading(), flat_out.with_leading(), None, *factors)
     fused_query = fused.query(fast_accum, None)
     chain_query = fused_query._replace(
-        dtype="e4m3", layout="nt", follows=True, tma_store=dtype.itemsize == 2 and fused.aligned_output
+        dtype=w_dtype, layout="nt", follows=True, tma_store=dtype.itemsize == 2 and fused.aligned_output
     )
     if instance is not None:
-        fuse = device.manifest.instances[instance.partition("/")[0]].dtype != "e4m3"
+        fuse = device.manifest.instances[instance.partition("/")[0]].dtype != w_dtype
     else:
         fuse = not (bounded or input_scale) and fusing_pays(fused_query, chain_query, device)
     if fuse:

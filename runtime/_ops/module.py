@@ -1,12 +1,15 @@
 """The expert layer as a module."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.plan import views_of
-from .experts import OPTIONS, check_weights, experts
+from .._packed.weight import PackedWeight
+from .experts import experts, packed_arguments
+from .experts_plan import OPTIONS, check_packings, check_weights
 
 TENSORS = (
     "gate_up",
@@ -21,6 +24,20 @@ TENSORS = (
 )
 
 
+def _check(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    gate_up, down, places, packings = *tensors[:2], ("cpu", "cuda", "meta"), None
+    if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
+        stored, formats = packed_arguments(None, *tensors[:4], *tensors[6:8])
+        names = [name + part for name in TENSORS[:2] for part in ("", "_pairs", "_row_scale")]
+        views = views_of([*names, *TENSORS[4:]], stored + tensors[4:], places)
+        packings, views[:6] = check_packings(views, formats)
+    else:
+        views = views_of(TENSORS, tensors, places)
+        if all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in (gate_up, down)):
+            views[:2] = (replace(view, dtype=torch.bfloat16) for view in views[:2])  # as autocast will make them
+    check_weights(packings, *views, *options)
+
+
 class Experts(torch.nn.Module):
     """A mixture-of-experts layer. `gemmsmith.moe.experts` describes the arguments.
 
@@ -31,8 +48,8 @@ class Experts(torch.nn.Module):
 
     def __init__(
         self,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Tensor | PackedWeight,
+        down: Tensor | PackedWeight,
         gate_up_scale: Tensor | None = None,
         down_scale: Tensor | None = None,
         *,
@@ -53,13 +70,12 @@ class Experts(torch.nn.Module):
         input_scales = (gate_up_input_scale, down_input_scale)
         tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
         options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
-        views = views_of(TENSORS, tensors, ("cpu", "cuda", "meta"))
-        if all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in (gate_up, down)):
-            views[:2] = (replace(view, dtype=torch.bfloat16) for view in views[:2])  # as autocast will make them
-        check_weights(*views, *options)
+        _check(tensors, options)
         for name, tensor in zip(TENSORS, tensors, strict=True):
             if isinstance(tensor, torch.nn.Parameter):
                 self.register_parameter(name, tensor)
+            elif isinstance(tensor, PackedWeight):
+                self.register_module(name, tensor)
             else:
                 # The map says where a layer runs, not what it has learnt.
                 self.register_buffer(name, tensor, persistent=name != "expert_map")

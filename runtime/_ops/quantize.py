@@ -1,4 +1,4 @@
-"""Rowwise FP8 quantization."""
+"""Rowwise FP8 and int8 quantization."""
 
 import math
 
@@ -13,6 +13,8 @@ from .._kernels.product import counts
 from .._library.operator import Operator
 from . import checks, reference
 
+TYPES = (*checks.E4M3S, *checks.E5M2S, torch.int8)
+
 
 def quantize_rowwise(
     x: Tensor,
@@ -22,11 +24,11 @@ def quantize_rowwise(
     valid_rows: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Quantizes each row of `x` to FP8 and returns `(q, scale)`, with `x ≈ q * scale[..., None]`.
+    """Quantizes each row of `x` to FP8 or int8 and returns `(q, scale)`, with `x ≈ q * scale[..., None]`.
 
     Args:
         x: `[..., K]` in bfloat16, float16 or float32.
-        dtype: `torch.float8_e4m3fn`, the default, or `torch.float8_e5m2`; on an MI300, their fnuz forms.
+        dtype: `torch.float8_e4m3fn`, the default, `torch.float8_e5m2` or `torch.int8`. An MI300 has fnuz forms.
         scale_ub: a cap on each row's largest magnitude; values beyond it saturate.
         valid_rows: how many rows count: one number, or one for each matrix (`x.shape[:-2]`), on x's device.
             The other rows are zero in a new result and untouched in `out`.
@@ -53,13 +55,13 @@ def plan(
     checks.within_limit("x", 2 * x.shape[-1])
     limit = checks.amax_limit(scale_ub, number)
     if dtype is not None:
-        checks.dtype_in("dtype", dtype, checks.E4M3S + checks.E5M2S)
+        checks.dtype_in("dtype", dtype, TYPES)
     if out and out_scale:
-        checks.output("out[0]", out, x.shape, checks.E4M3S + checks.E5M2S)
+        checks.output("out[0]", out, x.shape, TYPES)
         checks.output("out[1]", out_scale, x.shape[:-1], (torch.float32,))
         if dtype not in (None, out.dtype):
             raise ValueError(f"dtype is {dtype}, but out[0] is {out.dtype}")
-    fp8 = out.dtype if out else dtype or own_e4m3(x.device)
+    narrow = out.dtype if out else dtype or own_e4m3(x.device)
     if valid_rows:
         checks.dtype_in("valid_rows", valid_rows.dtype, checks.INTEGERS)
         if valid_rows.numel != 1 and valid_rows.shape != x.shape[:-2]:
@@ -72,14 +74,14 @@ def plan(
         def compute(
             x: Tensor, limit: Tensor | None, valid: Tensor | None, *outs: Tensor | None
         ) -> tuple[Tensor, Tensor]:
-            q, scale = reference.quantize_rowwise(x, fp8, number if limit is None else limit)
+            q, scale = reference.quantize_rowwise(x, narrow, number if limit is None else limit)
             used = None if valid is None else reference.valid_mask(x.shape[:-1], valid)
-            return reference.deliver(q, used, outs[0], fp8), reference.deliver(scale, used, outs[1], torch.float32)
+            return reference.deliver(q, used, outs[0], narrow), reference.deliver(scale, used, outs[1], torch.float32)
 
         return on_cpu(compute)
 
     builder = Builder(card(x.device.index), (x, scale_ub, valid_rows, out, out_scale), plan, options)
-    q, scale = out or builder.allocate(x.shape, fp8), out_scale or builder.allocate(x.shape[:-1], torch.float32)
+    q, scale = out or builder.allocate(x.shape, narrow), out_scale or builder.allocate(x.shape[:-1], torch.float32)
     flat_x, flat_q, flat_scale = (view.flattened(len(x.shape) - 1) for view in (x, q, scale))
     flat_valid = valid_rows and valid_rows.flattened(len(valid_rows.shape))
     if flat_q is None or flat_scale is None:

@@ -12,6 +12,7 @@ from .._kernels import rows
 from .._kernels.product import BLOCK
 from .._library.operator import Layout, Operator
 from . import checks, reference
+from .kinds import require_kernels
 
 
 def quantize_blockwise(
@@ -52,7 +53,7 @@ def plan(x: View, out: View | None, out_scale: View | None, block_rows: int, ins
         return on_cpu(compute)
 
     builder = Builder(card(x.device.index), (x, out, out_scale), plan, options)
-    builder.device.check_blockwise("x")
+    require_kernels(builder.device, "x", "e4m3", blockwise=True)
     q, scale = out or builder.allocate(x.shape, checks.E4M3), out_scale or builder.allocate(shape, torch.float32)
     flat_x, flat_q, flat_scale = (view.flattened(len(x.shape) - 1) for view in (x, q, scale))
     if flat_q is None or flat_scale is None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.product import BLOCK
-from .checks import block_shape, is_blockwise
+from .checks import BITS, block_shape, is_blockwise
 
 MIN_AMAX = 1 / 512
 
@@ -26,21 +26,30 @@ def deliver(result: Tensor, used: Tensor | None, out: Tensor | None, dtype: torc
     """Rounds once. Rows that are not `used` are zero in a new result, and keep their bits in `out`."""
     result = result.to(dtype).contiguous()
     if used is not None:
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
+        bits = BITS[dtype.itemsize]
         used = used.reshape(*used.shape, *[1] * (result.dim() - used.dim()))
         result = torch.where(used, result.view(bits), 0 if out is None else out.view(bits)).view(dtype)
     return result if out is None else out.copy_(result)
 
 
+def _largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max if dtype.is_floating_point else 127
+
+
+def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
+    values = values.clamp(-_largest(dtype), _largest(dtype))
+    return (values if dtype.is_floating_point else values.round_().nan_to_num_(0)).to(dtype)
+
+
 def quantize_rowwise(x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | None = None) -> tuple[Tensor, Tensor]:
-    values, largest = x.float(), torch.finfo(dtype).max
+    values = x.float()
     amax = values.abs().amax(-1) if x.shape[-1] else values.new_zeros(x.shape[:-1])
     if scale_ub is not None:
         limit = torch.as_tensor(scale_ub, dtype=torch.float32, device=x.device).reshape(())
         amax = torch.where(amax > limit, limit, amax)
     # Divided by a tensor, because CUDA turns a division by a number into a product with its reciprocal.
-    scale = amax.clamp(min=MIN_AMAX) / torch.full_like(amax, largest)
-    return (values / scale[..., None]).clamp(-largest, largest).to(dtype), scale
+    scale = amax.clamp(min=MIN_AMAX) / torch.full_like(amax, _largest(dtype))
+    return _saturated(values / scale[..., None], dtype), scale
 
 
 def quantize_blockwise(
@@ -69,8 +78,8 @@ def quantize_input(
         return quantize_blockwise(x, dtype, 1, scale_ub)
     if static_scale is None:
         return quantize_rowwise(x, dtype, scale_ub)
-    scale, largest = static_scale.float().reshape(1), torch.finfo(dtype).max
-    return (x.float() / scale).clamp(-largest, largest).to(dtype), scale
+    scale = static_scale.float().reshape(1)
+    return _saturated(x.float() / scale, dtype), scale
 
 
 def per_row(scale: Tensor | None, rows: tuple[int, ...]) -> Tensor | None:
@@ -92,7 +101,8 @@ def gemm(
     if x_scale is not None and w_scale is not None and is_blockwise(w_scale, w):
         x, w = _dequantized(x, x_scale, 1, precision), _dequantized(w, w_scale, BLOCK, precision)
         x_scale = w_scale = None
-    result = x.to(precision) @ w.to(precision).T
+    sums = torch.float64 if w.dtype == torch.int8 else precision  # which holds any int32
+    result = (x.to(sums) @ w.to(sums).T).to(precision)
     if (x_scale := per_row(x_scale, x.shape[:-1])) is not None:
         result *= x_scale[..., None]
     if (w_scale := per_row(w_scale, w.shape[:-1])) is not None:

@@ -1,0 +1,1 @@
+"""Weight-only formats: `PackedWeight`, how it is made, and how it is stored."""

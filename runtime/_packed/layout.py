@@ -1,0 +1,148 @@
+"""The order in which kernels read packed weights, as templates/cuda/packed.cuh describes it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.view import ceil_div
+
+PIECE = 16  # bytes
+SLAB = 1 << 22  # weights that are worked on at a time, which bounds the temporaries
+GROUP_SIZES = (32, 64, 128)
+
+Index = tuple[Any, ...]
+
+
+class Format(NamedTuple):
+    name: str
+    kernel: str  # the manifest's name. Exported programs hold it, so another order of codes needs another name
+    bits: int
+    dtype: torch.dtype  # of codes that lie one to an element
+    least: int
+    most: int
+
+
+FORMATS = {
+    "int4": Format("int4", "pi4", 4, torch.int8, -8, 7),
+    "int8": Format("int8", "pi8", 8, torch.int8, -128, 127),
+    "fp8": Format("fp8", "pe4m3", 8, torch.float8_e4m3fn, -448, 448),
+}
+BY_KERNEL = {each.kernel: each for each in FORMATS.values()}
+
+
+class Scheme(NamedTuple):
+    format: Format
+    k: int
+    group_size: int  # 0 for a scale per channel
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.k, self.group_size) if self.group_size else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return ceil_div(self.k * self.format.bits, 8 * PIECE) * PIECE
+
+
+class Rows(NamedTuple):
+    """Some rows in plain order: `(codes * scale + offset) * row_scale`."""
+
+    codes: Tensor  # [rows, K]
+    scale: Tensor  # [rows, groups] in 16 bits
+    offset: Tensor  # likewise
+    row_scale: Tensor | None  # [rows] in float32, for a scale per channel
+
+
+class Arranged(NamedTuple):
+    """Whole weights as kernels read them."""
+
+    codes: Tensor  # [..., N, row bytes] in uint8
+    pairs: Tensor  # [..., groups, 2N]: each row's scale, then its offset
+    row_scale: Tensor | None  # [..., N]
+
+
+def slabs(rows: Sequence[int], k: int) -> Iterator[Index]:
+    """Indices that cut `[*rows, k]` into runs of rows of one matrix."""
+    step = max(SLAB // max(k, 1), 1)
+    for *matrix, start in itertools.product(*map(range, rows[:-1]), range(0, rows[-1], step)):
+        yield (*matrix, slice(start, start + step))
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    """Two codes to a byte, the even one low."""
+    nibbles = torch.nn.functional.pad(codes.view(torch.uint8) & 15, (0, codes.shape[-1] % 2))
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
+def split_nibbles(packed: Tensor) -> Tensor:
+    """Signed if `packed` is."""
+    return torch.stack((packed << 4 >> 4, packed >> 4), -1).flatten(-2)
+
+
+def _shuffled(codes: Tensor, scheme: Scheme) -> Tensor:
+    bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
+    padded = torch.nn.functional.pad(codes.view(torch.uint8), (0, scheme.row_bytes * 8 // bits - scheme.k))
+    ordered = padded.unflatten(1, (pieces, 16 // bits, 8)).mT.flatten(1)
+    return join_nibbles(ordered) if bits == 4 else ordered
+
+
+def _unshuffled(packed: Tensor, scheme: Scheme) -> Tensor:
+    bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
+    ordered = split_nibbles(packed.view(torch.int8)) if bits == 4 else packed
+    return ordered.unflatten(1, (pieces, 8, 16 // bits)).mT.flatten(1)[:, : scheme.k].view(scheme.format.dtype)
+
+
+def by_row(pairs: Tensor) -> Tensor:
+    """A view shaped `[..., N, groups, 2]`."""
+    return pairs.unflatten(-1, (pairs.shape[-1] // 2, 2)).transpose(-2, -3)
+
+
+def in_groups(values: Tensor, scheme: Scheme) -> Tensor:
+    """`[rows, K]` as `[rows, groups, size]`, filled up with zeros."""
+    size = scheme.group_size or max(scheme.k, 1)
+    return torch.nn.functional.pad(values, (0, scheme.groups * size - scheme.k)).unflatten(1, (scheme.groups, size))
+
+
+def allocate(rows: Sequence[int], scheme: Scheme, dtype: torch.dtype, device: torch.device) -> Arranged:
+    return Arranged(
+        torch.empty((*rows, scheme.row_bytes), dtype=torch.uint8, device=device),
+        torch.empty((*rows[:-1], scheme.groups, 2 * rows[-1]), dtype=dtype, device=device),
+        None if scheme.group_size else torch.empty(rows, dtype=torch.float32, device=device),
+    )
+
+
+@torch.no_grad()
+def fill(weights: Arranged, scheme: Scheme, source: Callable[[Index], Rows]) -> None:
+    if weights.codes.is_meta:
+        return
+    for index in slabs(weights.codes.shape[:-1], scheme.k):
+        codes, scale, offset, row_scale = source(index)
+        if codes.is_floating_point():  # kernels read no NaN code, so its group's scale carries the NaN
+            is_nan = codes.view(torch.uint8) & 0x7F == 0x7F
+            codes = codes.view(torch.uint8).masked_fill(is_nan, 0)
+            scale = scale.masked_fill(in_groups(is_nan, scheme).any(2), torch.nan)
+        weights.codes[index] = _shuffled(codes, scheme)
+        by_row(weights.pairs)[index] = torch.stack((scale, offset), 2)
+        if weights.row_scale is not None:
+            weights.row_scale[index] = 1 if row_scale is None else row_scale
+
+
+def read(weights: Arranged, scheme: Scheme, index: Index) -> Rows:
+    scale, offset = by_row(weights.pairs)[index].unbind(2)
+    row_scale = None if weights.row_scale is None else weights.row_scale[index]
+    return Rows(_unshuffled(weights.codes[index], scheme), scale, offset, row_scale)
+
+
+def dequantize(weights: Arranged, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    """With the kernels' rounding to 16 bits before the scale of the row."""
+    rows = weights.codes.shape[:-1]
+    result = torch.empty((*rows, scheme.k), dtype=dtype, device=weights.codes.device)
+    for index in slabs(rows, scheme.k):
+        codes, scale, offset, row_scale = read(weights, scheme, index)
+        values = in_groups(codes.float(), scheme).mul_(scale[..., None]).add_(offset[..., None]).to(scale.dtype)
+        values = values.flatten(1)[:, : scheme.k]
+        result[index] = values if row_scale is None else values * row_scale[:, None]
+    return result
