@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from .catalog_portable import HALVES, TYPES, every_kind, experts
 from .families import Direct, Route, Tiled
 from .spec import Instance, each
-
-HALVES = ["bf16", "f16"]
-TYPES = ["e4m3", *HALVES]
 
 tiled = partial(each, Tiled, platform="cdna")
 direct = partial(each, Direct, platform="cdna", tile=(16, 16), unroll=2)
@@ -46,16 +44,30 @@ def grouped() -> Iterator[Instance]:
     yield from t128x128(groups="k_grouped", dtype=HALVES, layout="tn")
 
 
-def experts() -> Iterator[Instance]:
-    first = {"groups": "stacked", "activation": "any"}
-    for tile in (t32x128, t64x128, t128x128):
-        yield from tile(dtype=TYPES, gated=True, **first)
-    yield from t64x128(dtype=HALVES, layout="nn", gated=True, **first)
-    yield from t64x128(dtype=TYPES, **first)
+def int8() -> Iterator[Instance]:
+    return every_kind(
+        dense=[t32x32, t64x128, t128x128, partial(large, tile=(256, 128))],
+        stacked=[t16x64, t64x128, t128x128],
+        padded=[t64x128],
+        gated=[t32x128, t64x128, t128x128],
+        dtype="i8",
+    )
+
+
+def block_scaled() -> Iterator[Instance]:
+    """Two stages of the larger tiles would fill LDS and leave no room for the scales."""
+    small, wide = partial(t32x32, stages=1), partial(large, tile=(128, 128))
+    return every_kind(
+        dense=[small, t64x128, wide],
+        stacked=[t16x64, t64x128, wide],
+        padded=[t64x128],
+        gated=[t32x128, t64x128, wide],
+        blockwise=True,
+    )
 
 
 def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
     """`shared` are Hopper's instances of the families that every platform has. A wave of 64 changes two of those."""
-    yield from (*dense(), *grouped(), *experts())
+    yield from (*dense(), *grouped(), *experts(t32x128, t64x128, t128x128), *int8(), *block_scaled())
     yield from each(Route, platform="cdna", experts=[64, 128, 256, 512, 1024])
     yield from (replace(instance, platform="cdna") for instance in shared if not isinstance(instance, Direct | Route))

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from .catalog_portable import HALVES, TYPES, every_kind, experts
 from .families import Direct, Tiled
-from .spec import Instance, each
-
-HALVES = ["bf16", "f16"]
-TYPES = ["e4m3", *HALVES]
+from .spec import PACKED_BITS, Instance, each
 
 tiled = partial(each, Tiled, platform="sm80")
 direct = partial(each, Direct, platform="sm80", unroll=2)
@@ -55,12 +53,42 @@ def grouped() -> Iterator[Instance]:
     yield from t128x128(groups="k_grouped", dtype=HALVES, layout="tn")
 
 
-def experts() -> Iterator[Instance]:
-    first = {"groups": "stacked", "activation": "any"}
-    for tile in (t32x128, t64x128, t128x128):
-        yield from tile(dtype=TYPES, gated=True, **first)
-    yield from t64x128(dtype=HALVES, layout="nn", gated=True, **first)
-    yield from t64x128(dtype=TYPES, **first)
+def int8() -> Iterator[Instance]:
+    return every_kind(
+        dense=[t32x32, t64x64, t128x128, t128x256],
+        stacked=[t16x64, t64x128, t128x128],
+        padded=[t64x128],
+        gated=[t32x128, t64x128, t128x128],
+        dtype="i8",
+    )
+
+
+def block_scaled() -> Iterator[Instance]:
+    """A warp holds two sets of sums, so the largest tile needs eight warps."""
+    large = partial(tiled, tile=(128, 128), warps=(2, 4), stages=3)
+    return every_kind(
+        dense=[t32x32, t64x64, large],
+        stacked=[t16x64, t64x64, large],
+        padded=[t64x64],
+        gated=[t32x128, partial(t64x128, warps=(2, 4)), large],
+        blockwise=True,
+    )
+
+
+def weight_only() -> Iterator[Instance]:
+    """Every warp widens its own weights, so warps lie side by side along w."""
+    small = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=4)
+    middle = partial(t64x128, warps=(1, 4))
+    yield from t128x256(dtype=HALVES, weights="pi4", row_bytes=128, stages=3)
+    yield from t128x256(dtype=HALVES, weights=["pi8", "pe4m3"])
+    yield from every_kind(
+        dense=[partial(t32x64, stages=5), middle],
+        stacked=[small, middle],
+        padded=[middle],
+        gated=[partial(t32x128, row_bytes=256), middle],
+        dtype=HALVES,
+        weights=list(PACKED_BITS),
+    )
 
 
 def fast_fp8() -> Iterator[Instance]:
@@ -75,5 +103,13 @@ def fast_fp8() -> Iterator[Instance]:
 
 def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
     """`shared` are Hopper's instances of the families that every platform has."""
-    yield from (*dense(), *grouped(), *experts(), *fast_fp8())
+    yield from (
+        *dense(),
+        *grouped(),
+        *experts(t32x128, t64x128, t128x128),
+        *int8(),
+        *block_scaled(),
+        *weight_only(),
+        *fast_fp8(),
+    )
     yield from (replace(instance, platform="sm80") for instance in shared if not isinstance(instance, Direct))

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::TiledParams) == 296);
+static_assert(sizeof(gemmsmith::TiledParams) == 376);
 static_assert(offsetof(gemmsmith::TiledParams, x.data) == 0);
 static_assert(offsetof(gemmsmith::TiledParams, x.row_bytes) == 8);
 static_assert(offsetof(gemmsmith::TiledParams, x.group_bytes) == 16);
@@ -50,3 +50,14 @@ static_assert(offsetof(gemmsmith::TiledParams, gating.bias_offset) == 272);
 static_assert(offsetof(gemmsmith::TiledParams, activation) == 280);
 static_assert(offsetof(gemmsmith::TiledParams, clamp.alpha) == 284);
 static_assert(offsetof(gemmsmith::TiledParams, clamp.limit) == 288);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.x.data) == 296);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.x.group_stride) == 304);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.x.row_stride) == 312);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.x.block_stride) == 320);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.w.data) == 328);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.w.group_stride) == 336);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.w.row_stride) == 344);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.w.block_stride) == 352);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.row_step) == 360);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.up_row) == 364);
+static_assert(offsetof(gemmsmith::TiledParams, blocks.group_shift) == 368);

@@ -24,6 +24,7 @@ struct Config {
   static constexpr auto gather = true;
   static constexpr auto gated = true;
   static constexpr auto fast = false;
+  static constexpr auto blockwise = false;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 20480;
 };

@@ -24,6 +24,7 @@ struct Config {
   static constexpr auto gather = false;
   static constexpr auto gated = false;
   static constexpr auto fast = false;
+  static constexpr auto blockwise = false;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 98304;
 };

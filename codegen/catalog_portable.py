@@ -1,0 +1,33 @@
+"""What the catalogs of the tiled family have in common. Each gives its own tiles."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from .spec import Instance
+
+Tile = Callable[..., Iterator[Instance]]  # takes the remaining axes
+
+HALVES = ["bf16", "f16"]
+TYPES = ["e4m3", *HALVES]
+FIRST = {"groups": "stacked", "activation": "any"}  # an expert's first GEMM
+
+
+def each_of(tiles: Iterable[Tile], **axes: Any) -> Iterator[Instance]:
+    for tile in tiles:
+        yield from tile(**axes)
+
+
+def experts(small: Tile, middle: Tile, large: Tile) -> Iterator[Instance]:
+    yield from each_of((small, middle, large), dtype=TYPES, gated=True, **FIRST)
+    yield from middle(dtype=HALVES, layout="nn", gated=True, **FIRST)
+    yield from middle(dtype=TYPES, **FIRST)
+
+
+def every_kind(
+    dense: list[Tile], stacked: list[Tile], padded: list[Tile], gated: list[Tile], **axes: Any
+) -> Iterator[Instance]:
+    """The products that a quantized format needs. An activation without a gate runs apart from its GEMM."""
+    yield from each_of(dense, **axes)
+    yield from each_of(stacked, groups="stacked", **axes)
+    yield from each_of(padded, groups="padded", **axes)
+    yield from each_of(gated, gated=True, **FIRST, **axes)
