@@ -50,8 +50,10 @@ def build(
     each kernel, with its register count, is left in `build_dir`/cubins.
     """
     manifest = _select(Path(generated), archs, names)
-    vendors = sorted({vendor_of(arch) for instance in manifest["instances"] for arch in instance["archs"]})
-    compilers, cxx = {vendor: find_nvcc() if vendor == "cuda" else find_clang() for vendor in vendors}, find_cxx()
+    targets = sorted({arch for instance in manifest["instances"] for arch in instance["archs"]})
+    vendors = sorted(set(map(vendor_of, targets)))
+    compilers = {vendor: find_nvcc(targets) if vendor == "cuda" else find_clang(targets) for vendor in vendors}
+    cxx = find_cxx()
     with open_graph(Path(build_dir or _ROOT / "build")) as graph:
         graph.link("generated", Path(generated))
         binding, binding_name = _add_binding(graph, cxx, sys.executable)

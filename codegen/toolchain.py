@@ -7,14 +7,17 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import ninja
 
 MINIMUM_NVCC = (12, 4)
-MINIMUM_CLANG = 18  # as in ROCm 6.2
+MINIMUM_CLANG = 18
+NEWER_NVCC = {"sm_100": (12, 8), "sm_120": (12, 8)}  # for the targets that need more
+NEWER_CLANG = {"gfx950": 20}
+ROCM_WITH_CLANG = {18: "6.2", 20: "7.0"}
 DEFAULT_CUDA_HOME = "/usr/local/cuda"
 DEFAULT_ROCM_PATH = "/opt/rocm"
 # The parts are pinned together because nvcc's wheel admits a newer NVVM, whose PTX its own ptxas cannot read.
@@ -47,7 +50,8 @@ def locate_nvcc() -> str | None:
     return _which("nvcc", folders)
 
 
-def find_nvcc() -> Compiler:
+def find_nvcc(archs: Collection[str] = ()) -> Compiler:
+    """An nvcc that can compile for all of `archs`."""
     path = locate_nvcc()
     if path is None:
         raise BuildError(
@@ -56,9 +60,11 @@ def find_nvcc() -> Compiler:
         )
     banner = _output([path, "--version"])
     found = re.search(r"\bV((\d+)\.(\d+)\.\d+)", banner)
-    if found is None or (int(found[2]), int(found[3])) < MINIMUM_NVCC:
+    needed = max((NEWER_NVCC.get(arch, MINIMUM_NVCC) for arch in archs), default=MINIMUM_NVCC)
+    if found is None or (int(found[2]), int(found[3])) < needed:
+        targets = " and ".join(arch for arch in archs if NEWER_NVCC.get(arch) == needed)
         raise BuildError(
-            f"nvcc {MINIMUM_NVCC[0]}.{MINIMUM_NVCC[1]} or newer is needed, but {path} is "
+            f"nvcc {needed[0]}.{needed[1]} or newer is needed{targets and f' for {targets}'}, but {path} is "
             f"{found[1] if found else 'of an unknown version'}. Set CUDA_HOME to a newer toolkit."
         )
     settings = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")]
@@ -78,15 +84,18 @@ def locate_clang() -> str | None:
     return _which("clang++", folders) or next(filter(None, on_path), None)
 
 
-def find_clang() -> Compiler:
+def find_clang(archs: Collection[str] = ()) -> Compiler:
+    """A clang that can compile for all of `archs`."""
     path = locate_clang()
-    advice = f"Install ROCm 6.2 or newer and set ROCM_PATH, or install clang and lld {MINIMUM_CLANG} or newer."
+    needed = max((NEWER_CLANG.get(arch, MINIMUM_CLANG) for arch in archs), default=MINIMUM_CLANG)
+    targets = " and ".join(arch for arch in archs if NEWER_CLANG.get(arch) == needed) or "AMD GPUs"
+    advice = f"Install ROCm {ROCM_WITH_CLANG[needed]} or newer and set ROCM_PATH, or clang and lld {needed} or newer."
     if path is None:
-        raise BuildError(f"no compiler for AMD GPUs was found. {advice}")
+        raise BuildError(f"no compiler for {targets} was found. {advice}")
     banner = _output([path, "--version"]).partition("\n")[0]
     found = re.search(r"clang version (\d+)", banner)
-    if found is None or int(found[1]) < MINIMUM_CLANG:
-        raise BuildError(f"{path} is too old to compile for AMD GPUs ({banner}). {advice}")
+    if found is None or int(found[1]) < needed:
+        raise BuildError(f"{path} is too old to compile for {targets} ({banner}). {advice}")
     return Compiler((path,), banner, json.dumps([banner]))
 
 

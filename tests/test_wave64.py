@@ -16,10 +16,12 @@ from native import wave64
 A = {
     16: ([(0, 1), (0, 2)], [(1, 0), (2, 0), (4, 0), (8, 0), (0, 4), (0, 8)]),
     32: ([(0, 1), (0, 2), (0, 4)], [(1, 0), (2, 0), (4, 0), (8, 0), (0, 8), (0, 16)]),
+    64: ([(0, 1), (0, 2), (0, 4), (0, 8)], [(1, 0), (2, 0), (4, 0), (8, 0), (0, 16), (0, 32)]),
 }
 B = {
     16: ([(1, 0), (2, 0)], [(0, 1), (0, 2), (0, 4), (0, 8), (4, 0), (8, 0)]),
     32: ([(1, 0), (2, 0), (4, 0)], [(0, 1), (0, 2), (0, 4), (0, 8), (8, 0), (16, 0)]),
+    64: ([(1, 0), (2, 0), (4, 0), (8, 0)], [(0, 1), (0, 2), (0, 4), (0, 8), (16, 0), (32, 0)]),
 }
 D = ([(1, 0), (2, 0)], [(0, 1), (0, 2), (0, 4), (0, 8), (4, 0), (8, 0)])
 
@@ -78,6 +80,17 @@ def test_mfma_has_the_lanes_that_triton_gives_it(launch, arch, name, k, types):
     d = registers(c, D)
     assert launch(arch, f"mfma_f32_{name}", registers(a, A[k]).to(types[0]), registers(b, B[k]).to(types[1]), d) == 0
     assert_exact(d, registers(a @ b + c, D))
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "k"), [("gfx90a", "16x16x16i8", 16), ("gfx942", "16x16x32_i8", 32), ("gfx950", "16x16x64_i8", 64)]
+)
+def test_the_int8_mfma_has_those_lanes_and_exact_sums(launch, arch, name, k):
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((16, k), (k, 16)))
+    c = torch.randint(-(2**30), 2**30, (16, 16), dtype=torch.int32)
+    d = registers(c, D)
+    assert launch(arch, f"mfma_i32_{name}", registers(a, A[k]), registers(b, B[k]), d) == 0
+    assert torch.equal(d, registers(a.int() @ b.int() + c, D))
 
 
 def test_a_collective_of_half_a_wave_fails_the_launch(launch):

@@ -12,7 +12,6 @@ namespace wave64 {
 
 template <class T, int Size>
 using Packed = T __attribute__((ext_vector_type(Size)));
-using Sums = Packed<float, 4>;
 
 inline int lane() { return place.thread % kLanes; }
 
@@ -67,9 +66,9 @@ inline float flushed(float value, [[maybe_unused]] float least_normal) {
   return value;
 }
 
-// tests/test_wave64.py checks which lane holds what.
-template <int Count, class A, class B>
-__attribute__((noinline)) Sums mfma(A a, B b, Sums sums) {
+// tests/test_wave64.py checks which lane holds what. The few products of a part are exact in float32 for int8 too.
+template <int Count, class A, class B, class Sum>
+__attribute__((noinline)) Packed<Sum, 4> mfma(A a, B b, Packed<Sum, 4> sums) {
   Post& own = post();
   for (int e = 0; e < Count; ++e) own.a[e] = a(e), own.b[e] = b(e);
   const Post* posts = meet(Meeting::Mfma);
@@ -78,7 +77,7 @@ __attribute__((noinline)) Sums mfma(A a, B b, Sums sums) {
     float parts[Count] = {};
     for (int other = 0; other < kLanes; other += 16)
       for (int e = 0; e < Count; ++e) parts[e] += row[other].a[e] * col[other].b[e];
-    for (float part : parts) sums[v] += part;
+    for (float part : parts) sums[v] += Sum(part);
   }
   return sums;
 }
@@ -97,6 +96,12 @@ auto bfloats(Values values) {
 template <const auto& format>
 auto bytes(int64_t bits) {
   return [=](int e) { return format.values[bits >> 8 * e & 0xFF]; };
+}
+
+template <class Bits>
+auto integers(Bits bits) {
+  const auto values = __builtin_bit_cast(Packed<int8_t, sizeof bits>, bits);
+  return [=](int e) { return values[e]; };
 }
 
 inline const Post* exchange(Meeting meeting, uint32_t word) {
@@ -166,3 +171,6 @@ inline Packed<float, 2> from_fp8(uint32_t word, bool upper) {
   wave64::mfma<8>(wave64::bytes<wave64::kE4M3>(a), wave64::bytes<wave64::kE4M3>(b), c)
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, c, ...) \
   wave64::mfma<8>(wave64::bytes<wave64::kE4M3>(a), wave64::bytes<wave64::kE5M2>(b), c)
+#define __builtin_amdgcn_mfma_i32_16x16x16i8(a, b, c, ...) wave64::mfma<4>(wave64::integers(a), wave64::integers(b), c)
+#define __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, ...) wave64::mfma<8>(wave64::integers(a), wave64::integers(b), c)
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, c, ...) wave64::mfma<16>(wave64::integers(a), wave64::integers(b), c)

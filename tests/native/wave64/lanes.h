@@ -15,7 +15,7 @@ struct Place {
 union Post {
   uint32_t word;
   struct {
-    float a[8], b[8];
+    float a[16], b[16];
   };
 };
 
