@@ -45,7 +45,9 @@ def grouped() -> Iterator[Instance]:
 
 
 def int8() -> Iterator[Instance]:
-    return every_kind(
+    yield from direct(dtype="i8", groups=["dense", "stacked", "padded"])
+    yield from direct(dtype=HALVES, weights="i8")
+    yield from every_kind(
         dense=[t32x32, t64x128, t128x128, partial(large, tile=(256, 128))],
         stacked=[t16x64, t64x128, t128x128],
         padded=[t64x128],
@@ -57,7 +59,9 @@ def int8() -> Iterator[Instance]:
 def block_scaled() -> Iterator[Instance]:
     """Two stages of the larger tiles would fill LDS and leave no room for the scales."""
     small, wide = partial(t32x32, stages=1), partial(large, tile=(128, 128))
-    return every_kind(
+    yield from direct(groups=["dense", "stacked"], blockwise=True)
+    yield from direct(dtype=HALVES, fp8_weights=True, blockwise=True)
+    yield from every_kind(
         dense=[small, t64x128, wide],
         stacked=[t16x64, t64x128, wide],
         padded=[t64x128],

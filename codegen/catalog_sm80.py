@@ -54,7 +54,10 @@ def grouped() -> Iterator[Instance]:
 
 
 def int8() -> Iterator[Instance]:
-    return every_kind(
+    yield from direct(tile=[(8, 16), (16, 16)], dtype="i8")
+    yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, weights="i8")
+    yield from direct(tile=(8, 16), dtype="i8", groups=["stacked", "padded"])
+    yield from every_kind(
         dense=[t32x32, t64x64, t128x128, t128x256],
         stacked=[t16x64, t64x128, t128x128],
         padded=[t64x128],
@@ -66,7 +69,10 @@ def int8() -> Iterator[Instance]:
 def block_scaled() -> Iterator[Instance]:
     """A warp holds two sets of sums, so the largest tile needs eight warps."""
     large = partial(tiled, tile=(128, 128), warps=(2, 4), stages=3)
-    return every_kind(
+    yield from direct(tile=[(8, 16), (16, 16)], blockwise=True)
+    yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, fp8_weights=True, blockwise=True)
+    yield from direct(tile=(8, 16), groups="stacked", blockwise=True)
+    yield from every_kind(
         dense=[t32x32, t64x64, large],
         stacked=[t16x64, t64x64, large],
         padded=[t64x64],
@@ -79,6 +85,9 @@ def weight_only() -> Iterator[Instance]:
     """Every warp widens its own weights, so warps lie side by side along w."""
     small = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=4)
     middle = partial(t64x128, warps=(1, 4))
+    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
+    yield from direct(tile=(8, 16), groups=["dense", "stacked"], **formats)
+    yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from t128x256(dtype=HALVES, weights="pi4", row_bytes=128, stages=3)
     yield from t128x256(dtype=HALVES, weights=["pi8", "pe4m3"])
     yield from every_kind(
@@ -86,8 +95,7 @@ def weight_only() -> Iterator[Instance]:
         stacked=[small, middle],
         padded=[middle],
         gated=[partial(t32x128, row_bytes=256), middle],
-        dtype=HALVES,
-        weights=list(PACKED_BITS),
+        **formats,
     )
 
 
