@@ -20,16 +20,18 @@ GS_DEVICE float unpack(uint32_t pair, int half) {
   return value;
 }
 
+GS_DEVICE uint32_t round_to_int8(float value) {
+  uint32_t code;
+  asm("{.reg .f32 v; max.NaN.f32 v, %1, 0fC2FE0000; cvt.rni.sat.s8.f32 %0, v;}" : "=r"(code) : "f"(value));
+  return code;
+}
+
 // Rounds two values to nearest even. Those of 8 bits saturate, and fill the low half of the word. Int8 stops at -127,
 // and its NaN is zero.
 template <Type type>
 GS_DEVICE uint32_t pack(float low, float high) {
   if constexpr (type == Type::I8) {
-    uint32_t pair;
-    asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, 0;"
-        : "=r"(pair)
-        : "r"(max(__float2int_rn(low), -127)), "r"(max(__float2int_rn(high), -127)));
-    return pair;
+    return __byte_perm(round_to_int8(low), round_to_int8(high), 0x40) & 0xFFFF;
   } else if constexpr (kIsFp8<type> && !kHasFp8) {
     return encode_fp8<type>(low) | encode_fp8<type>(high) << 8;
   } else if constexpr (kIsFp8<type>) {
