@@ -1,6 +1,7 @@
 """Generated GPU kernels for the matrix products of large language models."""
 
 from . import _autograd, fp8, moe, nn  # noqa: F401 (_autograd attaches the gradients; nn would hide torch's in *)
+from ._core.settings import configure
 from ._models.convert import convert
 from ._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
 from ._ops.linear import linear
@@ -12,6 +13,7 @@ from ._select.explain import explain
 
 __all__ = [
     "Experts",
+    "configure",
     "convert",
     "explain",
     "fp8",

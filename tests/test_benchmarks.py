@@ -123,7 +123,7 @@ def test_graphs_make_whole_turns_of_two_milliseconds():
 
 
 def test_race_takes_the_median_and_subtracts_the_spacer(monkeypatch):
-    monkeypatch.setattr(timing, "replay_us", next)
+    monkeypatch.setattr("gemmsmith._timing.replay_us", next)
     graphs = {"a": iter([50, 900, 40]), "b": iter([70, 80, 10])}
     assert timing.race(graphs, 10, timing.Spacer(None, 1.5), rounds=3) == {"a": 3.5, "b": 5.5}
 

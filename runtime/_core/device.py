@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .manifest import PACKAGE, Instance, Manifest, shipped
+from .memo import once
 from .profiles import H100_CLUSTERS, PROFILES, Profile
 
 if TYPE_CHECKING:
     from .._binding import Library
 
 MAX_CLUSTER = 8
+MAX_CARDS = 128  # as many as torch can index
 HOPPER = "sm_90a"
 
 # For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
@@ -94,7 +96,7 @@ def open_library(path: Path) -> "Library":
     return Library(str(path))
 
 
-@functools.cache
+@once(1)
 def library() -> "Library":
     """The kernels of the vendor that torch was built for."""
     return open_library(PACKAGE / _library_name())
@@ -134,7 +136,7 @@ def _clusters(manifest: Manifest, index: int, shared_bytes: int) -> list[int]:
     ]
 
 
-@functools.cache
+@once(MAX_CARDS)
 def card(index: int) -> Device:
     """The GPU with this index. The manifest comes from the library itself, so the two cannot disagree."""
     properties: Any = torch.cuda.get_device_properties(index)
@@ -158,7 +160,7 @@ def card(index: int) -> Device:
     return Device(properties.name, arch, sms, shared_bytes, clusters, manifest, like, index)
 
 
-@functools.cache
+@once(len(PROFILES))
 def profile(name: str) -> Device:
     if name not in PROFILES:
         raise ValueError(f"device must be None or one of the profiles {', '.join(PROFILES)}, not {name!r}")

@@ -1,6 +1,5 @@
 """The generator's description of the instances and of their parameter structs."""
 
-import functools
 import json
 import struct
 from collections.abc import Mapping
@@ -10,7 +9,10 @@ from typing import Any
 
 import torch
 
+from .memo import once
+
 PACKAGE = Path(__file__).resolve().parent.parent
+ROOT = PACKAGE if (PACKAGE / "generated").is_dir() else PACKAGE.parent  # installed, or in a checkout
 VERSION = 1
 
 TYPE_NAMES = {
@@ -71,8 +73,7 @@ class Manifest:
         return bytes(data), addresses
 
 
-@functools.cache
+@once(1)
 def shipped() -> Manifest:
     """Every instance of the catalog, whether or not it was built here."""
-    root = PACKAGE if (PACKAGE / "generated").is_dir() else PACKAGE.parent  # installed, or in a checkout
-    return Manifest((root / "generated" / "manifest.json").read_text())
+    return Manifest((ROOT / "generated" / "manifest.json").read_text())

@@ -3,15 +3,20 @@
 A planner takes a View or None for each tensor, then the options. It raises on wrong arguments and returns a Plan.
 """
 
+import contextlib
 import inspect
+import itertools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from . import settings
 from .device import Device, library
 from .manifest import Instance
+from .row_by_row import RowByRow
 from .view import ALIGNMENT, SLOT_SHIFT, View, round_up
 
 Tensors = Sequence[Any]
@@ -21,12 +26,13 @@ Planner = Callable[..., Plan]
 MAX_PLANS = 16384
 SCRATCH_ALIGNMENT = 256
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans: dict[tuple[Any, ...], Plan] = {}  # the oldest first
+_plans_lock = threading.Lock()  # for changes; a look-up needs none
 
 
 def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     # Types are part of the key because 1 equals True and 1.0.
-    key, pointers = [planner, options, *map(type, options)], []
+    key, pointers = [planner, now := settings.current(), options, *map(type, options)], []
     try:
         for tensor in tensors:
             if tensor is None:
@@ -43,11 +49,23 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     except (AttributeError, TypeError):  # no tensor, or an unhashable option: the checks below name it
         plan, known = None, ()
     if plan is None:
-        plan = planner(*views_of(inspect.getargs(planner.__code__).args, tensors), *options)
-        if len(_plans) >= MAX_PLANS:
-            _plans.clear()
-        _plans[known] = plan
+        plan = _new_plan(planner, tensors, options, now)
+        with _plans_lock:
+            while len(_plans) >= MAX_PLANS:
+                del _plans[next(iter(_plans))]
+            _plans[known] = plan
     return plan(tensors, pointers)
+
+
+def _new_plan(planner: Planner, tensors: Tensors, options: tuple[Any, ...], now: settings.Settings) -> Plan:
+    views = views_of(inspect.getargs(planner.__code__).args, tensors)
+    with settings.pinned(now):
+        plan = planner(*views, *options)
+    if now.record:
+        from .._tune import record
+
+        record.add(now.record, planner, views, options)
+    return plan
 
 
 def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cpu", "cuda")) -> list[Any]:
@@ -65,9 +83,10 @@ def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cp
 
 def on_cpu(reference: Callable[..., Any]) -> Plan:
     """A plan that hands the tensors to plain PyTorch code."""
+    mode = RowByRow if settings.active().batch_invariant else contextlib.nullcontext
 
     def run(tensors: Tensors, _: list[int]) -> Any:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), mode():
             return reference(*tensors)
 
     return run
@@ -159,19 +178,28 @@ class Builder:
         device, manifest, launches = self.device, self.device.manifest, []
         for position, each in enumerate(self.launches):
             instance = each.instance
-            kernel = library().kernel(instance.name, device.arch, device.index, instance.shared_bytes)
+            owner = getattr(instance, "library", None) or library()  # a tuned table may bring its own
+            kernel = owner.kernel(instance.name, device.arch, device.index, instance.shared_bytes)
             params, addresses = manifest.pack(instance.params, each.params)
             maps = [
                 TensorMap(manifest.offset(instance.params, f"{name}.opaque"), **arguments)
                 for name, arguments in each.maps.items()
             ]
             dependent = each.dependent and position > 0 and device.starts_early
-            launches.append(
-                NativeLaunch(
-                    kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps
-                )
+            launch = NativeLaunch(
+                kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps
             )
-        return library().program(device.index, launches)
+            launches.append((owner, launch))
+        programs = [
+            owner.program(device.index, [launch for _, launch in run])
+            for owner, run in itertools.groupby(launches, key=lambda pair: pair[0])
+        ]
+
+        def in_turn(*arguments: int) -> None:
+            for program in programs:
+                program(*arguments)
+
+        return programs[0] if len(programs) == 1 else in_turn
 
     def finish(self, *results: View) -> Plan:
         """The plan, which returns the tensors of these views: the caller's own, or allocated ones."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.device import card
+from .._core.device import Device, card
 from .._core.plan import Builder, Plan, after_copying, aligned_copy, on_cpu
 from .._core.view import View
 from .._kernels import chain, decode
@@ -154,11 +154,10 @@ def _copies(layer: Layer) -> Copies:
     return {view.index: aligned_copy for view in unfit} | widened(*block_scales)
 
 
-def _decodes(layer: Layer) -> bool:
+def _decodes(layer: Layer, device: Device) -> bool:
     if not layer.ids.numel or not layer.experts:
         return True  # it writes the zeros without reading any weights
-    expert_bytes = (layer.gate_up.w.numel + layer.down.w.numel) // layer.experts * layer.down.w.dtype.itemsize
-    return decode.serves(layer) and decode_pays(layer.ids.shape[0], layer.ids.shape[1], layer.experts, expert_bytes)
+    return decode.serves(layer) and decode_pays(layer, device)
 
 
 def plan(
@@ -209,7 +208,7 @@ def plan(
     if x.numel:
         if copies := _copies(layer):
             return after_copying(plan, options, copies)
-        decodes = _decodes(layer) if path is None else path == "decode"
+        decodes = _decodes(layer, builder.device) if path is None else path == "decode"
         (decode if decodes else chain).plan(builder, layer)
     return builder.finish(layer.out)
 

@@ -1,8 +1,43 @@
 """Chooses between the sequences of kernels that can serve one call."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+
+from .._core import settings
 from .._core.device import Device
-from .choose import best, choose
+from .._core.manifest import TYPE_NAMES
+from .._kernels.layer import Layer
+from . import decision
+from .choose import best
 from .query import Query
+from .table import Problem, problem_of
+
+# The first of each pair serves any M, so the batch-invariant mode takes it.
+QUANTIZED, FUSED = "quantized", "fused"
+SORTED, DECODE = "sorted", "decode"
+
+Paths = Callable[[int], dict[str, float]]  # the predicted time of each path that can serve so many rows
+
+
+def _take(problem: Callable[[], Problem], m: int, paths: Paths, device: Device) -> tuple[str, str]:
+    """The path, and who chose it."""
+    now, times = settings.active(), paths(m)
+    if now.batch_invariant:
+        return next(iter(times)), decision.MODE
+    if now.table and (entry := decision.tuned(problem(), m, device)):
+        if entry.choice in times:
+            return entry.choice, decision.table_name()
+        decision.skip(entry, f"there is no path {entry.choice!r} for this call")
+    return min(times, key=times.__getitem__), decision.MODEL
+
+
+def _choose(problem: Callable[[], Problem], m: int, paths: Paths, device: Device) -> str:
+    path, decider = _take(problem, m, paths, device)
+    if decision.is_heard():
+        rivals = paths if decider != decision.MODE else lambda rows: {path: paths(rows)[path]}
+        decision.announce(decision.Decision(problem(), m, path, rivals), decider)
+    return path
 
 
 def quantize_micros(m: int, k: int) -> float:
@@ -10,14 +45,55 @@ def quantize_micros(m: int, k: int) -> float:
     return 1.7 + 3 * m * k / 3e6
 
 
+def _linear_paths(fused: Query, chained: Query, device: Device, m: int) -> dict[str, float]:
+    after, alone = (best(each._replace(m=m), device) for each in (chained, fused))
+    times = {QUANTIZED: after.micros + quantize_micros(m, fused.k)} if after else {}
+    return times | ({FUSED: alone.micros} if alone else {}) or {QUANTIZED: math.inf}  # which then says what is missing
+
+
+def linear_path(fused: Query, chained: Query, device: Device) -> tuple[str, str]:
+    problem = partial(decision.describe, fused, kind="linear")
+    return _take(problem, fused.m, partial(_linear_paths, fused, chained, device), device)
+
+
 def fusing_pays(fused: Query, chained: Query, device: Device) -> bool:
     """Whether a linear layer is faster multiplying x as it is, or quantizing it first."""
-    alone = best(fused, device)
-    return alone is not None and alone.micros <= choose(chained, device).micros + quantize_micros(fused.m, fused.k)
+    problem = partial(decision.describe, fused, kind="linear")
+    return _choose(problem, fused.m, partial(_linear_paths, fused, chained, device), device) == FUSED
 
 
-def decode_pays(tokens: int, top_k: int, experts: int, expert_bytes: int) -> bool:
-    """Whether an expert layer is faster in two launches that read weights once a pair, or sorted, once an expert."""
+def _expert_bytes(layer: Layer) -> int:
+    return (layer.gate_up.w.numel + layer.down.w.numel) // layer.experts * layer.down.w.dtype.itemsize
+
+
+def _layer_paths(layer: Layer, tokens: int) -> dict[str, float]:
+    top_k, experts, size = layer.ids.shape[1], layer.experts, _expert_bytes(layer)
     distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
-    once, again = distinct * expert_bytes / 3e6, (tokens * top_k - distinct) * expert_bytes / 6e6
-    return 1.04 * once + again < once + 12
+    once, again = distinct * size / 3e6, (tokens * top_k - distinct) * size / 6e6
+    return {SORTED: once + 18, DECODE: 1.04 * once + again + 6}
+
+
+def _describe_layer(layer: Layer) -> Problem:
+    return problem_of(
+        {
+            "kind": "experts",
+            "groups": layer.experts,
+            "top_k": layer.ids.shape[1],
+            "n": layer.inner,
+            "k": layer.hidden,
+            "x": TYPE_NAMES[layer.x.dtype],
+            "w": TYPE_NAMES.get(layer.down.w.dtype, "packed"),
+            "bytes": _expert_bytes(layer),
+            "blockwise": layer.gate_up.blockwise,
+            "activation": layer.activation,
+            "gated": layer.gated,
+            "accurate": not layer.fast_accum,
+            "batch_invariant": settings.active().batch_invariant,
+        }
+    )
+
+
+def decode_pays(layer: Layer, device: Device) -> bool:
+    """Whether an expert layer is faster in two launches that read weights once a pair, or sorted, once an expert."""
+    problem, paths = partial(_describe_layer, layer), partial(_layer_paths, layer)
+    return _choose(problem, layer.ids.shape[0], paths, device) == DECODE

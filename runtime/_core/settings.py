@@ -1,0 +1,128 @@
+"""What a process may set that changes how calls are planned."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .memo import once
+
+if TYPE_CHECKING:
+    from .._select.decision import Decision
+    from .._select.table import Table
+
+File = str | os.PathLike[str]
+FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
+
+
+class Settings(NamedTuple):
+    """They are part of each plan's key, so no plan serves other settings than its own."""
+
+    batch_invariant: bool = False
+    table: "Table | None" = None
+    record: Path | None = None
+    observer: "Callable[[Decision], None] | None" = None  # the tuner's
+
+
+_given: Settings | None = None
+_pinned: ContextVar[Settings | None] = ContextVar("pinned", default=None)
+
+
+def _table(path: File | None) -> "Table | None":
+    from .._select.table import Table
+
+    return None if path is None else Table.read(_absolute("table", path))
+
+
+def _recording(path: File | None) -> Path | None:
+    if path is None:
+        return None
+    from .._tune import record
+
+    return record.start(_absolute("record", path))
+
+
+def _absolute(name: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path or None, not {type(path).__name__}")
+    return Path(path).expanduser().absolute()
+
+
+def invariant_by_environment() -> bool:
+    text = os.environ.get("GEMMSMITH_BATCH_INVARIANT", "")
+    if (flag := FLAGS.get(text.strip().lower())) is None:
+        raise ValueError(f"GEMMSMITH_BATCH_INVARIANT must be 0 or 1, not {text!r}")
+    return flag
+
+
+@once(1)
+def _from_environment() -> Settings:
+    """Read at the first call and not on import, so that a bad table cannot stop the commands that would mend it."""
+    table, record = (os.environ.get(f"GEMMSMITH_{name}") or None for name in ("TABLE", "RECORD"))
+    return Settings(invariant_by_environment(), _table(table), _recording(record))
+
+
+def current() -> Settings:
+    global _given
+    if _given is None:
+        first = _from_environment()
+        _given = _given or first
+    return _given
+
+
+def active() -> Settings:
+    """Those of the plan that this thread is making, whatever another thread sets meanwhile."""
+    return _pinned.get() or current()
+
+
+@contextmanager
+def pinned(settings: Settings) -> Iterator[None]:
+    token = _pinned.set(settings)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
+
+
+def _assign(settings: Settings | None) -> None:
+    global _given
+    _given = settings
+
+
+def use(settings: Settings) -> AbstractContextManager[object]:
+    """Takes effect at once. The result restores the earlier settings at the end of a `with` block."""
+    restore = ExitStack()
+    restore.callback(_assign, _given)
+    _assign(settings)
+    return restore
+
+
+def configure(
+    *,
+    batch_invariant: bool | EllipsisType = ...,
+    table: File | EllipsisType | None = ...,
+    record: File | EllipsisType | None = ...,
+) -> AbstractContextManager[object]:
+    """Changes how kernels are chosen, in all threads: from now on, or for the length of a `with` block.
+
+    What is not given stays as it is; at first that is as GEMMSMITH_BATCH_INVARIANT, GEMMSMITH_TABLE and
+    GEMMSMITH_RECORD say. A captured CUDA graph keeps the kernels that it has.
+
+    Args:
+        batch_invariant: a row's bits depend neither on M, nor on the other rows, nor on the table.
+        table: a file that `python -m gemmsmith tune` wrote, or None for the cost model alone.
+        record: a CSV file that the shapes of calls are added to, for `tune` to read; or None.
+    """
+    changes: dict[str, Any] = {}
+    if batch_invariant is not ...:
+        if not isinstance(batch_invariant, bool):
+            raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+        changes["batch_invariant"] = batch_invariant
+    if table is not ...:
+        changes["table"] = _table(table)
+    if record is not ...:
+        changes["record"] = _recording(record)
+    return use(current()._replace(**changes))
