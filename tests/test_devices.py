@@ -16,7 +16,7 @@ from gemmsmith._core.manifest import shipped
 from gemmsmith._core.profiles import PROFILES
 from gemmsmith._select.choose import choose
 from gemmsmith._select.legal import is_accurate, kind
-from gemmsmith._select.query import Query
+from gemmsmith._select.query import PACKED, Query
 from gemmsmith._select.rank import candidates
 
 FNUZ = torch.float8_e4m3fnuz
@@ -40,17 +40,17 @@ def test_explain_answers_for_every_profile(name):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_gpu_serves_all_that_hopper_does(name):
-    """But for block scales."""
-    for axes in sorted(
-        {kind(each) for each in profile("h100").instances if each.family == "wgmma" and not each.blockwise}
-    ):
-        groups, dtype, w_dtype, layout, _, activation, gated = axes
+    """AMD's lack packed weights. Plain 8-bit weights beside 16-bit x are only a short cut, which `linear` can spare."""
+    for axes in sorted({kind(each) for each in profile("h100").instances if each.family == "wgmma"}):
+        groups, dtype, w_dtype, layout, blockwise, activation, gated = axes
+        if profile(name).is_amd if w_dtype in PACKED else dtype in ("bf16", "f16") and w_dtype != dtype:
+            continue
         for _ in range(3):
             m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))
             count, sms = 1 if groups == "dense" else random.choice([1, 7, 4096]), random.choice([None, 1, 999])
             query = Query(
                 groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, False, False, sms, activation, gated
-            )
+            )._replace(blockwise=blockwise)
             choice = choose(query, profile(name))
             assert 0 < choice.micros < float("inf") and is_accurate(choice.instance)
 

@@ -14,6 +14,7 @@ from moe_support import (
     expert_weights,
     routed_tokens,
 )
+from packed_support import int8_operand
 from support import (
     BF16,
     E4M3,
@@ -21,6 +22,7 @@ from support import (
     F32,
     assert_exact,
     assert_same_bits,
+    block_scales,
     counts,
     expected_gemm,
     expected_grouped,
@@ -39,17 +41,22 @@ from test_route import expected_row, logits_with_ties
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.plan import call
-from gemmsmith._ops import experts, linear
+from gemmsmith._ops import experts_plan, linear
 from native.wave64 import ARCHS, ROOT
 
 every_arch = pytest.mark.parametrize("arch", ARCHS)
 
 
 def gemms(*groups):
-    """Each GEMM on the MI300X, but float16 on the other two: its instances differ from bfloat16's in one word."""
-    others = itertools.cycle(["gfx90a", "gfx950"])
+    """Each GEMM on the MI300X, but float16 on the other two, as its instances differ from bfloat16's in one word. Int8
+    and block scales take all three in turn."""
+    turns = {
+        "f16": itertools.cycle(["gfx90a", "gfx950"]),
+        "i8": itertools.cycle(ARCHS),
+        "blocks": itertools.cycle(ARCHS),
+    }
     found = [
-        pytest.param(each, next(others) if each.dtype == "f16" else "gfx942", id=each.name)
+        pytest.param(each, next(turns.get("blocks" if each.blockwise else each.dtype, iter(["gfx942"]))), id=each.name)
         for each in shipped().instances.values()
         if each.platform == "cdna" and getattr(each, "groups", None) in groups
         if getattr(each, "activation", "none") == "none"
@@ -70,9 +77,11 @@ def laid_out(values, k_major=True):
 def operands(instance, gpu, x_shape, w_shape):
     types = {"e4m3": gpu.fp8[0], "e5m2": gpu.fp8[1], "bf16": BF16, "f16": F16}
     (x, x_scale), (w, w_scale) = (
-        integers(x_shape, types[instance.dtype], "cpu"),
-        integers(w_shape, types[instance.w_dtype], "cpu"),
+        int8_operand(shape, "cpu", whole=True) if dtype == "i8" else integers(shape, types[dtype], "cpu")
+        for shape, dtype in ((x_shape, instance.dtype), (w_shape, instance.w_dtype))
     )
+    if instance.blockwise:  # x's with the blocks of K outermost
+        x_scale, w_scale = laid_out(block_scales(x, 1), k_major=False), laid_out(block_scales(w, 128))
     return laid_out(x, instance.layout[0] == "n"), laid_out(w, instance.layout[1] == "t"), x_scale, w_scale
 
 
@@ -80,9 +89,14 @@ def ragged_k(instance):
     return 2 * instance.tile_k + (16 if instance.family == "direct" else 19)
 
 
+def ragged_n(instance, extra):
+    """With block scales, more than one block."""
+    return max(instance.tile[1], 128 * instance.blockwise) + extra
+
+
 def check_dense(instance, gpu):
     """Two tiles each way, and three blocks of K, all with ragged ends."""
-    m, n, k = instance.tile[0] + 5, instance.tile[1] + 13, ragged_k(instance)
+    m, n, k = instance.tile[0] + 5, ragged_n(instance, 13), ragged_k(instance)
     x, w, x_scale, w_scale = operands(instance, gpu, (m, k), (n, k))
     bias, (out, check_guards) = integer_bias((n,), "cpu"), guarded((m, n), F32, "cpu", pad=3)
     if instance.dtype != instance.w_dtype and x.dtype.itemsize == 2:
@@ -102,7 +116,7 @@ def test_dense(emulate, instance, arch):
 
 @gemms("stacked", "padded")
 def test_grouped_with_empty_groups(emulate, instance, arch):
-    rows, n, k = instance.tile[0] + 21, instance.tile[1] + 8, ragged_k(instance)
+    rows, n, k = instance.tile[0] + 21, ragged_n(instance, 8), ragged_k(instance)
     sizes = counts([0, 3, 0, instance.tile[0] + 9, -2, 0], "cpu")
     with emulate(arch) as gpu:
         tensors = operands(instance, gpu, (rows, k) if instance.groups == "stacked" else (6, rows, k), (6, n, k))
@@ -232,7 +246,7 @@ def check_layer(path, weights, dtype, activation, limit, e4m3=None):
     tensors = dict(weights)
     for name in ("gate_up", "down") if weights["down"].dtype == E4M3 else ():
         tensors[name], tensors[f"{name}_scale"] = gs.fp8.convert(weights[name], weights[f"{name}_scale"], dtype=e4m3)
-    with mock.patch.object(experts, "_decodes", lambda _: path == "decode"):
+    with mock.patch.object(experts_plan, "_decodes", lambda *_: path == "decode"):
         y = gs.Experts(**tensors, activation=activation)(x, ids, factors, valid_tokens=counts([len(x) - 1], "cpu"))
     answer = expected_layer(x, ids, factors, **weights, activation=activation)
     assert relative_error(y[:-1], answer[:-1]) < limit and not y[-1].any()
@@ -263,6 +277,7 @@ FAULTS = {
     "sums in the wrong lanes": ("hip/mfma.cuh", "return 4 * piece() + i;", "return 4 * (piece() ^ 1) + i;"),
     "the end of K not cleared": ("hip/pipeline.cuh", "piece[word] &= kept;", ";"),
     "e4m3 read as e5m2": ("hip/mfma.cuh", "16x16x32_fp8_fp8", "16x16x32_fp8_bf8"),
+    "block scales that never advance": ("hip/pipeline.cuh", "next_k_ += C::tile_k;", ""),
 }
 
 
@@ -274,4 +289,6 @@ def test_a_planted_fault_fails(emulate, tmp_path, fault):
     path.write_text(path.read_text().replace(right, wrong))
     faulty = emulate("gfx942", templates=tmp_path / "templates", index=1 + list(FAULTS).index(fault))
     with faulty as gpu, pytest.raises(pytest.fail.Exception, match=r"elements of .* differ"):
-        check_dense(shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1"], gpu)
+        check_dense(
+            shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1" + "_blockwise" * ("block" in fault)], gpu
+        )

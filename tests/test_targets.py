@@ -12,10 +12,18 @@ import pytest
 from codegen.build import build
 from codegen.catalog import shipped
 from codegen.platforms import PLATFORMS, vendor_of
+from codegen.spec import PACKED_BITS
 from codegen.toolchain import BuildError, find_clang, find_nvcc, locate_clang, locate_nvcc
 from native import ROOT, start_from_host_code
 
 LIMITS = PLATFORMS["sm80"].archs | PLATFORMS["cdna"].archs
+
+
+def format_of(instance):
+    """Packed weights stand for both types of x, and in the direct kernels for each other."""
+    if instance.weights in PACKED_BITS:
+        return instance.weights if instance.family == "tiled" else "packed"
+    return "blocks" if instance.blockwise else instance.dtype
 
 
 def sample(arch):
@@ -23,19 +31,21 @@ def sample(arch):
     sorts = {}
     for each in sorted(shipped(), key=lambda each: (sum(getattr(each, "tile", ())), getattr(each, "gated", False))):
         if arch in each.archs:
-            axes = {"tiled": ("dtype", "layout", "fast"), "direct": ("dtype",)}.get(each.family, ())
-            sorts[each.family, *(getattr(each, axis) for axis in axes)] = each
+            kind = format_of(each) if each.family in ("tiled", "direct") else getattr(each, "out_dtype", None) == "i8"
+            sorts[each.family, kind, *((each.layout, each.fast) if each.family == "tiled" else ())] = each
     return list(sorts.values())
 
 
 def intended_mfma(instance, arch):
-    widened = instance.record()["w_dtype"] == "e4m3" and (arch == "gfx90a" or instance.dtype in ("bf16", "f16"))
+    if instance.dtype == "i8":
+        return {"gfx90a": "i32_16x16x16i8", "gfx942": "i32_16x16x32_i8", "gfx950": "i32_16x16x64_i8"}[arch]
+    widened = instance.w_dtype in ("e4m3", "i8") and (arch == "gfx90a" or instance.dtype in ("bf16", "f16"))
     if instance.dtype in ("e4m3", "e5m2") and not widened:
-        return "16x16x32_fp8_fp8" if instance.dtype == "e4m3" else "16x16x32_fp8_bf8"
+        return "f32_16x16x32_fp8_fp8" if instance.dtype == "e4m3" else "f32_16x16x32_fp8_bf8"
     kind = "f16" if instance.dtype in ("f16", "e4m3") else "bf16"
     if arch == "gfx90a":
-        return "16x16x16f16" if kind == "f16" else "16x16x16bf16_1k"
-    return f"16x16x{32 if arch == 'gfx950' and not widened else 16}_{kind}"
+        return "f32_16x16x16f16" if kind == "f16" else "f32_16x16x16bf16_1k"
+    return f"f32_16x16x{32 if arch == 'gfx950' and not widened else 16}_{kind}"
 
 
 @pytest.fixture(scope="module")
@@ -63,15 +73,27 @@ def test_a_sample_compiles(folder, arch):
         if amd and instance.family in ("tiled", "direct", "decode"):
             objdump = Path(compiler).resolve().with_name("llvm-objdump")
             code = subprocess.check_output([objdump, "-d", log.with_suffix("")], text=True)
-            assert set(re.findall(r"v_mfma_f32_(\w+)", code)) == {intended_mfma(instance, arch)}, instance.name
+            assert set(re.findall(r"v_mfma_(\w+)", code)) == {intended_mfma(instance, arch)}, instance.name
             assert "global_load_dwordx4" in code and (instance.family != "tiled" or "ds_read_b128" in code)
 
 
 @pytest.mark.parametrize(
     ("variable", "program", "banner", "archs", "message"),
     [
-        ("CUDA_HOME", "bin/nvcc", "V12.6.85", ["sm_89", "sm_120"], r"12\.8 or newer is needed for sm_120, .* 12\.6\.85"),
-        ("ROCM_PATH", "llvm/bin/clang++", "clang version 19.0", ["gfx942", "gfx950"], r"for gfx950 .*ROCm 7\.0.* 20 or"),
+        (
+            "CUDA_HOME",
+            "bin/nvcc",
+            "V12.6.85",
+            ["sm_89", "sm_120"],
+            r"12\.8 or newer is needed for sm_120, .* 12\.6\.85",
+        ),
+        (
+            "ROCM_PATH",
+            "llvm/bin/clang++",
+            "clang version 19.0",
+            ["gfx942", "gfx950"],
+            r"for gfx950 .*ROCm 7\.0.* 20 or",
+        ),
     ],
     ids=["nvcc", "clang"],
 )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.device import card
+from .._core.device import card, own_e4m3
 from .._core.plan import Builder, Plan, after_copying, on_cpu, through_temporary
 from .._core.view import View
 from .._kernels import rows
@@ -41,20 +41,21 @@ def plan(x: View, out: View | None, out_scale: View | None, block_rows: int, ins
     checks.within_limit("x", 2 * x.shape[-1], *x.shape)
     shape = checks.block_shape(x.shape, block_rows)
     if out and out_scale:
-        checks.output("out[0]", out, x.shape, (checks.E4M3,))
+        checks.output("out[0]", out, x.shape, checks.E4M3S)
         checks.output("out[1]", out_scale, shape, (torch.float32,))
+    dtype = out.dtype if out else own_e4m3(x.device)
 
     if x.device.type == "cpu":
 
         def compute(x: Tensor, *outs: Tensor | None) -> tuple[Tensor, Tensor]:
-            q, scale = reference.quantize_blockwise(x, checks.E4M3, block_rows)
+            q, scale = reference.quantize_blockwise(x, dtype, block_rows)
             return reference.deliver(q, None, outs[0], q.dtype), reference.deliver(scale, None, outs[1], scale.dtype)
 
         return on_cpu(compute)
 
     builder = Builder(card(x.device.index), (x, out, out_scale), plan, options)
     require_kernels(builder.device, "x", "e4m3", blockwise=True)
-    q, scale = out or builder.allocate(x.shape, checks.E4M3), out_scale or builder.allocate(shape, torch.float32)
+    q, scale = out or builder.allocate(x.shape, dtype), out_scale or builder.allocate(shape, torch.float32)
     flat_x, flat_q, flat_scale = (view.flattened(len(x.shape) - 1) for view in (x, q, scale))
     if flat_q is None or flat_scale is None:
         return through_temporary(plan, options, q.index, scale.index)
@@ -69,7 +70,7 @@ def plan(x: View, out: View | None, out_scale: View | None, block_rows: int, ins
 
 
 def _results(a: Any) -> list[Layout]:
-    return [(a.x.shape, checks.E4M3), (checks.block_shape(a.x.shape, a.block_rows), torch.float32)]
+    return [(a.x.shape, own_e4m3(a.x.device)), (checks.block_shape(a.x.shape, a.block_rows), torch.float32)]
 
 
 QUANTIZE = Operator(
