@@ -58,7 +58,7 @@ def counts(values, device, dtype=torch.int32):
 
 
 def tolerance(dtype, fast_accum=True):
-    return FAST if fast_accum and dtype.itemsize == 1 else ACCURATE
+    return FAST if fast_accum and dtype.itemsize == 1 and dtype.is_floating_point else ACCURATE
 
 
 # Memory
@@ -210,10 +210,11 @@ def expected_wgrad(dy, x, *, group_sizes=None, group_ends=None):
 
 def expected_quantized(x, dtype=E4M3, scale_ub=math.inf):
     """The documented formula. It runs on the CPU, where a division is never a product with a reciprocal."""
-    values, largest = x.cpu().float(), torch.finfo(dtype).max
+    values, largest = x.cpu().float(), 127 if dtype == torch.int8 else torch.finfo(dtype).max
     amax = values.abs().amax(-1) if x.shape[-1] else values.new_zeros(x.shape[:-1])
     scale = amax.clamp(max=float(scale_ub)).clamp(min=1 / 512) / torch.full_like(amax, largest)
-    return (values / scale[..., None]).clamp(-largest, largest).to(dtype).to(x.device), scale.to(x.device)
+    q = (values / scale[..., None]).clamp(-largest, largest)
+    return (q.round().nan_to_num(0) if dtype == torch.int8 else q).to(dtype).to(x.device), scale.to(x.device)
 
 
 def expected_blocks(x, rows):

@@ -3,14 +3,17 @@
 import dataclasses
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from packed_support import GROUP_SIZES, I8, RANGES
 from support import BF16, E4M3, E5M2, F16, F32
 
 import gemmsmith as gs
 from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
+from gemmsmith._packed import layout
 
 
 @pytest.fixture(params=["h100", "a10", "mi355x"])
@@ -65,16 +68,26 @@ def scale_of(w, blocks):
     return awkward(tuple(shape), random.choice([F32, BF16]))
 
 
+def weights_of(format, shape, dtype):
+    """w and w_scale. `dtype` is that of the activations."""
+    if format in RANGES:
+        with mock.patch.object(layout, "fill"):  # plans read no values
+            w = torch.empty(shape, dtype=dtype)
+            return gs.PackedWeight.quantize(w, format, group_size=random.choice(GROUP_SIZES)), None
+    w = awkward(shape, {"blocks": E4M3, "rowwise": E4M3, "integers": I8, "halves": dtype}[format])
+    return w, scale_of(w, format == "blocks")
+
+
 def maybe_out(*shape):
     return random.choice([None, awkward(shape, random.choice([BF16, F16, F32]))])
 
 
-def product(blocks):
+def product(format):
     groups, m, n, k = random.choice([(), (1,), (5,)]), size(), size(), size()
-    dtype = E4M3 if blocks else random.choice([E4M3, E5M2, BF16, F16])
+    dtype = random.choice({"blocks": [E4M3], "rowwise": [E4M3, E5M2], "integers": [I8]}.get(format, [BF16, F16]))
     rows = random.choice([(m,), (*groups, m)])
-    x, w = awkward((*rows, k), dtype), awkward((*groups, n, k), E4M3 if dtype.itemsize == 1 else dtype)
-    scales = awkward((*rows, -(-k // 128)) if blocks else rows, F32), scale_of(w, blocks)
+    x, (w, w_scale) = awkward((*rows, k), dtype), weights_of(format, (*groups, n, k), dtype)
+    scales = () if format in RANGES else (awkward((*rows, -(-k // 128)) if format == "blocks" else rows, F32), w_scale)
     keywords = {"out": maybe_out(*rows, n), "fast_accum": random.random() < 0.5, "max_sms": random.choice([None, 3])}
     if groups:
         return gs.grouped_gemm(x, w, *scales, group_sizes=awkward(groups, torch.int32), **keywords)
@@ -87,21 +100,23 @@ def weight_gradient(_):
     gs.grouped_gemm_wgrad(awkward((m, n), BF16), awkward((m, k), BF16), group_ends=counts, out=maybe_out(3, n, k))
 
 
-def linear(blocks):
-    m, w = size(), awkward((size(), size()), E4M3)
-    gs.linear(awkward((m, w.shape[1]), random.choice([BF16, F16])), w, scale_of(w, blocks), out=maybe_out(m, len(w)))
+def linear(format):
+    m, n, k, dtype = size(), size(), size(), random.choice([BF16, F16])
+    stored = weights_of("rowwise" if format == "halves" else format, (n, k), dtype)
+    gs.linear(awkward((m, k), dtype), *stored, out=maybe_out(m, n))
 
 
-def layer(blocks):
+def layer(format):
     tokens, top_k, hidden, inner = random.choice([0, 1, 3, 300]), random.choice([0, 2, 20]), size(), size()
     dtype, gated = random.choice([BF16, F16]), random.random() < 0.7
-    stored = E4M3 if blocks else random.choice([E4M3, dtype])
-    weights = awkward((3, inner * (1 + gated), hidden), stored), awkward((3, hidden, inner), stored)
+    gate_up, down = (
+        weights_of("rowwise" if format == "blocks" and random.random() < 0.2 else format, shape, dtype)
+        for shape in ((3, inner * (1 + gated), hidden), (3, hidden, inner))
+    )
     gs.moe.experts(
         awkward((tokens, hidden), dtype),
         *(awkward((tokens, top_k), each) for each in (torch.int64, F32)),
-        *weights,
-        *(scale_of(each, blocks and random.random() < 0.8) for each in weights),
+        *(each[place] for place in (0, 1) for each in (gate_up, down)),
         activation=random.choice(["silu", "gelu"]),
         interleaved=gated and random.random() < 0.5,
         weight_input=random.random() < 0.5,
@@ -112,11 +127,19 @@ def layer(blocks):
 @pytest.mark.parametrize("operator", [product, weight_gradient, linear, layer])
 def test_every_call_has_a_launchable_plan(launches, operator):
     target, found = launches
-    for _ in range(150):
-        operator(target.arch == device.HOPPER and random.random() < 0.5)
+    for format in ["halves", "rowwise", "blocks", "integers", *(() if target.is_amd else RANGES)] * 40:
+        operator(format)
     assert len(found) > 50
     for each in found:
         assert_launchable(*each)
+
+
+@pytest.mark.parametrize("launches", ["mi300x", "mi355x"], indirect=True)
+@pytest.mark.parametrize("operator", [product, linear, layer])
+@pytest.mark.parametrize("format", RANGES)
+def test_a_format_that_the_gpu_lacks_is_named(launches, operator, format):
+    with pytest.raises(RuntimeError, match=rf"(?i)packed {format} weights, which .*\(gfx9..\) lacks; .* sm_80"):
+        operator(format)
 
 
 def test_rows_too_far_apart_for_tma_are_stored_by_threads(launches):

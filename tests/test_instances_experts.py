@@ -1,0 +1,134 @@
+"""Runs every instance that only the expert layer uses against float64, between guard bands."""
+
+import itertools
+
+import pytest
+import torch
+from instance_support import (
+    DTYPES,
+    LONG_K,
+    PACKED,
+    group_sizes,
+    has_blocks,
+    instances,
+    is_quantized,
+    laid_out,
+    operands,
+    size_patterns,
+    weights_for,
+)
+from moe_support import ACTIVATIONS, expected_activation, expected_layer
+from packed_support import plain
+from support import (
+    ACCURATE,
+    BF16,
+    F32,
+    FAST,
+    counts,
+    dequantize,
+    expected_grouped,
+    guarded,
+    operand,
+    relative_error,
+    untouched,
+)
+
+import gemmsmith as gs
+from gemmsmith._core.device import card
+from gemmsmith._core.plan import Builder, call
+from gemmsmith._kernels import chain
+from gemmsmith._kernels.layer import Layer, Projection
+from gemmsmith._ops import experts_plan
+from gemmsmith._ops.experts import packed_arguments
+from gemmsmith._ops.packed import check as check_packing
+from gemmsmith._select.legal import is_accurate
+
+pytestmark = pytest.mark.gpu
+
+
+def run_layer(path, x, ids, weights, stored, activation, weight_input, out):
+    options = (activation, False, weight_input, None, None, 0, True)
+    if isinstance(stored[0], gs.PackedWeight):
+        tensors, packings = packed_arguments(x, *stored[:4], None, None)
+        tensors = (x, ids, weights, *tensors, *stored[4:], None, None, out)
+        return call(experts_plan.plan_packed, tensors, (*options, *packings, path))
+    return call(experts_plan.plan, (x, ids, weights, *stored, None, None, None, None, out), (*options, path))
+
+
+def layer_case(instance, tokens, hidden, inner, group_size, gated, top_k, count):
+    """A layer with biases and with ids out of range, whose first expert is in most tokens' choice."""
+    x = laid_out(operand((tokens, hidden), DTYPES[instance.dtype], "cuda")[0], True)
+    gate_up, gate_up_scale = weights_for(
+        instance, (count, (1 + gated) * inner, hidden), group_size, gain=3 / hidden**0.5
+    )
+    down, down_scale = weights_for(instance, (count, hidden, inner), group_size, gain=inner**-0.5)
+    biases = [torch.randn(each.shape[:2], device="cuda").to(x.dtype) for each in (gate_up, down)]
+    ids = torch.randint(-1, count + 1, (tokens, top_k), device="cuda")
+    ids[tokens // 8 :, 0] = 0
+    return x, ids, torch.rand(tokens, top_k, device="cuda"), (gate_up, down, gate_up_scale, down_scale, *biases)
+
+
+def check_decode(instance, *sizes, gated=True, weight_input=False, top_k=3, count=5):
+    x, ids, weights, stored = layer_case(instance, *sizes, gated, top_k, count)
+    out, check_guards = guarded(x.shape, F32, "cuda", pad=3)
+    run_layer("decode", x, ids, weights, stored, "gelu", weight_input, out)
+    names = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias")
+    named = dict(zip(names, map(plain, stored), strict=True))
+    answer = expected_layer(x, ids, weights, **named, activation="gelu", weight_input=weight_input)
+    assert relative_error(out, answer) < ACCURATE
+    check_guards()
+
+
+@instances(lambda each: each.family == "decode" and each.stage == "up")
+@pytest.mark.parametrize(("gated", "weight_input", "top_k"), [(True, False, 3), (False, True, 1), (True, True, 19)])
+def test_decode_layer(instance, gated, weight_input, top_k):
+    step = 8 if instance.w_dtype in PACKED else 16
+    for sizes in itertools.product([(1, 2048 + step, 48), (5, 80, 4096 + step), (2, 384, 640)], group_sizes(instance)):
+        check_decode(instance, *sizes[0], sizes[1], gated=gated, weight_input=weight_input, top_k=top_k)
+
+
+@instances(lambda each: each.family == "decode" and each.stage == "up" and is_quantized(each))
+def test_decode_layer_with_the_longest_sums(instance):
+    check_decode(instance, 3, LONG_K, 64, 128, count=2)
+    check_decode(instance, 3, 64, LONG_K, 32, count=2)
+
+
+def plan_first_gemm(x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, out, *options):
+    name, activation, gated, *packing = options
+    views = (x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, out)
+    builder = Builder(card(0), views, plan_first_gemm, options)
+    packing = check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing) if pairs else None
+    down = Projection(w.reshaped((w.shape[0], x.shape[1], out.shape[1]), w.strides), None, None)
+    settings = {"activation": activation, "gated": gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
+    layer = Layer(x, index, weights, Projection(w, w_scale, bias, packing=packing), down, out, **settings)
+    chain.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
+    return builder.finish(out)
+
+
+@instances(lambda each: getattr(each, "activation", "none") != "none")
+def test_first_gemm_of_experts(instance):
+    """Alone, so that the rounding of later stages hides nothing."""
+    dtype, tokens, k = DTYPES[instance.dtype], 300, 8 * instance.tile_k + 16
+    rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + (64 if has_blocks(instance) else 24)
+    patterns = size_patterns(7, rows)
+    cases = [(inner, k + i % 2 * instance.tile_k, False, each) for i, each in enumerate(patterns[2:] + patterns[:1])]
+    cases += [(inner, 16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)
+    cases += [(64, LONG_K, False, [79])] * is_quantized(instance)
+    activations = itertools.cycle(ACTIVATIONS if instance.activation == "any" else [instance.activation])
+    turns = zip(cases, activations, itertools.cycle(group_sizes(instance)), strict=False)
+    for (inner, k, positive, pattern), activation, group_size in turns:
+        shape, gain = (len(pattern), (1 + instance.gated) * inner, k), 4 / (k if positive else k**0.5)
+        x, w, x_scale, w_scale = operands(instance, (tokens, k), shape, group_size, False, positive, gain)
+        index = torch.randint(tokens, (rows,), dtype=torch.int32, device="cuda")
+        sizes, weights = counts(pattern, "cuda"), torch.rand(rows, device="cuda") + 0.5
+        bias = torch.randn(shape[:2], device="cuda")
+        out, check_guards = guarded((rows, inner), BF16 if dtype.itemsize == 1 else dtype, "cuda", pad=8)
+        stored, packing = (w._operands(x), w._options) if instance.w_dtype in PACKED else ((w, None, w_scale), ())
+        options = (instance.name, activation, instance.gated, *packing)
+        call(plan_first_gemm, (x, x_scale, *stored, bias, sizes, index, weights, out), options)
+        gathered = dequantize(x, x_scale)[index] * weights[:, None]
+        both, used = expected_grouped(gathered, plain(w), None, w_scale, group_sizes=sizes, bias=bias)
+        answer = expected_activation(*both.chunk(1 + instance.gated, -1), activation=activation)
+        assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
+        assert untouched(out[~used])
+        check_guards()
