@@ -32,7 +32,7 @@ def dense_fp8() -> Iterator[Instance]:
 
     widened = {"dtype": HALVES, "weights": "e4m3", "swap": True}
     yield from split_k(tile=[(16, 64), (64, 64), (64, 128)], max_stages=8, **widened)
-    yield from cooperative(tile=[(64, 64), (64, 128)], **widened)
+    yield from cooperative(tile=(64, 64), **widened)
 
     # Promotion is free where memory is the limit.
     yield from split_k(tile=(32, 64), swap=True, promote=True, max_stages=8)
@@ -46,7 +46,7 @@ def dense_fp8() -> Iterator[Instance]:
     yield from split_k(tile=(160, 64), swap=True)
     yield from cooperative(tile=tiles(64, 16, 32, 48, 64, 80, 96, 128))
     yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 112, 144, 160))
-    yield from cooperative(tile=tiles(128, 112, 128, 208, 224, 256), cluster=SHARE_W)
+    yield from cooperative(tile=[*tiles(64, 80, 128), *tiles(128, 64, 112, 128, 208, 224, 256)], cluster=SHARE_W)
     yield from cooperative(tile=(256, 128), cluster=SHARE_X, swap=True)
     yield from pingpong(tile=(128, 128))
     yield from pingpong(tile=tiles(128, 128, 144, 160, 176, 192), cluster=SHARE_W)
@@ -185,17 +185,17 @@ def weight_only() -> Iterator[Instance]:
     wide = partial(each, Wgmma, swap=True, **formats)
     yield from wide(tile=(32, 128), schedule="split_k")
     yield from wide(tile=(32, 128), groups="stacked")
-    yield from wide(tile=(128, 128), schedule="pingpong", groups=["dense", "stacked", "padded"])
+    yield from wide(tile=(128, 128), groups=["dense", "stacked", "padded"])
     yield from wide(tile=(96, 256), groups="stacked", activation="silu", gated=True)
     int4 = partial(wide, weights="pi4")
     yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
-    yield from int4(tile=[(64, 64), (64, 128), (128, 128), (128, 256)])
-    yield from int4(tile=(128, 256), cluster=SHARE_X)
+    yield from int4(tile=[(64, 64), (128, 64), (64, 128), (192, 128)])
+    yield from int4(tile=(128, 128), schedule="split_k")
     yield from int4(tile=(32, 256), groups="stacked", activation="silu", gated=True)
 
 
 def quantizers() -> Iterator[Instance]:
-    yield from each(Rows, dtype=HALVES, packs=[2, 4, 8])
+    yield from each(Rows, dtype=HALVES, packs=[1, 2, 4, 8])
     yield from each(Rows, dtype="f32", packs=4)
     yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype="e5m2", packs=4)
     yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=["e4m3", "e5m2"], packs=2, aligned=False)

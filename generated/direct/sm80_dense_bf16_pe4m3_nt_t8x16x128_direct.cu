@@ -15,7 +15,7 @@ struct Config {
   static constexpr auto warp_shared_bytes = 640;
 };
 
-extern "C" __global__ void __launch_bounds__(512, 2)
+extern "C" __global__ void __launch_bounds__(512, 1)
     sm80_dense_bf16_pe4m3_nt_t8x16x128_direct(const __grid_constant__ DirectParams params) {
   direct::run<Config>(params);
 }

@@ -64,15 +64,19 @@ struct Dot {
       }
       if (first) before_x();
       first = false;
-#pragma unroll
-      for (int u = 0; u < C::unroll; ++u)
+      const auto load_tokens = [&](int u) {
 #pragma unroll
         for (int i = 0; i < kTokens * kWider; ++i)  // only a packed row can end within a piece
           tokens[u][i / kWider][i % kWider] = load_cached(x[i / kWider] + x_at + 64 * u * kWider + i % kWider * 16,
                                                           4 * kPiece * u + kPacked * (i % kWider) * 8 < left);
+      };
+      // Beside packed weights the tokens take most of the registers, so they come only when they are needed.
+#pragma unroll
+      for (int u = 0; u < (kPacked ? 1 : C::unroll); ++u) load_tokens(u);
       const auto multiply_into = [&](Sums& into) {
 #pragma unroll
-        for (int u = 0; u < C::unroll; ++u)
+        for (int u = 0; u < C::unroll; ++u) {
+          if (kPacked && u) load_tokens(u);
 #pragma unroll
           for (int q = 0; q < Lanes::kParts; ++q)
 #pragma unroll
@@ -84,6 +88,7 @@ struct Dot {
                 Lanes::multiply(into[slab][t], &weights[u][first_row], tokens[u][t], q);
               }
             }
+        }
       };
       if constexpr (C::blockwise) {
         Sums scales, products = {};

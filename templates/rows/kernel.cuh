@@ -16,8 +16,14 @@ struct Divider {
   GS_DEVICE explicit Divider(float by) : divisor(by), reciprocal(__frcp_rn(by)) {}
 
   GS_DEVICE float operator()(float x) const {
-    const float rough = __fmul_rn(x, reciprocal), exact = fmaf(-fmaf(rough, divisor, -x), reciprocal, rough);
-    return exact == exact ? exact : rough;  // the step turns an infinity into NaN
+    const float exact = bounded(x);
+    return exact == exact ? exact : __fmul_rn(x, reciprocal);  // the step turns an infinity into NaN
+  }
+
+  // The same, if the quotient is not infinite.
+  GS_DEVICE float bounded(float x) const {
+    const float rough = __fmul_rn(x, reciprocal);
+    return fmaf(-fmaf(rough, reciprocal == 0.f ? 0.f : divisor, -x), reciprocal, rough);
   }
 };
 
@@ -148,8 +154,32 @@ GS_DEVICE void for_each_row(const RowParams& p, Work work) {
   }
 }
 
+// The usual call, in a straight line. A short row's time is mostly that of fetching instructions.
+template <class C>
+GS_DEVICE void quantize_plainly(const RowParams& p) {
+  wait_for_previous_kernel();
+  start_next_kernel();
+  Team team(p.warp_per_row);
+  const uint32_t row = team.first_row, first = team.thread * kPack, step = team.threads * kPack;
+  if (row >= uint32_t(p.rows)) return;
+  Pack<C::in_type> held[C::packs];
+#pragma unroll
+  for (int i = 0; i < C::packs; ++i) held[i] = load_pack<C::in_type, true>(p.in, row, first + i * step, p.width);
+  uint32_t bits = 0;
+#pragma unroll
+  for (const auto& values : held) bits = max(bits, values.amax_bits());
+  const Divider divide(scale_of<C>(team.largest(bits), __uint_as_float(0x7F800000)));
+  if (team.thread == 0) p.scale[row * p.scale_stride] = divide.divisor;
+#pragma unroll
+  for (int i = 0; i < C::packs; ++i)
+    store_pack<true>(p.out, row, first + i * step, p.width,
+                     Pack<C::out_type>::of([&](int j) { return divide.bounded(held[i][j]); }));
+}
+
 template <class C>
 GS_DEVICE void quantize(const RowParams& p) {
+  if constexpr (C::aligned && !C::blockwise)
+    if (__builtin_expect(p.plain, true)) return quantize_plainly<C>(p);
   for_each_row<C>(p, [&](Team& team, int64_t row) {
     quantize_row<C>(p, team, row, [&](int col) { return load_pack<C::in_type, C::aligned>(p.in, row, col, p.width); });
   });

@@ -18,11 +18,12 @@ struct RowParams {
   int64_t scale_block_stride;
   int64_t rows;
   int32_t width;
+  bool warp_per_row;  // else a block takes a row
+  bool plain;         // no counts and no limit, and each row has a team whose registers hold it
   float amax_limit;
   Vector amax_limit_tensor;  // overrides amax_limit
   Counts valid;
   int64_t rows_per_count;  // zero if one count serves all rows
-  bool warp_per_row;       // else a block takes a row
   bool zero_rest;          // clear the rows that are not valid
   bool limit_is_scale;     // a static scale, whatever the row holds
 

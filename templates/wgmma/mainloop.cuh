@@ -1,50 +1,17 @@
 // Multiplies one tile, stage by stage.
 #pragma once
 
+#include <type_traits>
+
+#include "wgmma/promote.cuh"
 #include "wgmma/widener.cuh"
-#include "wgmma_mma.cuh"
 
 namespace gemmsmith::wgmma {
-
-GS_DEVICE void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-GS_DEVICE void commit_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int Pending>
-GS_DEVICE void wait_for_batches() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-}
-
-// The compiler does not know that the instruction is asynchronous; this keeps uses of its result after the wait, and
-// writes of its operands before the fence.
-GS_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-template <class Integer>
-GS_DEVICE void pin(Integer& value) {
-  asm volatile("" : "+r"(value)::"memory");
-}
-
-template <int Count, class Sum>
-GS_DEVICE void pin(Sum* values) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) pin(values[i]);
-}
-
-// Declares a value dead.
-GS_DEVICE void forget(float& value) { asm volatile("" : "=f"(value)); }
-GS_DEVICE void forget(int32_t& value) { asm volatile("" : "=r"(value)); }
 
 template <class Sum, int Slabs, int Count, class Visit>
 GS_DEVICE void for_each(Sum (&sums)[Slabs][Count], Visit visit) {
 #pragma unroll
   for (int i = 0; i < Slabs * Count; ++i) visit(sums[i / Count][i % Count]);
-}
-
-// Describes swizzled operand rows at `address` / 16, for one of the four instructions of a stage. Eight rows of 128
-// bytes form a unit either way; when K is not the contiguous dimension, runs of 64 elements lie a box apart.
-template <bool KMajor>
-GS_DEVICE uint64_t describe(uint32_t address, int step) {
-  constexpr uint32_t kLeading = KMajor ? 1 : kSlab * kRowBytes / 16, kStep = KMajor ? 32 / 16 : 16 * kRowBytes / 16;
-  constexpr uint64_t kUnitStride = 8 * kRowBytes / 16, kSwizzle128 = 1;
-  return kSwizzle128 << 62 | kUnitStride << 32 | (address + (kLeading << 16) + step * kStep);
 }
 
 template <class C>
@@ -164,53 +131,24 @@ class MainLoop {
       shared_.stage_ring.wait_full(slot_);
 #pragma unroll
       for (int slab = 0; slab < S::slabs; ++slab) {
+        // Once the instructions run, they keep shared memory busy, and a read takes as long as they do.
+        std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<Width>> adder(shared_, slot_.index,
+                                                                               first_slab_ + slab);
         pin<Width / 2>(part);
         begin_batch();
         multiply<Width>(part, slab, false);
         commit_batch();
-        const auto finish = [&] { wait_for_batches<0>(), pin<Width / 2>(part); };
-        if constexpr (C::blockwise) {
-          add_scaled<Width>(sums[slab], part, slab, finish);
-        } else {
-          finish();
+        adder.prepare();
+        wait_for_batches<0>();
+        pin<Width / 2>(part);
+        const auto release_after_reads = [&] {
+          if (C::blockwise && slab == S::slabs - 1) __syncwarp();
           if (slab == S::slabs - 1) release(slot_.index);
-#pragma unroll
-          for (int i = 0; i < Width / 2; ++i) sums[slab][i] += part[i];
-        }
+        };
+        if constexpr (!adder.kReadsStage) release_after_reads();
+        adder.add(sums[slab], part);
+        if constexpr (adder.kReadsStage) release_after_reads();
       }
-    }
-  }
-
-  // Adds a stage's product times its block scales. `finish` waits for that product.
-  template <int Width, class Finish>
-  GS_DEVICE void add_scaled(float* sums, const float* part, int slab, Finish finish) {
-    const StageScales<C>& scales = shared_.scales(slot_.index);
-    const auto release_after_reads = [&] {
-      if (slab == S::slabs - 1) __syncwarp(), release(slot_.index);
-    };
-    if constexpr (C::swap) {
-      // A scale for each column is too many to hold, so the stage stays until they are used.
-      const float w = scales.w[first_slab_ + slab];
-      finish();
-#pragma unroll
-      for (int i = 0; i < Width / 2; i += 4) {
-        const float2 x = *reinterpret_cast<const float2*>(scales.x + 2 * i + fragment_col());
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i + j] = fmaf(part[i + j], w * (j % 2 ? x.y : x.x), sums[i + j]);
-      }
-      release_after_reads();
-    } else {
-      constexpr int kRuns = Width / C::scale_run;
-      const int row = (first_slab_ + slab) * kSlab + fragment_row();
-      float factors[2 * kRuns];
-#pragma unroll
-      for (int i = 0; i < 2 * kRuns; ++i) factors[i] = scales.x[row + i % 2 * 8] * scales.w[i / 2];
-      pin<2 * kRuns>(factors);
-      finish();
-      release_after_reads();
-#pragma unroll
-      for (int i = 0; i < Width / 2; ++i)
-        sums[i] = fmaf(part[i], factors[i / 4 * 8 / C::scale_run * 2 + i % 4 / 2], sums[i]);
     }
   }
 

@@ -5,15 +5,15 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Dense;
+  static constexpr auto groups = Groups::Stacked;
   static constexpr auto x_type = Type::F16;
-  static constexpr auto w_type = Type::PI4;
+  static constexpr auto w_type = Type::PI8;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 128;
-  static constexpr auto tile_n = 256;
+  static constexpr auto tile_n = 128;
   static constexpr auto cluster_m = 1;
-  static constexpr auto cluster_n = 2;
+  static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = true;
   static constexpr auto promote = false;
@@ -23,23 +23,23 @@ struct Config {
   static constexpr auto gated = false;
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 256;
-  static constexpr auto row_step = 64;
+  static constexpr auto tile_cols = 128;
+  static constexpr auto row_step = 32;
   static constexpr auto x_box = 32;
-  static constexpr auto w_box = 256;
+  static constexpr auto w_box = 128;
   static constexpr auto stages = 3;
   static constexpr auto consumers = 2;
-  static constexpr auto store_buffers = 4;
+  static constexpr auto store_buffers = 3;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 230880;
-  static constexpr auto producer_registers = 40;
-  static constexpr auto consumer_registers = 232;
+  static constexpr auto shared_bytes = 206304;
+  static constexpr auto producer_registers = 88;
+  static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k16.f32.f16.f16";
   static constexpr char mma_flags[] = ", 1, 1, 0";
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_dense_f16_pi4_nt_t128x256x128_c1x2_cooperative_swapped(const __grid_constant__ WgmmaParams params) {
+    sm90_stacked_f16_pi8_nt_t128x128x128_cooperative_swapped(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

@@ -5,7 +5,7 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Padded;
+  static constexpr auto groups = Groups::Dense;
   static constexpr auto x_type = Type::BF16;
   static constexpr auto w_type = Type::PE4M3;
   static constexpr auto x_k_major = true;
@@ -14,7 +14,7 @@ struct Config {
   static constexpr auto tile_n = 128;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
-  static constexpr auto schedule = Schedule::Pingpong;
+  static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
@@ -24,22 +24,22 @@ struct Config {
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 64;
+  static constexpr auto row_step = 32;
   static constexpr auto x_box = 32;
   static constexpr auto w_box = 128;
   static constexpr auto stages = 3;
   static constexpr auto consumers = 2;
-  static constexpr auto store_buffers = 4;
+  static constexpr auto store_buffers = 3;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 222688;
-  static constexpr auto producer_registers = 56;
-  static constexpr auto consumer_registers = 224;
+  static constexpr auto shared_bytes = 206304;
+  static constexpr auto producer_registers = 40;
+  static constexpr auto consumer_registers = 0;
   static constexpr char mma_types[] = "k16.f32.bf16.bf16";
   static constexpr char mma_flags[] = ", 1, 1, 0";
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_padded_bf16_pe4m3_nt_t128x128x128_pingpong_swapped(const __grid_constant__ WgmmaParams params) {
+    sm90_dense_bf16_pe4m3_nt_t128x128x128_cooperative_swapped(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
