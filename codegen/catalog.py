@@ -28,7 +28,8 @@ def dense_fp8() -> Iterator[Instance]:
     yield from direct(tile=[(8, 16), (16, 16)])
     yield from direct(tile=(8, 16), unroll=4)
     yield from direct(tile=[(8, 16), (16, 16), (16, 32)], dtype=HALVES, fp8_weights=True)
-    yield from direct(tile=(32, 32), dtype=HALVES, fp8_weights=True, unroll=1)
+    yield from direct(tile=(16, 16), dtype=HALVES, fp8_weights=True, unroll=1)
+    yield from direct(tile=(16, 16), dtype="e4m3", unroll=1)
 
     widened = {"dtype": HALVES, "weights": "e4m3", "swap": True}
     yield from split_k(tile=[(16, 64), (64, 64), (64, 128)], max_stages=8, **widened)
@@ -171,7 +172,7 @@ def int8() -> Iterator[Instance]:
     yield from each(Decode, stage="down", weights="i8", unroll=2)
 
     rows = partial(each, Rows, out_dtype="i8")
-    yield from rows(dtype=HALVES, packs=[2, 4, 8])
+    yield from rows(dtype=HALVES, packs=[2, 4])
     yield from rows(dtype="f32", packs=4)
     yield from rows(dtype=[*HALVES, "f32"], packs=2, aligned=False)
     yield from rows(source=["gather", "activate"], dtype="any", packs=1, aligned=[True, False])
@@ -179,9 +180,10 @@ def int8() -> Iterator[Instance]:
 
 def weight_only() -> Iterator[Instance]:
     formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
-    yield from direct(tile=(8, 16), groups=["dense", "stacked"], **formats)
+    yield from direct(tile=(8, 16), groups=["dense", "stacked"], unroll=1, **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
-    yield from each(Decode, stage=["up", "down"], unroll=2, **formats)
+    yield from direct(tile=(8, 32), unroll=1, dtype=HALVES, weights="pi4")
+    yield from each(Decode, stage=["up", "down"], unroll=1, **formats)
     wide = partial(each, Wgmma, swap=True, **formats)
     yield from wide(tile=(32, 128), schedule="split_k")
     yield from wide(tile=(32, 128), groups="stacked")
@@ -189,13 +191,14 @@ def weight_only() -> Iterator[Instance]:
     yield from wide(tile=(96, 256), groups="stacked", activation="silu", gated=True)
     int4 = partial(wide, weights="pi4")
     yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
-    yield from int4(tile=[(64, 64), (128, 64), (64, 128), (192, 128)])
+    yield from int4(tile=[(64, 64), (128, 64), (64, 128)])
+    yield from int4(tile=(192, 128), cluster=SHARE_X)
     yield from int4(tile=(128, 128), schedule="split_k")
     yield from int4(tile=(32, 256), groups="stacked", activation="silu", gated=True)
 
 
 def quantizers() -> Iterator[Instance]:
-    yield from each(Rows, dtype=HALVES, packs=[1, 2, 4, 8])
+    yield from each(Rows, dtype=HALVES, packs=[1, 2, 4])
     yield from each(Rows, dtype="f32", packs=4)
     yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype="e5m2", packs=4)
     yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=["e4m3", "e5m2"], packs=2, aligned=False)

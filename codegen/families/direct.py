@@ -72,7 +72,7 @@ class Direct(Instance):
     def min_blocks(self) -> int:
         """Small instances are held to 64 registers, so that an SM takes 32 warps."""
         small = self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36 and not self.blockwise
-        return 2 if small and self.vendor == "cuda" and self.weights not in PACKED_BITS else 1
+        return 2 if small and self.vendor == "cuda" and (self.weights not in PACKED_BITS or self.unroll == 1) else 1
 
     @property
     def warp_shared_bytes(self) -> int:

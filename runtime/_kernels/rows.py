@@ -57,8 +57,8 @@ def _threads(device: Device, instance: Instance, width: int) -> int:
 def choose(device: Device, count: int, width: int, **axes: Any) -> Instance:
     """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight."""
     found = sorted(_having(device, "rows", axes), key=lambda each: each.packs)
-    packs, threads = (4, 256) if count * width > device.sms * 2048 * PACK else (2, 512)
-    return next((each for each in found if each.packs >= packs and each.packs * threads * PACK >= width), found[-1])
+    threads = 64 if count * width > device.sms * 1024 * PACK else 128
+    return next((each for each in found if each.packs * threads * PACK >= width), found[-1])
 
 
 def launch(device: Device, instance: Instance, out: View, params: dict[str, Any], follows: bool = False) -> Launch:

@@ -30,6 +30,19 @@ def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     return {"x_policy": others, "w_policy": w, "out_policy": others}
 
 
+def _leans_on_l2(query: Query, choice: Choice) -> bool:
+    """Whether its tiles share so much that it loses more than the microsecond or two that an early start gains.
+
+    Blocks that start early take the SMs in the order in which they fall free, and then meet less well in L2.
+    """
+    instance = choice.instance
+    (tile_m, tile_n), (cluster_m, cluster_n) = instance.tile, instance.cluster
+    if query.groups != "dense":
+        return query.rows_per_group > 48 and choice.micros > 75
+    products_per_load = tile_m * tile_n / (tile_m / cluster_n + tile_n / cluster_m)
+    return bool(query.m > tile_m * cluster_m and products_per_load < 100 and query.k >= 4096 and choice.splits == 1)
+
+
 def _map(
     view: View, dims: list[int], strides: list[int], cols: int, rows: int, swizzle: int = ROW_BYTES
 ) -> dict[str, Any]:
@@ -97,7 +110,7 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
         threads=instance.threads,
         shared_bytes=instance.shared_bytes,
         cluster=cluster,
-        dependent=product.follows,
+        dependent=product.follows and not _leans_on_l2(query, choice),
         maps=maps,
         params={
             "problem": product.params(),

@@ -178,7 +178,7 @@ GS_DEVICE void quantize_plainly(const RowParams& p) {
 
 template <class C>
 GS_DEVICE void quantize(const RowParams& p) {
-  if constexpr (C::aligned && !C::blockwise)
+  if constexpr (C::aligned && !C::blockwise && C::packs <= 4)
     if (__builtin_expect(p.plain, true)) return quantize_plainly<C>(p);
   for_each_row<C>(p, [&](Team& team, int64_t row) {
     quantize_row<C>(p, team, row, [&](int col) { return load_pack<C::in_type, C::aligned>(p.in, row, col, p.width); });

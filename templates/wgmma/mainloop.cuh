@@ -79,34 +79,31 @@ class MainLoop {
   // Widens one run of weights while the run before is multiplied, and reads the next meanwhile.
   template <int Width, class Issued>
   GS_DEVICE void run_widened(typename S::Sums& sums, int blocks, Issued issued) {
-    constexpr int kRuns = C::tile_k / kSmallestGroup;
-    Widener<C> widener;
+    Widener<C> widener(p_, shared_, first_slab_);
     Fragments<C> fragments[2];
-    const auto read = [&](int run) { widener.read(shared_, slot_.index, first_slab_, run, p_.blocks.group_shift); };
     uint32_t previous = 0;
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block, slot_.next()) {
       shared_.stage_ring.wait_full(slot_);
-      read(0);
-// ptxas gives each unrolled run registers of its own, which two slabs cannot spare.
-#pragma unroll(S::slabs > 1 ? 1 : kRuns / 2)
-      for (int first = 0; first < kRuns; first += 2)
+      widener.read(slot_.index, 0);
+      // ptxas gives each unrolled run registers of its own, which two slabs cannot spare.
+#pragma unroll(S::slabs > 1 ? 1 : 2)
+      for (uint32_t plane = 0; plane < 2; ++plane)
 #pragma unroll
-        for (int turn = 0; turn < 2; ++turn) {
-          const uint32_t run = first + turn;
-          widener.widen(fragments[turn]);
-          pin<S::slabs * kRunSteps * 4>(&fragments[turn][0][0][0]);
-          if (S::slabs > 1 || run + 1 < kRuns) read((run + 1) % kRuns);
+        for (int run = 0; run < 2; ++run) {
+          widener.widen(fragments[run], run);
+          pin<S::slabs * kRunSteps * 4>(&fragments[run][0][0][0]);
+          if (run && (S::slabs > 1 || !plane)) widener.read(slot_.index, 1);
           begin_batch();
 #pragma unroll
           for (int i = 0; i < kRunSteps * S::slabs; ++i) {
-            const uint32_t slab = i % S::slabs, step = run * kRunSteps + i / S::slabs;
-            const uint64_t x = describe<true>(stage() + (S::x_offset + step / 4 * S::plane_bytes) / 16, step % 4);
-            Mma<Width>::template run<C>(sums[slab], fragments[turn][slab][i / S::slabs], x, step | block);
+            const int slab = i % S::slabs, step = run * kRunSteps + i / S::slabs;
+            const uint64_t x = describe<true>(stage() + (S::x_offset + plane * S::plane_bytes) / 16, step);
+            Mma<Width>::template run<C>(sums[slab], fragments[run][slab][i / S::slabs], x, step ? 1 : plane | block);
           }
           commit_batch();
           wait_for_batches<1>();
-          if (run == 0 && block) release(previous);
+          if (!run && !plane && block) release(previous);
         }
       previous = slot_.index;
     }
@@ -138,7 +135,6 @@ class MainLoop {
         begin_batch();
         multiply<Width>(part, slab, false);
         commit_batch();
-        adder.prepare();
         wait_for_batches<0>();
         pin<Width / 2>(part);
         const auto release_after_reads = [&] {

@@ -1,5 +1,5 @@
-// Ways to add one slab's product of a stage to its float32 sums. Each is made before the instructions are issued,
-// prepares while they run, and adds after them.
+// Ways to add one slab's product of a stage to its float32 sums. Each is made before the instructions are issued
+// and adds after them.
 #pragma once
 
 #include "wgmma/batch.cuh"
@@ -12,8 +12,6 @@ struct Adder {
 
   template <class C>
   GS_DEVICE Adder(Shared<C>&, int, int) {}
-
-  GS_DEVICE void prepare() {}
 
   GS_DEVICE void add(float* sums, const float* part) const {
 #pragma unroll
@@ -37,20 +35,20 @@ class Scaler {
     for (int i = 0; i < kRuns; ++i) w_[i] = scales.w[i];
   }
 
-  GS_DEVICE void prepare() {
-#pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) factors_[i] = x_[i % 2] * w_[i / 2];
-    pin<2 * kRuns>(factors_);
-  }
-
   GS_DEVICE void add(float* sums, const float* part) const {
+    // The scales are made to depend on the product. Else ptxas would wait for them between two of the instructions.
+    const uint32_t nothing = __float_as_uint(part[0]) & zero_;
+    float factors[2 * kRuns];
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) factors[i] = __uint_as_float(__float_as_uint(x_[i % 2]) | nothing) * w_[i / 2];
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i)
-      sums[i] = fmaf(part[i], factors_[i / 4 * 8 / C::scale_run * 2 + i % 4 / 2], sums[i]);
+      sums[i] = fmaf(part[i], factors[i / 4 * 8 / C::scale_run * 2 + i % 4 / 2], sums[i]);
   }
 
  private:
-  float x_[2], w_[kRuns], factors_[2 * kRuns];
+  const uint32_t zero_ = blockIdx.y;
+  float x_[2], w_[kRuns];
 };
 
 // In a swapped tile each column has a scale, which are too many to hold.
@@ -61,8 +59,6 @@ class Scaler<C, Width, true> {
 
   GS_DEVICE Scaler(Shared<C>& shared, int stage, int slab)
       : x_(shared.scales(stage).x), w_(shared.scales(stage).w[slab]) {}
-
-  GS_DEVICE void prepare() {}
 
   GS_DEVICE void add(float* sums, const float* part) const {
 #pragma unroll

@@ -63,10 +63,10 @@ struct alignas(16) StageScales {
   float x[C::tile_m], w[C::tile_n / C::scale_run];
 };
 
-// Or the scale and offset of each packed row, for as many groups as the stage has.
+// Or the scale and offset of each packed row, for each plane and run that begins a group or the stage.
 template <class C>
 struct StageScales<C, true> {
-  uint32_t w[C::tile_k / kSmallestGroup][C::tile_n];
+  uint2 w[Shape<C>::x_planes][C::tile_n];
 };
 
 template <class C>

@@ -66,11 +66,12 @@ class GroupScaleLoader {
 
   GS_DEVICE void load(StageScales<C>& to) {
 #pragma unroll 1
-    for (uint32_t group = 0; group <= (C::tile_k - 1) >> blocks_.group_shift; ++group) {
-      const uint32_t k = lesser(k_ + (group << blocks_.group_shift), last_);
+    for (uint32_t k = 0; k < C::tile_k; k += 1u << blocks_.group_shift) {
+      const uint32_t run = k / kSmallestGroup, group = lesser(k_ + k, last_) >> blocks_.group_shift;
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i)
-        copy_word(&to.w[group][i * kSlab + thread_], rows_[i] + (k >> blocks_.group_shift) * blocks_.w.block_stride);
+        copy_word(&to.w[run / 2][i * kSlab + thread_].x + run % 2,
+                  rows_[i] + uint64_t(group) * uint32_t(blocks_.w.block_stride));
     }
     k_ += C::tile_k;
   }
