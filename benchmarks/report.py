@@ -10,9 +10,10 @@ from typing import TypedDict
 OURS = "gemmsmith"
 
 # The floor of an H100 80GB HBM3, measured with a kernel that only reads and with cuBLASLt at 8192^3.
+# Int8 is given the rate of FP8, as the data sheet does.
 LAUNCH_US = 1.8
 BYTES_PER_US = 3.15e6
-FLOPS_PER_US = {"float8_e4m3fn": 1.5e9, "bfloat16": 0.8e9}
+FLOPS_PER_US = {"float8_e4m3fn": 1.5e9, "int8": 1.5e9, "bfloat16": 0.8e9}
 
 
 class Result(TypedDict, total=False):

@@ -9,7 +9,7 @@ import torch
 
 from .cases import Cases
 from .contenders import mslk, ours, pytorch, vllm
-from .problems import dense, grouped, moe, padding, quantize, stages
+from .problems import dense, grouped, int4, moe, padding, quantize, stages
 from .problems.base import BF16, FP8, Inputs, Problem
 from .timing import Call
 
@@ -59,6 +59,8 @@ SUITES: dict[str, Suite[Any]] = {
         },
     ),
     "block": Suite(dense.block_gemm, ours.gemm, {"deepgemm": vllm.deep_gemm, "vllm": vllm.block_gemm}),
+    "int8": Suite(partial(dense.gemm, dtype=torch.int8), ours.gemm, {"vllm": vllm.gemm}),
+    "int4": Suite(int4.gemm, ours.int4_gemm, {"mslk": mslk.int4_gemm, "mslk-shuffled": mslk.shuffled_int4_gemm}),
     "quantize": Suite(quantize.rowwise, ours.quantize, {"mslk": mslk.quantize, "vllm": vllm.quantize}),
     "grouped": Suite(partial(grouped.forward, dtype=FP8), ours.grouped, GROUPED_FP8),
     "grouped-bf16": Suite(partial(grouped.forward, dtype=BF16), ours.grouped, GROUPED_16_BIT),
@@ -70,6 +72,7 @@ SUITES: dict[str, Suite[Any]] = {
     ),
     "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
     "moe-block": Suite(partial(moe.layer, dtype=FP8, blocks=True), ours.moe, {"vllm-triton": vllm.triton_moe}),
+    "moe-int4": Suite(int4.layer, ours.int4_moe, {"vllm-triton": vllm.int4_moe}),
     "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),
     "gather": Suite(partial(stages.problems, make=stages.gather), ours.gather, {"mslk": mslk.gather}),
     "gather-fp8": Suite(

@@ -1,4 +1,4 @@
-"""The FP8 linear layer, and saving and loading of models that `gemmsmith.convert` has changed."""
+"""The quantized linear layer, and saving and loading of models that `gemmsmith.convert` has changed."""
 
 from os import PathLike
 from typing import Any
@@ -18,7 +18,7 @@ def save(model: torch.nn.Module, path: str | PathLike[str]) -> None:
 
 
 def load(model: torch.nn.Module, path: str | PathLike[str], *, device: torch.device | str | None = None) -> Any:
-    """Fills `model` from a file of `save`, and swaps in an FP8 layer wherever the file has one.
+    """Fills `model` from a file of `save`, and swaps in a quantized layer wherever the file has one.
 
     If the file does not fit, the error names the tensors and `model` is unchanged.
 

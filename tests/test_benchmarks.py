@@ -29,6 +29,7 @@ TINY = Cases(
             "padded_tokens": [64],
             "layers": {"tiny": [8, 2, 128, 128]},
         },
+        "moe-int4": {"tokens": [2, 20], "layers": {"tiny": [8, 2, 128, 256]}},
         "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "sort": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "quantize": {"rows": [4, 20], "widths": [256]},

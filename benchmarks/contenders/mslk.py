@@ -7,6 +7,7 @@ import torch
 
 from ..problems.dense import Gemm
 from ..problems.grouped import Grouped, Wgrad
+from ..problems.int4 import Int4, Int4Gemm
 from ..problems.stages import Gated, Gather, Scatter, Scores
 from ..timing import Call
 from . import load
@@ -23,6 +24,18 @@ def quantize(x: torch.Tensor) -> Call:
 
 def gemm(p: Gemm, fast_accum: bool = True) -> Call:
     return partial(_operators().f8f8bf16_rowwise, p.x, p.w, p.x_scale, p.w_scale, None, fast_accum)
+
+
+def int4_gemm(p: Int4Gemm) -> Call:
+    return partial(_operators().bf16i4bf16_rowwise, p.x, p.w.codes, p.w.scale, p.w.zero)
+
+
+def _shuffled(w: Int4) -> Any:
+    return _operators().preshuffle_i4(w.codes, w.scale)
+
+
+def shuffled_int4_gemm(p: Int4Gemm) -> Call:
+    return partial(_operators().bf16i4bf16_shuffled, p.x, *p.w.prepared(_shuffled), p.w.zero)
 
 
 def grouped(p: Grouped) -> Call:

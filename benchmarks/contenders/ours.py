@@ -10,6 +10,7 @@ import gemmsmith as gs
 
 from ..problems.dense import Gemm, Linear
 from ..problems.grouped import Grouped, Wgrad
+from ..problems.int4 import GROUP, Int4, Int4Gemm, Int4Moe
 from ..problems.moe import Moe
 from ..problems.padding import FACTOR, Padded
 from ..problems.stages import Gated, Gather, Scatter, Scores
@@ -39,6 +40,18 @@ def wgrad(p: Wgrad) -> Call:
 def moe(p: Moe) -> Call:
     experts = gs.Experts(p.gate_up, p.down, p.gate_up_scale, p.down_scale, activation="silu")
     return partial(experts, p.x, p.ids, p.weights)
+
+
+def _packed(w: Int4) -> gs.PackedWeight:
+    return gs.PackedWeight.from_fbgemm(w.codes, w.scale, w.zero, group_size=GROUP)
+
+
+def int4_gemm(p: Int4Gemm) -> Call:
+    return partial(gs.gemm, p.x, p.w.prepared(_packed))
+
+
+def int4_moe(p: Int4Moe) -> Call:
+    return partial(gs.Experts(p.gate_up.prepared(_packed), p.down.prepared(_packed)), p.x, p.ids, p.weights)
 
 
 def sort(p: Scores) -> Call:

@@ -9,6 +9,7 @@ import torch
 from ..problems.base import BF16, BLOCK
 from ..problems.dense import Gemm
 from ..problems.grouped import Grouped
+from ..problems.int4 import GROUP, Int4, Int4Moe
 from ..problems.moe import Moe
 from ..timing import Call
 from . import load
@@ -75,6 +76,24 @@ def triton_moe(p: Moe) -> Call:
         )
     layer = _module(f"{FUSED_MOE}.fused_moe").fused_experts
     return partial(layer, p.x, p.gate_up, p.down, p.weights, p.ids, quant_config=config)
+
+
+def _unsigned(w: Int4) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes, scales and zero points. The last are packed along N."""
+    points = (8 - w.zero / w.scale).round().to(torch.uint8).mT
+    return (
+        w.codes.view(torch.uint8) ^ 0x88,
+        w.scale.mT.contiguous(),
+        (points[:, ::2] | points[:, 1::2] << 4).contiguous(),
+    )
+
+
+def int4_moe(p: Int4Moe) -> Call:
+    codes, scales, points = zip(p.gate_up.prepared(_unsigned), p.down.prepared(_unsigned), strict=True)
+    config = _module(f"{FUSED_MOE}.config").int4_w4a16_moe_quant_config(
+        w1_scale=scales[0], w2_scale=scales[1], w1_zp=points[0], w2_zp=points[1], block_shape=[0, GROUP]
+    )
+    return partial(_module(f"{FUSED_MOE}.fused_moe").fused_experts, p.x, *codes, p.weights, p.ids, quant_config=config)
 
 
 def cutlass_moe(p: Moe) -> Call:

@@ -43,6 +43,12 @@ def fp8_operand(*shape: int, device: str, std: float = 1.0) -> tuple[torch.Tenso
     return values.div_(scale[..., None]).clamp_(-largest, largest).to(FP8), scale
 
 
+def int8_operand(*shape: int, device: str, std: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
+    values = normal(*shape, device=device, std=std)
+    scale = values.abs().amax(-1).float() / 127
+    return values.div_(scale[..., None]).round_().clamp_(-127, 127).to(torch.int8), scale
+
+
 def block_operand(*shape: int, rows: int, device: str, std: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
     """FP8 values with a scale for each block of `rows` x 128. The shape must be whole blocks."""
     values, scale = fp8_operand(*shape, device=device, std=std)

@@ -1,4 +1,4 @@
-"""One FP8 weight matrix, from FP8 or bfloat16 activations."""
+"""One 8-bit weight matrix, from 8-bit or bfloat16 activations."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from ..cases import Cases
-from .base import BLOCK, FP8, Problem, block_operand, fp8_operand, normal, widen
+from .base import BLOCK, FP8, Problem, block_operand, fp8_operand, int8_operand, normal, widen
 
 Weights = list[tuple[torch.Tensor, torch.Tensor]]
+OPERANDS = {FP8: fp8_operand, torch.int8: int8_operand}
 
 
 class Gemm(NamedTuple):
@@ -31,18 +32,18 @@ class Linear(NamedTuple):
         return self.x.float() @ widen(self.w, self.w_scale).T
 
 
-def _shapes(cases: Cases) -> Iterator[tuple[str, int, int, int, Weights]]:
+def _shapes(cases: Cases, dtype: torch.dtype = FP8) -> Iterator[tuple[str, int, int, int, Weights]]:
     for name, (n, k) in cases.layers("dense").items():
-        weights = [fp8_operand(n, k, device=cases.device, std=k**-0.5) for _ in range(cases.copies(n * k))]
+        weights = [OPERANDS[dtype](n, k, device=cases.device, std=k**-0.5) for _ in range(cases.copies(n * k))]
         for m in cases.rows(name, "dense"):
             yield name, m, n, k, weights
 
 
-def gemm(cases: Cases) -> Iterator[Problem[Gemm]]:
-    for name, m, n, k, weights in _shapes(cases):
-        x = fp8_operand(m, k, device=cases.device)
+def gemm(cases: Cases, dtype: torch.dtype = FP8) -> Iterator[Problem[Gemm]]:
+    for name, m, n, k, weights in _shapes(cases, dtype):
+        x = OPERANDS[dtype](m, k, device=cases.device)
         inputs, moved = [Gemm(*x, *w) for w in weights], m * k + n * k + 2 * m * n
-        yield Problem(name, {"m": m, "n": n, "k": k}, inputs, Gemm.solve, 2 * m * n * k, moved, FP8)
+        yield Problem(name, {"m": m, "n": n, "k": k}, inputs, Gemm.solve, 2 * m * n * k, moved, dtype)
 
 
 def block_gemm(cases: Cases) -> Iterator[Problem[Gemm]]:

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._models import record, tree
-from . import layers
+from .._models.either import is_quantized
+from .._packed.weight import PackedWeight
+from . import layers, packed
 from .files import Stored, listed
-from .matrix import is_quantized
 from .schemes import Scheme
 
 
@@ -69,16 +70,26 @@ def fill(
 ) -> Module:
     """`cast` gives unquantized tensors the model's types, not the file's. `spare` matches names that may go unused."""
     target = None if device is None else torch.device(device)
-    builds = []
+    builds, built = [], set[str]()
     for names in tree.places(model):
-        if build := layers.find(stored, scheme, names[0], model.get_submodule(names[0])):
+        layer = model.get_submodule(names[0])
+        if isinstance(layer, PackedWeight):  # a layer that is built brings its own
+            owned = {name for name in names if name.rpartition(".")[0] in built}
+            built, names = built | owned, [name for name in names if name not in owned]
+        if names and (build := layers.find(stored, scheme, names[0], layer)):
             builds.append((names, build))
-    groups = _plain(model, stored, {name for names, _ in builds for name in names})
+            built.update(names)
+            packed.skip_repeats(stored, names[1:])
+    groups = _plain(model, stored, built)
     _account(stored, spare)
 
     for names, build in builds:
         old = model.get_submodule(names[0])
-        new = build(target or _home(next(chain(old.parameters(), old.buffers()))))
+        first = next(chain(old.parameters(), old.buffers()))
+        new = build(target or _home(first))
+        for each in new.modules():
+            if cast and isinstance(each, PackedWeight):
+                each.to(first.dtype)
         if new is not old:
             model = tree.replace(model, names, new)
     for names in groups:

@@ -10,13 +10,14 @@ from torch.nn import Module
 
 from .._kernels.product import BLOCK
 from .._models import stock
-from .._models.either import options_of, quantizable_experts, tensors_of
+from .._models.either import is_quantized, options_of, quantizable_experts, tensors_of
 from .._models.layers import Linear, QuantizedExperts
 from .._models.tree import join
 from .._ops.module import Experts
-from . import matrix
+from .._packed.weight import PackedWeight
+from . import matrix, packed
 from .files import Stored
-from .matrix import Matrix, is_quantized
+from .matrix import Matrix
 from .schemes import Scheme, refuse
 
 Build = Callable[[torch.device], Module]
@@ -158,8 +159,10 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
 
 def find(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build | None:
     """None for a module whose tensors are stored just as it holds them."""
+    if isinstance(layer, PackedWeight):
+        return packed.weight(stored, name, layer.shape)
     if type(layer) in (torch.nn.Linear, Linear):
-        return linear(stored, scheme, name, layer)
+        return packed.linear(stored, scheme, name, layer) or linear(stored, scheme, name, layer)
     if isinstance(layer, QuantizedExperts) or quantizable_experts(layer):
-        return experts(stored, scheme, name, layer)
+        return packed.experts(stored, scheme, name, layer) or experts(stored, scheme, name, layer)
     return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._models.either import is_quantized
 from .._ops import checks
 from .files import Stored
 from .schemes import Scheme, refuse
@@ -14,17 +15,13 @@ from .schemes import Scheme, refuse
 class Matrix:
     name: str  # as the checkpoint spells it
     weight: Tensor  # [..., N, K], still a view of the file
-    scale: Tensor | None  # [..., N], or [..., blocks of N, blocks of K]; None unless the weight is FP8
+    scale: Tensor | None  # [..., N], or [..., blocks of N, blocks of K]; None unless the weight is quantized
     bias: Tensor | None  # [..., N]
     input_scale: Tensor | None  # flat: one, or one for each matrix
 
     @property
     def blockwise(self) -> bool:
         return checks.is_blockwise(self.scale, self.weight)
-
-
-def is_quantized(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.dtype not in (*checks.FLOATS, torch.float64)
 
 
 def _factors(stored: Stored, name: str) -> Tensor:
@@ -81,7 +78,7 @@ def read(
         checks.dtype_in(stored.spelled(f"{stem}bias"), bias.dtype, checks.FLOATS)
     if not is_quantized(weight):
         return Matrix(stored.spelled(name), weight, None, bias, None)
-    if weight.dtype not in checks.E4M3S:
+    if weight.dtype not in (checks.QUANTIZED if scheme.own else checks.E4M3S):
         refuse(f"{weight.dtype} weights ({stored.spelled(name)})")
 
     key = stored.first([f"{name}_scale", f"{name}_scale_inv"]) or f"{name}_scale"

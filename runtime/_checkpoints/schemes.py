@@ -16,6 +16,7 @@ class Scheme:
 
     static: bool = False  # every FP8 layer must have an input scale
     blocks: bool = False  # weights may have block scales
+    own: bool = False  # gemmsmith wrote it, so weights may also be int8 or packed
     scale_ub: float | None = None
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # keywords of single layers
 
@@ -46,7 +47,7 @@ def _gemmsmith(config: dict[str, Any]) -> Scheme:
             raise ValueError(f"the checkpoint gives {name} unknown options: {', '.join(sorted(unknown))}")
         checks.flag(f"fast_accum of {name}", own.get("fast_accum", True))
         checks.amax_limit(None, own.get("scale_ub"))
-    return Scheme(blocks=True, options=options)
+    return Scheme(blocks=True, own=True, options=options)
 
 
 def _fbgemm(config: dict[str, Any]) -> Scheme:

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,13 +13,20 @@ from torch.nn import Module
 from torch.utils.model_zoo import tqdm  # type: ignore[attr-defined]  # a plain counter where tqdm is absent
 
 from .._core.device import own_e4m3
+from .._core.view import View
 from .._ops import checks, moe_checks
 from .._ops.quantize import quantize_rowwise
+from .._packed.weight import PackedWeight
 from . import record, stock, tree
 from .either import is_experts, options_of, quantizable_experts, tensors_of
 from .layers import Linear, QuantizedExperts
 
-SCHEMES = ("fp8",)
+WEIGHT_ONLY: dict[str, dict[str, Any]] = {
+    "fp8_weights": {"format": "fp8"},
+    "int8_weights": {"format": "int8"},
+    "int4_weights": {"format": "int4", "group_size": 128, "zero_points": True},
+}
+SCHEMES = ("fp8", "int8", *WEIGHT_ONLY)
 # Its fast path reads the weights of its children instead of calling them.
 OPAQUE = torch.nn.TransformerEncoderLayer
 # transformers' state-space layers multiply by these weights themselves.
@@ -39,8 +47,10 @@ def convert(
     The output head, routers, tied weights and subclasses of `torch.nn.Linear` stay as they are.
 
     Args:
-        scheme: "fp8" is e4m3 with a scale for each row. None quantizes nothing, and only moves the experts of a
-            transformers model, Llama 4's too, to gemmsmith's kernels.
+        scheme: "fp8" (e4m3) and "int8" quantize weights and activations, with a scale for each row. "fp8_weights" and
+            "int8_weights" leave the activations in 16 bits, and so does "int4_weights", which has groups of 128 with
+            zero points. None quantizes nothing, and only moves the experts of a transformers model, Llama 4's too, to
+            gemmsmith's kernels.
         ignore: layers to leave, with all below them. Each is a name or its last parts, with shell wildcards.
         device: where to quantize and leave the model, which then never has to fit there unquantized.
         fast_accum: as for `gemm`.
@@ -70,14 +80,15 @@ def convert(
         switch_experts(model)
     else:
         chosen = _choose(model, places, patterns)
-        if not chosen and not any(each.dtype in checks.E4M3S for each in model.buffers()):
+        if not chosen and not any(each.dtype in (*checks.QUANTIZED, torch.uint8) for each in model.buffers()):
             warnings.warn("nothing was quantized: model has no torch.nn.Linear or experts to convert", stacklevel=2)
         for names in chosen:
-            _check(model, names[0])
+            _check(model, names[0], scheme)
         try:
             with tqdm(total=len(chosen), desc="Quantizing", unit="layer", disable=not progress) as bar:
                 for names in chosen:
-                    model = tree.replace(model, names, _quantized(model.get_submodule(names[0]), target, fast_accum))
+                    new = _quantized(model.get_submodule(names[0]), scheme, target, fast_accum)
+                    model = tree.replace(model, names, new)
                     bar.update(1)
         finally:
             record.mark_config(model)  # an interrupted conversion leaves a model that runs, saves and resumes
@@ -102,7 +113,7 @@ def _routers(model: Module) -> set[Module]:
     """Linear layers with an output for each expert beside them. A rounded logit can change the choice of expert."""
     found: set[Module] = set()
     for block in model.modules():
-        counts = {len(tensors_of(child)["down"]) for child in block.children() if is_experts(child)}
+        counts = {tensors_of(child)["down"].shape[0] for child in block.children() if is_experts(child)}
         for name, child in block.named_children():
             if name not in ("gate", "router") or not counts:
                 continue
@@ -137,7 +148,7 @@ def _choose(model: Any, places: list[list[str]], patterns: list[str]) -> list[li
     return list(filter(wanted, places))
 
 
-def _check(model: Module, name: str) -> None:
+def _check(model: Module, name: str, scheme: str) -> None:
     """Raises before any layer has changed."""
     layer, label = model.get_submodule(name), name or "model"
     if is_experts(layer):
@@ -149,11 +160,21 @@ def _check(model: Module, name: str) -> None:
             raise ValueError(f"{label} must be on a CPU or CUDA device, not {tensor.device}")
         if key != "expert_map":
             checks.dtype_in(f"{key} of {label}", tensor.dtype, checks.FLOATS)
+        if scheme == "int8" and key in ("weight", "gate_up", "down"):
+            checks.summable(f"{key} of {label}", replace(View.of(tensor, 1), dtype=torch.int8))
+        if scheme in WEIGHT_ONLY and key.endswith("scale"):
+            raise ValueError(f"{label} has a {key}, which {scheme} cannot keep; multiply its weights by it first")
 
 
-def _quantize_experts(weights: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """An expert at a time, which bounds the copies made of transposed weights and on the CPU."""
-    q = torch.empty(weights.shape, dtype=own_e4m3(device), device=device)
+def _quantize(weights: Tensor, scheme: str, device: torch.device) -> tuple[Any, Any]:
+    """The weights and their scale, which packed ones hold themselves."""
+    if scheme in WEIGHT_ONLY:
+        return PackedWeight.quantize(weights.to(device), **WEIGHT_ONLY[scheme]), None
+    dtype = torch.int8 if scheme == "int8" else own_e4m3(device)
+    if weights.dim() == 2:
+        return quantize_rowwise(weights.to(device), dtype=dtype)
+    # An expert at a time, which bounds the copies made of transposed weights and on the CPU.
+    q = torch.empty(weights.shape, dtype=dtype, device=device)
     scale = torch.empty(weights.shape[:2], dtype=torch.float32, device=device)
     for index, matrix in enumerate(weights):
         quantize_rowwise(matrix.to(device), out=(q[index], scale[index]))
@@ -161,16 +182,16 @@ def _quantize_experts(weights: Tensor, device: torch.device) -> tuple[Tensor, Te
 
 
 @torch.no_grad()
-def _quantized(layer: Any, device: torch.device | None, fast_accum: bool) -> Module:
+def _quantized(layer: Any, scheme: str, device: torch.device | None, fast_accum: bool) -> Module:
     if isinstance(layer, torch.nn.Linear):
-        q, scale = quantize_rowwise(layer.weight.detach().to(device))
+        q, scale = _quantize(layer.weight.detach(), scheme, device or layer.weight.device)
         bias = layer.bias if layer.bias is None or layer.bias.device == q.device else layer.bias.to(q.device)
         return Linear(q, scale, bias, fast_accum=fast_accum)
     source = {name: tensor.detach() for name, tensor in tensors_of(layer).items()}
     device = device or source["down"].device
     tensors = {name: tensor.to(device) for name, tensor in source.items() if name not in ("gate_up", "down")}
     for name in ("gate_up", "down"):
-        tensors[name], scale = _quantize_experts(source[name], device)
+        tensors[name], scale = _quantize(source[name], scheme, device)
         if (earlier := tensors.get(f"{name}_scale")) is not None:
             scale *= earlier.reshape(len(scale) if earlier.numel() > 1 else 1, -1)
         tensors[f"{name}_scale"] = scale

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._ops.checks import E4M3S
+from .._ops.checks import FLOATS
 from .._ops.experts import OPTIONS
 from .._ops.module import TENSORS, Experts
+from .._packed.weight import PackedWeight
 from . import stock
 
 
@@ -16,7 +18,11 @@ def is_experts(layer: Module) -> bool:
 
 
 def quantizable_experts(layer: Module) -> bool:
-    return (type(layer) is Experts and tensors_of(layer)["down"].dtype not in E4M3S) or stock.is_experts(layer)
+    return (type(layer) is Experts and not is_quantized(layer.down)) or stock.is_experts(layer)
+
+
+def is_quantized(weight: Any) -> bool:
+    return isinstance(weight, PackedWeight) or (weight is not None and weight.dtype not in (*FLOATS, torch.float64))
 
 
 def tensors_of(layer: Module) -> dict[str, Tensor]:
@@ -33,7 +39,7 @@ def options_of(layer: Module, name: str = "") -> dict[str, Any]:
     found = stock.options(layer)
     if found is None:
         raise ValueError(
-            f"{name or 'model'} ({type(layer).__name__}) has a gate, activation or norm that gemmsmith's FP8 experts "
-            "lack, so it must stay unquantized"
+            f"{name or 'model'} ({type(layer).__name__}) has a gate, activation or norm that gemmsmith's quantized "
+            "experts lack, so it must stay unquantized"
         )
     return found

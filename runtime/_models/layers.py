@@ -1,6 +1,7 @@
-"""The FP8 layers of a converted model."""
+"""The quantized layers of a converted model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,11 +10,10 @@ from torch import Tensor
 from .. import fp8
 from .._core.device import own_e4m3
 from .._core.plan import views_of
-from .._ops import checks
+from .._ops import checks, packed
 from .._ops.linear import linear
 from .._ops.module import Experts
-
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+from .._packed.weight import PackedWeight
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -21,14 +21,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Rounding float32 to 16 bits loses little beside FP8. The result has the type that torch's layers would give."""
-    dtype = autocast_dtype(x)
-    return layer(x.to(dtype)) if dtype else layer(x.bfloat16()).float()
+def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor, weight: Any) -> Tensor:
+    """Rounding to 16 bits loses little beside such weights. The result has the type that torch's layers would give."""
+    dtype, own = autocast_dtype(x), weight.dtype if isinstance(weight, PackedWeight) else torch.bfloat16
+    return layer(x.to(dtype)) if dtype else layer(x.to(own)).float()
 
 
 class _Quantized(torch.nn.Module):
-    """Keeps `model.half()` and its like from widening FP8 weights and rounding their scales."""
+    """Keeps `model.half()` and its like from widening the weights and rounding their scales."""
 
     _input_scales: ClassVar[dict[str, str]]  # by the name of the weight that reads the input
 
@@ -36,10 +36,10 @@ class _Quantized(torch.nn.Module):
         kept = {id(tensor) for name, tensor in self._buffers.items() if not name.endswith("bias")}
 
         def move(tensor: Tensor) -> Tensor:
-            if id(tensor) in kept and tensor.is_floating_point():
-                moved = fn(tensor.view(BITS[tensor.itemsize]))
+            if id(tensor) in kept:
+                moved = fn(bits := tensor.view(checks.BITS[tensor.itemsize]))
                 # Module.type casts integers too.
-                return moved.view(tensor.dtype) if moved.dtype == BITS[tensor.itemsize] else tensor.to(moved.device)
+                return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
             return fn(tensor)
 
         super()._apply(move, recurse)
@@ -60,21 +60,21 @@ class _Quantized(torch.nn.Module):
 
 
 class Linear(_Quantized):
-    """A linear layer with FP8 weights. `gemmsmith.linear` describes the arguments, which it aliases.
+    """A linear layer with FP8, int8 or packed weights. `gemmsmith.linear` describes the arguments, which it aliases.
 
     `gemmsmith.convert` makes one from a `torch.nn.Linear`. Casting the module changes only the type of the bias.
     """
 
-    weight: Tensor
-    weight_scale: Tensor
+    weight: Tensor | PackedWeight
+    weight_scale: Tensor | None
     bias: Tensor | None
     input_scale: Tensor | None
     _input_scales: ClassVar = {"weight": "input_scale"}
 
     def __init__(
         self,
-        weight: Tensor,
-        weight_scale: Tensor,
+        weight: Tensor | PackedWeight,
+        weight_scale: Tensor | None = None,
         bias: Tensor | None = None,
         *,
         input_scale: Tensor | None = None,
@@ -83,10 +83,16 @@ class Linear(_Quantized):
     ) -> None:
         super().__init__()
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
-        w, scale, offset, static = views_of(list(tensors), list(tensors.values()))
-        self.out_features, self.in_features = checks.required("weight", w, checks.E4M3S, "[N, K]").shape
-        if checks.weight_scale("weight_scale", scale, w) is None:
-            raise TypeError("weight_scale must be a tensor, not None")
+        if isinstance(weight, PackedWeight):
+            packed.refuse(weight_scale=weight_scale, input_scale=input_scale, scale_ub=scale_ub)
+            w, scale, offset, static = views_of(list(tensors), [weight._codes, None, bias, None])
+            checks.required("weight", replace(w, shape=tuple(weight.shape)), (w.dtype,), "[N, K]")
+        else:
+            w, scale, offset, static = views_of(list(tensors), list(tensors.values()))
+            checks.summable("weight", checks.required("weight", w, checks.QUANTIZED, "[N, K]"))
+            if checks.weight_scale("weight_scale", scale, w) is None:
+                raise TypeError("weight_scale must be a tensor, not None")
+        self.out_features, self.in_features = weight.shape
         checks.floats("bias", offset, w.shape[:1])
         checks.input_scale("input_scale", static, w, scale)
         checks.amax_limit(None, scale_ub)
@@ -97,12 +103,14 @@ class Linear(_Quantized):
         for name, tensor in tensors.items():
             if name == "bias" and isinstance(tensor, torch.nn.Parameter):
                 self.register_parameter(name, tensor)
+            elif isinstance(tensor, PackedWeight):
+                self.register_module(name, tensor)
             else:
                 self.register_buffer(name, None if tensor is None else tensor.detach())
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype == torch.float32:
-            return _in_16_bits(self.forward, input)
+            return _in_16_bits(self.forward, input, self.weight)
         return linear(
             input,
             self.weight,
@@ -119,11 +127,11 @@ class Linear(_Quantized):
 
 
 class QuantizedExperts(_Quantized, Experts):
-    """FP8 `Experts` that take what a model may hand them: float32 tokens, and casts of the whole model."""
+    """Quantized `Experts` that take what a model may hand them: float32 tokens, and casts of the whole model."""
 
     _input_scales: ClassVar = {"gate_up": "gate_up_input_scale", "down": "down_input_scale"}
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
         if x.dtype == torch.float32:
-            return _in_16_bits(lambda rounded: self.forward(rounded, ids, weights, **keywords), x)
+            return _in_16_bits(lambda rounded: self.forward(rounded, ids, weights, **keywords), x, self.down)
         return Experts.forward(self, x, ids, weights, **keywords)

@@ -15,7 +15,7 @@ HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 QUANTIZED = (*E4M3S, torch.int8)  # weights whose inputs are quantized to the same type
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size in bytes
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 MAX_SIZE = 2**31 - 2**16  # of one dimension; kernels count rows and columns in 32 bits
 MAX_GROUPS = 65536

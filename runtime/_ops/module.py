@@ -89,6 +89,6 @@ class Experts(torch.nn.Module):
         return experts(x, ids, weights, **stored, valid_tokens=valid_tokens, out=out)
 
     def extra_repr(self) -> str:
-        down: Tensor = self.down  # type: ignore[assignment]
+        down: Any = self.down
         count, hidden, inner = down.shape
         return f"experts={count}, hidden={hidden}, inner={inner}, dtype={down.dtype}, activation={self.activation}"

@@ -13,11 +13,12 @@ from .layout import FORMATS, Arranged, Index, Rows, Scheme
 from .sources import Source, check_tensor, check_tensors, scheme_of
 
 VERSION = 1
+NAMES = ("header", "codes", "scale", "offset", "row_scale")
 CODE_TYPES = {"int4": torch.uint8, "int8": torch.int8, "fp8": checks.E4M3}
 
 
 def names(scheme: Scheme) -> tuple[str, ...]:
-    return ("header", "codes", "scale", "offset", *(() if scheme.group_size else ("row_scale",)))
+    return NAMES[:-1] if scheme.group_size else NAMES
 
 
 def _code_shape(rows: tuple[int, ...], scheme: Scheme) -> tuple[int, ...]:

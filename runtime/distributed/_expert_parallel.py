@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import moe
 from .._ops import checks
 from .._ops.module import Experts
+from .._packed.weight import PackedWeight
 from ._collectives import Exchange, Group
 from ._shards import place, rebuilt, share, sizes
 
@@ -55,7 +56,9 @@ class ExpertParallel(torch.nn.Module):
         _check_unmapped(experts)
         own = share(count, *place(group))
 
-        def cut(name: str, tensor: Tensor) -> Tensor:
+        def cut(name: str, tensor: Tensor | PackedWeight) -> Tensor | PackedWeight:
+            if isinstance(tensor, PackedWeight):
+                return tensor._experts(own)
             return tensor if name.endswith("scale") and tensor.numel() == 1 else tensor[own]
 
         return cls(rebuilt(experts, cut), count, group, max_tokens=max_tokens)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .._ops.experts import OPTIONS
 from .._ops.module import TENSORS, Experts
+from .._packed.weight import PackedWeight
 from ._collectives import Group
 
 
@@ -33,12 +33,14 @@ def sizes(experts: Any) -> tuple[int, int, int]:
     return down.shape[0], down.shape[1], down.shape[2]
 
 
-def rebuilt(experts: Experts, cut: Callable[[str, Tensor], Tensor | None]) -> Experts:
+def rebuilt(experts: Experts, cut: Callable[[str, Any], Any]) -> Experts:
     """A layer with the same options, and copies of the cut tensors so that the whole ones can be freed."""
     arguments: dict[str, Any] = {name: getattr(experts, name) for name in OPTIONS}
     for name in TENSORS:
         whole = getattr(experts, name)
-        if whole is not None and (part := cut(name, whole.detach())) is not None:
+        if isinstance(whole, PackedWeight):
+            arguments[name] = cut(name, whole)
+        elif whole is not None and (part := cut(name, whole.detach())) is not None:
             trained = isinstance(whole, torch.nn.Parameter)
             arguments[name] = torch.nn.Parameter(part.clone(), whole.requires_grad) if trained else part.clone()
     return type(experts)(**arguments).train(experts.training)

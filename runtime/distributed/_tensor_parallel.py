@@ -9,6 +9,7 @@ from torch import Tensor
 from .._kernels.product import BLOCK
 from .._ops.checks import is_blockwise
 from .._ops.module import Experts
+from .._packed.weight import PackedWeight
 from ._collectives import Group, Shared, Summed
 from ._shards import place, rebuilt, share, sizes
 
@@ -35,6 +36,11 @@ class TensorParallel(torch.nn.Module):
     def shard(cls, experts: Experts, group: Group = None) -> Self:
         """Copies this rank's slice out of a whole layer."""
         (count, _, inner), (rank, ranks) = sizes(experts), place(group)
+        if isinstance(experts.down, PackedWeight):
+            raise TypeError(
+                "experts holds a PackedWeight, which cannot be cut along its inner size; cut the weights before "
+                "packing them, and give each rank's layer to TensorParallel"
+            )
         blocks = [
             f"{name}_scale"
             for name in ("gate_up", "down")
