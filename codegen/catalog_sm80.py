@@ -33,7 +33,7 @@ def dense() -> Iterator[Instance]:
         yield from tile(dtype=TYPES)
     yield from t128x256(dtype=HALVES, row_bytes=128, stages=3)  # too large for all but the A100 and the B200
     yield from t64x128(dtype="e5m2")
-    yield from t64x64(dtype=HALVES, layout=["nn", "tn"])
+    yield from t64x64(dtype=HALVES, layout=["nn", "tn", "tt"])
     yield from t128x128(dtype=HALVES, layout=["nn", "tn", "tt"])
 
 

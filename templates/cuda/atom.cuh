@@ -16,7 +16,7 @@ struct Atom {
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
   static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
-  static constexpr int kRowsOfLane = 2;  // of x, that a lane has sums of
+  static constexpr int kRowsOfLane = 2;           // of x, that a lane has sums of
   using Sum = SumOf<C::x_type>;
   using Sums = Sum[2][4];
   using Wide = Widening<C::x_type, C::w_type>;

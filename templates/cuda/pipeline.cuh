@@ -13,7 +13,12 @@ class Pipeline {
   static constexpr bool kStoresOnRelease = false;
 
   GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, const ScaleWalk<C>& scales, int k)
-      : memory_(memory), x_(x), w_(w), scales_(scales), x_rows_(x.rows - x_.line(0)), left_(ceil_div(k, C::tile_k) - 1) {
+      : memory_(memory),
+        x_(x),
+        w_(w),
+        scales_(scales),
+        x_rows_(x.rows - x_.line(0)),
+        left_(ceil_div(k, C::tile_k) - 1) {
     copy_last(x_, k);
     copy_last(w_, k);
     copy_scales(true, left_ * C::tile_k);

@@ -140,10 +140,7 @@ GS_DEVICE void for_each_row(const RowParams& p, Work work) {
           store_floats<C::aligned>(p.out, p.out_type, row, col, p.width, {});
         }
       }
-      const int scales = !C::quantized ? 0 : C::blockwise ? ceil_div(p.width, kBlock) : 1;
-#pragma unroll 1
-      for (int i = team.thread; i < scales; i += team.threads)
-        p.scale[row * p.scale_stride + i * p.scale_block_stride] = 0.f;
+      if (team.thread == 0 && p.scale) p.scale[row * p.scale_stride] = 0.f;
     }
   }
 }

@@ -23,7 +23,7 @@ struct RowParams {
   Counts valid;
   int64_t rows_per_count;  // zero if one count serves all rows
   bool warp_per_row;       // else a block takes a row
-  bool zero_rest;          // clear the rows that are not valid
+  bool zero_rest;          // clear the rows that are not valid; not with block scales
   bool limit_is_scale;     // a static scale, whatever the row holds
 
   // The rest serves rows/sources.cuh.

@@ -50,7 +50,8 @@ GS_DEVICE void run(const TiledParams& params) {
     Mainloop<C> loop(warp::index(), params.blocks.group_shift);
     Epilogue<C> epilogue;
     if (tile.k_size) {
-      Pipeline<C> pipeline(memory, source_of<C, X<C>>(params, tile), source_of<C, W<C>>(params, tile), ScaleWalk<C>(params, tile), tile.k_size);
+      Pipeline<C> pipeline(memory, source_of<C, X<C>>(params, tile), source_of<C, W<C>>(params, tile),
+                           ScaleWalk<C>(params, tile), tile.k_size);
       epilogue.load_factors(params, tile);
       loop.run(pipeline, ceil_div(tile.k_size, C::tile_k));
     } else {

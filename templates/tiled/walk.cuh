@@ -32,7 +32,8 @@ class Walk {
   }
 
   // Rows past the edge repeat the last ones, and their sums are dropped.
-  GS_DEVICE explicit Walk(const Source& source) : step_(Side::k_major ? Side::line_bytes : C::tile_k * source.line_bytes) {
+  GS_DEVICE explicit Walk(const Source& source)
+      : step_(Side::k_major ? Side::line_bytes : C::tile_k * source.line_bytes) {
     constexpr int kHalf = C::gated && !Side::is_x ? Side::rows / 2 : Side::rows;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {

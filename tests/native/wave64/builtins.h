@@ -173,4 +173,5 @@ inline Packed<float, 2> from_fp8(uint32_t word, bool upper) {
   wave64::mfma<8>(wave64::bytes<wave64::kE4M3>(a), wave64::bytes<wave64::kE5M2>(b), c)
 #define __builtin_amdgcn_mfma_i32_16x16x16i8(a, b, c, ...) wave64::mfma<4>(wave64::integers(a), wave64::integers(b), c)
 #define __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, ...) wave64::mfma<8>(wave64::integers(a), wave64::integers(b), c)
-#define __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, c, ...) wave64::mfma<16>(wave64::integers(a), wave64::integers(b), c)
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, c, ...) \
+  wave64::mfma<16>(wave64::integers(a), wave64::integers(b), c)

@@ -10,8 +10,8 @@ struct Registers {
   char rest[64];  // so that it is passed in memory, like the parameters of a real kernel
 };
 
-#define PROBE(name, Sum, ...)                                               \
-  extern "C" void name(Registers<Sum> r) {                                  \
+#define PROBE(name, Sum, ...)                                          \
+  extern "C" void name(Registers<Sum> r) {                             \
     using Operand = __VA_ARGS__;                                       \
     const Operand a = reinterpret_cast<const Operand*>(r.a)[lane()],   \
                   b = reinterpret_cast<const Operand*>(r.b)[lane()];   \
