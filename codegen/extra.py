@@ -1,0 +1,58 @@
+"""Builds further tiles of shipped instances into a library of their own, for `python -m gemmsmith tune --tile`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .build import _add_library, _select
+from .build_graph import open_graph
+from .catalog import shipped
+from .generate import TEMPLATES, generate
+from .platforms import source_arch, vendor_of
+from .spec import IllegalInstanceError, Instance
+from .toolchain import BuildError, find_clang, find_cxx, find_nvcc
+
+
+def variants(models: Collection[str], tiles: Sequence[tuple[int, int]], arch: str) -> tuple[list[Instance], list[str]]:
+    """The new, legal instances that differ from one of the `models` only by a tile; and why a tile has none."""
+    catalog = {instance.name: instance for instance in shipped()}
+    found: dict[str, Instance] = {}
+    notes = []
+    for tile in tiles:
+        before, reason = len(found), "it ships already, or does not fit this GPU"
+        for model in sorted(models, key=lambda name: catalog[name].family != "direct"):  # whose reasons say least
+            try:
+                instance = replace(catalog[model], tile=tile)  # type: ignore[call-arg]
+            except IllegalInstanceError as error:
+                reason = str(error)
+            else:
+                if instance.name not in catalog and source_arch(arch) in instance.archs:
+                    found[instance.name] = instance
+        if len(found) == before:
+            notes.append(f"there is no new instance with a tile of {tile[0]}x{tile[1]}: {reason}")
+    return list(found.values()), notes
+
+
+def _compile(instances: Sequence[Instance], arch: str, folder: Path) -> Path:
+    vendor = vendor_of(arch)
+    compiler, cxx = find_nvcc() if vendor == "cuda" else find_clang(), find_cxx()
+    generate(folder / "sources", instances)
+    with open_graph(folder / "objects") as graph:
+        graph.link("generated", folder / "sources")
+        graph.link("templates", TEMPLATES)
+        library = _add_library(graph, vendor, compiler, cxx, _select(folder / "sources", [arch], None))
+        graph.run(None)
+        return graph.directory / library
+
+
+def build_library(instances: Sequence[Instance], arch: str, folder: Path) -> Path | None:
+    """Needs no Python headers, as the binding is there already. Instances that spill are left out."""
+    if not instances:
+        return None
+    try:
+        return _compile(instances, arch, folder)
+    except BuildError as error:
+        sound = [instance for instance in instances if f"/{instance.name}." not in str(error)]
+        if len(sound) == len(instances):
+            raise
+    return build_library(sound, arch, folder)

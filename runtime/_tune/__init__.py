@@ -1,0 +1,1 @@
+"""`python -m gemmsmith tune`: reads shapes, races the instances on them, and writes a table."""
