@@ -20,6 +20,14 @@ GS_DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
 #undef GS_MMA
 }
 
+template <Type type>
+GS_DEVICE void mma(int32_t (&d)[4], uint4 a, uint2 b) {
+  static_assert(type == Type::I8);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 // Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8.
 template <bool Transposed>
 GS_DEVICE uint4 load_matrices(const uint8_t* row) {
@@ -37,6 +45,15 @@ GS_DEVICE uint4 load_matrices(const uint8_t* row) {
   return v;
 }
 
+// Two of them, which the first 16 lanes name.
+GS_DEVICE uint2 load_two_matrices(const uint8_t* row) {
+  uint2 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
+               : "r"(uint32_t(__cvta_generic_to_shared(row))));
+  return v;
+}
+
 // Starts to copy 16 bytes to shared memory.
 GS_DEVICE void copy_if(bool wanted, uint8_t* to, const uint8_t* from) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(
@@ -48,6 +65,12 @@ GS_DEVICE void copy_if(bool wanted, uint8_t* to, const uint8_t* from) {
 GS_DEVICE void copy_part(uint8_t* to, const uint8_t* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from),
                "r"(bytes));
+}
+
+GS_DEVICE void copy_word_if(bool wanted, uint8_t* to, const uint32_t* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(int(wanted)));
 }
 
 GS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }

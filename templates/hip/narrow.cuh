@@ -24,7 +24,7 @@ struct Narrow : Mfma<x_type, w_type> {
   GS_DEVICE static int token_of(int) { return Base::row(); }
   GS_DEVICE static int row_of(int i) { return Base::w_row_of(i); }
 
-  GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint4* x, int part) {
+  GS_DEVICE static void multiply(SumOf<x_type> (&sums)[4], const uint4* w, const uint4* x, int part) {
     const auto result = Base::multiply(typename Base::Sums{sums[0], sums[1], sums[2], sums[3]}, w, x, part);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = result[i];
