@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .._core.device import Device
 from .._core.manifest import Instance
 from .._core.view import ceil_div
-from .query import Query
+from .query import PACKED, Query
 
 CALIBRATION = Path(__file__).with_name("calibration.json")
 
@@ -46,9 +46,8 @@ def _memory(query: Query) -> tuple[float, float, float]:
     padded = query.group_count if query.groups in ("padded", "k_grouped") else 1
     weights = 1 if query.groups == "k_grouped" else query.active_groups * (1 + query.gated)
     x_rows = query.m * (query.group_count if query.groups == "padded" else 1)
-    x_bytes = 1 if query.dtype in ("e4m3", "e5m2") else 2
     return (
-        x_rows * query.k * x_bytes / 1e6,
+        x_rows * query.k * query.x_bytes / 1e6,
         weights * query.n * query.k * query.w_bytes / 1e6,
         padded * query.m * query.n * 2 / 1e6,
     )
@@ -74,13 +73,16 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         blocks = ceil_div(ceil_div(query.k, instance.tile_k), splits)
     steps, area = waves * blocks, width * tile_n / 32768
     fetched = min(rows, width) if query.groups == "dense" else width
+    x_row, w_row = (instance.tile_k * size / 128 for size in (query.x_bytes, query.w_bytes))  # of a stage
     pingpong, split_k = instance.schedule == "pingpong", instance.schedule == "split_k"
     x, w, out = _memory(query)
     # An operand too large for L2 is read again by each wave; a wave covers about a square of the result.
-    reread = tiles / (at_once * size) * math.sqrt(at_once * size * width * tile_n) * blocks * 256 / 1e6
+    reread = (
+        tiles / (at_once * size) * math.sqrt(at_once * size * width * tile_n) * blocks * 128 * (x_row + w_row) / 1e6
+    )
     uneven = (query.groups == "stacked") * min(tile_m * cluster_m / query.rows_per_group, 1)
     shared = x * (1 - 1 / columns) + w * max(1 - query.active_groups / count, 0)
-    l2 = tiles * splits * blocks * (fetched / cluster_n + tile_n / cluster_m) * 128 / 1e6
+    l2 = tiles * splits * blocks * (fetched * x_row / cluster_n + tile_n * w_row / cluster_m) * 128 / 1e6
     return {
         "steps": steps,
         "promoted_steps": steps
@@ -88,10 +90,11 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         * instance.tile[instance.swap]
         / 64
         / (2 - pingpong) ** (instance.consumers - 1),
-        "multiply": steps * area,
+        "multiply": steps * area * x_row,
+        "widen": steps * tile_n / 128 * (query.w_dtype in PACKED),
         "promote": steps * area * instance.promote * (1 if instance.consumers == 2 and not pingpong else 3),
         "operands": steps * (area + instance.tile[instance.swap] / 512),
-        "fill": steps * (fetched + tile_n) / 384,
+        "fill": steps * (fetched * x_row + tile_n * w_row) / 384,
         "fetch": steps / (instance.stages - 1),
         "tiles": waves * (not pingpong),
         "store": (waves - 1) * area * (not pingpong) * (1 if query.tma_store else 5),
@@ -101,7 +104,7 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         "split": math.log2(2 * splits) * split_k,
         "cluster": float(cluster_m * cluster_n > 1),
         "search": float(query.groups != "dense"),
-        "gather": steps * width / 128 * (query.activation != "none"),
+        "gather": steps * x_row * width / 128 * (query.activation != "none"),
         "l2": l2,
         # Neighbouring SMs that ask for the same line are served together, but those of a split-K cluster never do.
         "split_l2": l2 * (splits > 1),
@@ -110,7 +113,7 @@ def wgmma_work(instance: Instance, splits: int, query: Query, device: Device) ->
         "read": x + w,
         "reread": max(reread - x - w, 0) * min(x / query.active_groups / (L2_BYTES / 1e6), 1),
         "write": out,
-        "energy": tiles * splits * blocks * area / device.sms,
+        "energy": tiles * splits * blocks * area * x_row / device.sms,
         "tail": max(waves - tiles * splits / (at_once * size), 0) / waves * (x + w),
     }
 
@@ -122,7 +125,7 @@ def wgmma_micros(w: Mapping[str, Any], r: Mapping[str, Any], speed: Any, offset:
     loop = _soft_max(
         r["sharp_loop"],
         cost("multiply", "promote"),
-        cost("operands"),
+        cost("operands", "widen"),
         cost("fill"),
         cost("fetch"),
         cost("gather"),
@@ -150,13 +153,14 @@ def direct_work(instance: Instance, warps: int, query: Query, device: Device) ->
     x, w, out = _memory(query)
     row_bytes = x / query.m / (query.group_count if query.groups == "padded" else 1)
     grouped = query.groups != "dense"
+    issued = 1.5 if query.w_dtype in PACKED else query.w_bytes  # widening takes as long as loading so many bytes
     launched = query.most_strips(tile_m) * columns / device.sms
     return {
         "passes": rounds * passes,
         "rounds": rounds * (1 + (rows * tile_n / 32 / warps > 1)),
         "searches": grouped * max(launched / resident, 1) * ceil_div(query.group_count, 256),
         "warps": launched * warps * (1 + 2 * grouped),
-        "issue": per_sm * passes * warps * instance.tile_k * query.w_bytes * (tile_n + tile_m) / 1e6,
+        "issue": per_sm * passes * warps * instance.tile_k * issued * (tile_n + tile_m) / 1e6,
         "w_fill": per_sm * tile_n * query.k * query.w_bytes / 1e6,
         "x_fill": per_sm * rows * row_bytes,
         "l2": blocks * tile_n * query.k * query.w_bytes / 1e6,
@@ -198,7 +202,7 @@ def calibration() -> dict[str, Any]:
 
 def twin(name: str) -> str:
     """Instances that differ only in a type of the same width run alike, and share their calibration."""
-    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_")
+    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_").replace("_i8_", "_e4m3_")
 
 
 def predict(

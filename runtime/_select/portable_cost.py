@@ -10,7 +10,7 @@ from .._core.device import Device
 from .._core.manifest import Instance
 from .._core.view import ceil_div
 from .cost import _memory, _rounds, _soft_max, strips
-from .query import Query
+from .query import PACKED, Query
 
 LAUNCH_MICROS = 2.4
 MEMORY_SHARE = 0.87  # of the peak, that a kernel gets
@@ -21,6 +21,7 @@ L2_BYTES = 64  # and fetches from L2
 # The rest are clocks.
 SEARCH = 670  # to find a group
 WIDEN = 0.016  # for each FP8 value that a warp widens without an instruction for it
+SCALE = 1 / 128**2  # for each sum and K, to apply block scales
 TRIP = 800  # to memory and back
 FILL = 1800  # for which memory idles while the first tiles fill their stages and the last are stored
 STEP = 22  # lost at each stage's barrier
@@ -35,18 +36,24 @@ LOAD = 0.0068  # for each byte that a direct warp loads
 
 def _widening(instance: Instance, query: Query, device: Device) -> float:
     """Clocks for each value of w. Conversion instructions take a third of the time, and FP8 multipliers need none."""
-    if query.w_bytes == 2 or _multiplies_fp8(instance, query, device):
+    if query.w_bytes == 2 or _speedup(instance, query, device):
         return 0
+    if query.w_dtype in PACKED or query.w_dtype == "i8":
+        return WIDEN
     return WIDEN if device.arch.partition("@")[0] in ("sm_80", "sm_86", "gfx90a") else WIDEN / 3
 
 
-def _multiplies_fp8(instance: Instance, query: Query, device: Device) -> bool:
-    return query.dtype in ("e4m3", "e5m2") and (getattr(instance, "fast", False) or device.arch in ("gfx942", "gfx950"))
+def _speedup(instance: Instance, query: Query, device: Device) -> int | None:
+    """Of the instruction that multiplies 8-bit operands as they are, where one does."""
+    if query.dtype == "i8":
+        return 2 if device.arch != "gfx90a" else 1
+    native = query.x_bytes == 1 and (getattr(instance, "fast", False) or device.arch in ("gfx942", "gfx950"))
+    return device.like.fp8_speedup if native else None
 
 
 def _multiplying(instance: Instance, query: Query, device: Device) -> float:
     """Clocks for one K of a tile."""
-    speedup = device.like.fp8_speedup if _multiplies_fp8(instance, query, device) else 1
+    speedup = _speedup(instance, query, device) or 1
     return float(instance.tile[0] * instance.tile[1] / (device.like.products * speedup))
 
 
@@ -61,12 +68,15 @@ def _tiled(instance: Instance, _: int, query: Query, device: Device) -> float:
     else:
         steps = ceil_div(query.k, instance.tile_k)
 
-    fetched, read = tile_m + tile_n, tile_m * warps_n + tile_n * warps_m  # rows, in one step
+    x_row, w_row = instance.tile_k * query.x_bytes, instance.tile_k * query.w_bytes  # bytes, in one step
+    widened = tile_m * warps_n * (query.x_bytes == 1) + tile_n * warps_m
+    scaling = query.blockwise * SCALE * tile_m * tile_n
     step = _soft_max(
         SHARPNESS,
-        instance.tile_k * (_multiplying(instance, query, device) + read * _widening(instance, query, device)),
-        (fetched + read) * instance.row_bytes / SHARED_BYTES,
-        (min(tile_m, query.rows_per_group) + tile_n) * instance.row_bytes / L2_BYTES,
+        instance.tile_k
+        * (_multiplying(instance, query, device) + widened * _widening(instance, query, device) + scaling),
+        (tile_m * (1 + warps_n) * x_row + tile_n * (1 + warps_m) * w_row) / SHARED_BYTES,
+        (min(tile_m, query.rows_per_group) * x_row + tile_n * w_row) / L2_BYTES,
     )
     in_flight = 1 if device.is_amd else instance.stages - 1
     searches = (query.groups != "dense") + (query.activation != "none")
@@ -82,7 +92,7 @@ def _tiled(instance: Instance, _: int, query: Query, device: Device) -> float:
 def _direct(instance: Instance, warps: int, query: Query, device: Device) -> float:
     tile_m, tile_n = instance.tile
     count, doubt = strips(query, tile_m)
-    columns, x_bytes = ceil_div(query.n, tile_n), 1 if query.dtype in ("e4m3", "e5m2") else 2
+    columns, x_bytes = ceil_div(query.n, tile_n), query.x_bytes
     blocks = _rounds(count * columns, doubt * columns, device.sms)  # of the busiest SM
     rounds = max(blocks / max(instance.resident_warps // warps, 1), 1)
     passes = ceil_div(ceil_div(query.k, instance.tile_k), warps)
