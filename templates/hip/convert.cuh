@@ -31,12 +31,19 @@ GS_DEVICE float saturate(float value) {
   return fabsf(value) > kLargest<type> ? copysignf(kLargest<type>, value) : value;
 }
 
+// In a sum with 1.5 * 2^23, the last bit of a float32 is worth one.
+GS_DEVICE uint32_t round_to_int8(float value) {
+  return value != value ? 0 : __float_as_uint(fminf(fmaxf(value, -127.f), 127.f) + 12582912.f) & 0xFF;
+}
+
 template <Type type>
 GS_DEVICE uint32_t pack(float low, float high) {
   if constexpr (type == Type::BF16) {
     return __byte_perm(round_to_bf16(low), round_to_bf16(high), 0x7632);
   } else if constexpr (type == Type::F16) {
     return __builtin_bit_cast(uint32_t, HalfPair{_Float16(low), _Float16(high)});
+  } else if constexpr (type == Type::I8) {
+    return round_to_int8(low) | round_to_int8(high) << 8;
   } else if constexpr (!kHasFp8) {
     return encode_fp8<type>(low) | encode_fp8<type>(high) << 8;
   } else if constexpr (type == Type::E4M3) {
@@ -61,11 +68,14 @@ GS_DEVICE uint2 spread_e4m3(uint32_t word) {
   return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
 }
 
-// Four FP8 values as four 16-bit ones, exactly. None comes out subnormal, which matters because an MI200's MFMA reads
+// Four 8-bit values as four 16-bit ones, exactly. None comes out subnormal, which matters because an MI200's MFMA reads
 // those as zero.
 template <Type from, Type to>
 GS_DEVICE uint2 widen(uint32_t word) {
-  if constexpr (kHasFp8) {
+  if constexpr (from == Type::I8) {
+    const auto byte = [&](int i) { return float(int8_t(word >> 8 * i)); };
+    return {pack_exact<to>(byte(0), byte(1)), pack_exact<to>(byte(2), byte(3))};
+  } else if constexpr (kHasFp8) {
     static_assert(from == Type::E4M3);
     const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(word, false), high = __builtin_amdgcn_cvt_pk_f32_fp8(word, true);
     return {pack_exact<to>(low[0], low[1]), pack_exact<to>(high[0], high[1])};
