@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from gemmsmith._core.device import HOPPER, held
+from gemmsmith._core.device import held
 
 pytest.register_assert_rewrite("support")
 
@@ -24,7 +24,7 @@ def pytest_configure(config):
         arch=config.getoption("emulate") or config.getoption("arch"), shared_bytes=config.getoption("shared_bytes")
     )
     config.addinivalue_line("markers", "large: needs several GB of GPU memory")
-    config.addinivalue_line("markers", "hopper: on a GPU, needs kernels that only Hopper has")
+    config.addinivalue_line("markers", "packed: on a GPU, needs the weight-only kernels, which AMD lacks")
     if config.getoption("emulate"):
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # which skips the tests of graphs and of the allocator
     if "PYTEST_XDIST_WORKER" in os.environ:
@@ -59,11 +59,11 @@ def _fresh_state(request):
     """Give every test the same random numbers, and no stale result that could pass for a right one."""
     random.seed(0)
     torch.manual_seed(0)
-    if request.node.get_closest_marker("hopper") and request.node.get_closest_marker("gpu"):
+    if request.node.get_closest_marker("packed") and request.node.get_closest_marker("gpu"):
         from target import TARGET
 
-        if TARGET.arch != HOPPER:
-            pytest.skip("needs Hopper's kernels")
+        if TARGET.is_amd:
+            pytest.skip("AMD GPUs have no kernels for packed weights")
     with contextlib.ExitStack() as stack:
         if request.node.get_closest_marker("gpu") and (arch := request.config.getoption("emulate")):
             stack.enter_context(request.getfixturevalue("emulate")(arch))

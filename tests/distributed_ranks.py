@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from moe_support import expert_weights, routed_tokens
+from packed_support import packed
 from support import F16, block_scales, capture, counts, dequantize, expected_blocks
 
 import gemmsmith as gs
@@ -105,6 +106,14 @@ def from_meta(kind, device):
     return {"y": (empty(*inputs).detach(), loaded(*inputs).detach())}
 
 
+def in_format(kind, device, scheme):
+    whole, inputs = (
+        gs.convert(whole_layer(device, experts=7), scheme=scheme, progress=False),
+        routed_tokens(20, HIDDEN, 7, 2, device),
+    )
+    return {"y": (KINDS[kind](whole)(*inputs), whole(*inputs))}
+
+
 def compiled(kind, device):
     parallel, inputs = KINDS[kind](whole_layer(device)), routed_tokens(20, HIDDEN, 8, 2, device)
     batch = (*inputs, None, torch.randn_like(inputs[0]), True)
@@ -140,6 +149,7 @@ def refusals(device):
         "top-k": lambda: layer(x, ids[:, : 1 + first], weights[:, : 1 + first]),
         "gradient": lambda: layer(x.clone().requires_grad_(first), ids, weights),
         "bias": lambda: TensorParallel(whole),
+        "packed": lambda: TensorParallel.shard(gs.Experts(*[packed((2, 8, 8), "int4", F16, "cpu")] * 2)),
     }
     messages = dict.fromkeys(calls)
     for name, call in calls.items():
@@ -161,6 +171,9 @@ def main(device, folder):
         cases |= {
             (kind, "blocks"): partial(compare, kind, experts=3, inner=640, fp8=True, blocks=True) for kind in KINDS
         }
+    cases |= {(kind, "int8"): partial(in_format, kind, scheme="int8") for kind in KINDS}
+    if device == "cpu" or not torch.version.hip:
+        cases["expert", "int4"] = partial(in_format, "expert", scheme="int4_weights")
     cases |= {(kind, "subgroups"): partial(in_pairs, kind) for kind in KINDS}
     cases |= {(kind, "meta"): partial(from_meta, kind) for kind in KINDS}
     if device == "cuda":

@@ -1,5 +1,6 @@
 """Operands, float64 answers and checks for the tests. Nothing here uses the package under test."""
 
+import inspect
 import itertools
 import math
 import os
@@ -282,6 +283,6 @@ def assert_refused(operator, arguments, changes, error, name):
     good arguments and returns the bad value.
     """
     operator(**arguments)
-    changed = {key: value(arguments) if callable(value) else value for key, value in changes.items()}
+    changed = {key: value(arguments) if inspect.isfunction(value) else value for key, value in changes.items()}
     with pytest.raises(error, match=rf"\b({name})\b"):
         operator(**arguments | changed)

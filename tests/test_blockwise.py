@@ -35,11 +35,6 @@ from support import (
 
 import gemmsmith as gs
 from gemmsmith import moe
-from gemmsmith._core.device import profile
-from gemmsmith._select.choose import choose
-from gemmsmith._select.query import Query
-
-pytestmark = pytest.mark.hopper
 
 
 def problem(x_shape, w_shape, device):
@@ -189,5 +184,3 @@ def test_other_refusals(device):
         gs.linear(p["x"].to(BF16), p["w"], p["w_scale"], input_scale=torch.ones(1, device=device))
     with pytest.raises(ValueError, match="block"):
         gs.quantize_blockwise(p["x"].float(), block=(64, 64))
-    with pytest.raises(RuntimeError, match=r"block-scaled FP8.*sm_90a only"):
-        choose(Query("dense", 1, 4, 256, 384, "e4m3", "e4m3", blockwise=True), profile("l40s"))

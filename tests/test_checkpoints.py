@@ -196,7 +196,6 @@ WHOLE_BLOCKS = {
 }
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 @pytest.mark.parametrize("writer", ["compressed_tensors", "finegrained"])
 def test_block_fp8(device, tmp_path, writer, family):

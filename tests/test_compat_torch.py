@@ -79,7 +79,6 @@ def test_scaled_mm_is_torchs(device, dtypes, rowwise, out_dtype, fast):
         assert relative_error(scaled_mm(*arguments, **keywords), torch._scaled_mm(*arguments, **keywords)) < FAST
 
 
-@pytest.mark.hopper
 def test_scaled_mm_in_blocks(device):
     (a, _), (b, _) = integers((48, 512), E4M3, device), integers((256, 512), E4M3, device)
     scale_a, scale_b = (integers((*shape, 1), F32, device)[1] for shape in ((4, 48), (2, 4)))

@@ -8,8 +8,9 @@ import sys
 import pytest
 import torch
 from moe_support import expert_weights, routed_tokens
+from packed_support import I8, int8_operand, packed
 from support import BF16, E4M3, E5M2, F32, assert_same_bits, counts, operand, relative_error
-from target import HOPPER, TARGET
+from target import TARGET
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,8 +25,18 @@ def calls(device):
     (q, scale), (w8, w_scale) = operand((12, 32), E4M3, device), operand((3, 16, 32), E4M3, device)
     w, bias = w8.to(BF16), torch.randn(3, 16, device=device)
     sizes, valid, index = counts([5, 0, 4], device), counts([9], device), ids[:, 0].long()
-    routed = {"x": x, "ids": ids, "weights": weights}
-    return {
+    routed, integers = {"x": x, "ids": ids, "weights": weights}, int8_operand((16, 32), device)
+    packed_calls = {}
+    if device == "cpu" or not TARGET.is_amd:
+        gate_up, down = packed((3, 16, 32), "int4", BF16, device, 32), packed((3, 32, 8), "fp8", BF16, device)
+        packed_calls = {
+            "packed gemm": (gs.gemm, {"x": x, "bias": bias[0]}, {"w": packed((16, 32), "int8", BF16, device)}),
+            "packed stacked": (gs.grouped_gemm, {"x": x, "group_sizes": sizes}, {"w": gate_up}),
+            "packed layer": (moe.experts, routed, {"gate_up": gate_up, "down": down}),
+        }
+    return packed_calls | {
+        "quantize int8": (gs.quantize_rowwise, {"x": x}, {"dtype": I8}),
+        "gemm int8": (gs.gemm, {"x": integers[0], "w": integers[0], "w_scale": integers[1]}, {}),
         "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
         "quantize blocks": (gs.quantize_blockwise, {"x": x.view(3, 4, 32)}, {"block": (128, 128)}),
         "gemm": (gs.gemm, {"x": q, "w": w8[0], "x_scale": scale, "w_scale": w_scale[0]}, {"out_dtype": F32}),
@@ -49,7 +60,7 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
-MARKED_CASES = [pytest.param(case, marks=[pytest.mark.hopper] * ("blocks" in case)) for case in CASES]
+MARKED_CASES = [pytest.param(case, marks=[pytest.mark.packed] * ("packed" in case)) for case in CASES]
 
 
 @pytest.fixture(autouse=True)
@@ -117,6 +128,7 @@ def test_the_cases_cover_every_operator():
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
+    options = {name: value for name, value in options.items() if not isinstance(value, gs.PackedWeight)}
     if "block" in options:
         options = {"block_rows": options["block"][0]}
     for op, arguments, keywords in registered_calls(case, "cpu"):
@@ -137,6 +149,12 @@ STORED_ARGUMENTS = {
     "experts": "x ids weights gate_up down gate_up_scale down_scale gate_up_bias down_bias gate_up_input_scale "
     "down_input_scale expert_map valid_tokens * activation interleaved weight_input alpha limit first_expert "
     "fast_accum",
+    "packed_gemm": "x w pairs row_scale bias * out_dtype fast_accum instance max_sms packing k group_size",
+    "packed_grouped_gemm": "x w pairs row_scale bias group_sizes group_ends * out_dtype fast_accum instance max_sms "
+    "packing k group_size",
+    "packed_experts": "x ids weights gate_up gate_up_pairs gate_up_row_scale down down_pairs down_row_scale "
+    "gate_up_bias down_bias expert_map valid_tokens * activation interleaved weight_input alpha limit first_expert "
+    "fast_accum gate_up_packing gate_up_k gate_up_group_size down_packing down_k down_group_size",
     "sort_pairs": "ids weights expert_map valid_tokens * experts first_expert",
     "gather": "x index scale scale_ub valid_rows * out_dtype scale_ub_number",
     "activate": "gate up scale_ub valid_rows * out_dtype scale_ub_number activation alpha limit",
@@ -162,7 +180,7 @@ def test_every_operator_compiles_into_one_graph(device):
             results[f"{case} out"] = function(**tensors, **options, out=out)
         return results
 
-    problems = {case: each for case, each in calls(device).items() if "blocks" not in case or TARGET.arch == HOPPER}
+    problems = calls(device)
     results = everything(tree_map_only(torch.Tensor, torch.clone, problems), {})
     del results["scatter_add"]
     expected = everything(tree_map_only(torch.Tensor, torch.clone, problems), blank(results))

@@ -50,10 +50,10 @@ def assert_equal_to_one_rank(ranks, key, limit=ERROR):
             assert relative_error(found, expected) < limit, f"{name} on rank {rank}"
 
 
-@pytest.mark.parametrize("layer", [*LAYERS, "subgroups", "meta"])
+@pytest.mark.parametrize("layer", [*LAYERS, "int8", "subgroups", "meta"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_results_and_gradients_equal_one_ranks(ranks, kind, layer):
-    requantizes = (kind, layer) == ("tensor", "fp8")  # each rank scales its own slice of the hidden values
+    requantizes = kind == "tensor" and layer in ("fp8", "int8")  # each rank scales its own slice of the hidden values
     assert_equal_to_one_rank(ranks, (kind, layer), FP8_ERROR if requantizes else ERROR)
 
 
@@ -68,6 +68,12 @@ def test_block_scales_are_cut_with_their_weights(ranks, kind):
 def test_a_token_with_one_expert_keeps_its_value(ranks, kind):
     for results in ranks:
         assert relative_error(*results[kind, "one expert"]["y"]) < 0.001
+
+
+def test_packed_experts_are_shared_out(ranks):
+    if ("expert", "int4") not in ranks[0]:
+        pytest.skip("AMD GPUs have no kernels for packed weights")
+    assert_equal_to_one_rank(ranks, ("expert", "int4"))
 
 
 def test_tensor_parallel_ranks_agree_to_the_bit(ranks):
@@ -94,6 +100,7 @@ def test_wrong_arguments_raise_on_every_rank(ranks):
         "too many tokens": "max_tokens is 8",
         "shape": "weights [T, k]",
         "ids": "ids must be",
+        "packed": "cut the weights before packing",
         "valid": "valid_tokens",
     }
     if len(ranks) > 1:

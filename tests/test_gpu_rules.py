@@ -1,16 +1,19 @@
 """The rules that every operator keeps: graphs, streams, threads, devices, memory and repeatable bits."""
 
+import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
+from packed_support import int8_operand, packed, plain
 from support import (
     BF16,
     E4M3,
     F32,
     assert_same_bits,
+    block_scales,
     capture,
     counts,
     expected_gemm,
@@ -57,6 +60,23 @@ def grouped(rows, device, name="group_sizes"):
     return partial(gs.grouped_gemm, x=x, w=w, x_scale=x_scale, w_scale=w_scale, **grouping)
 
 
+def in_format(format, m, device, groups=()):
+    """A dense or stacked product in int8, with block scales, or with packed weights."""
+    x_shape, w_shape = (m, 640), (*groups, 264, 640)
+    if format == "integers":
+        (x, x_scale), (w, w_scale) = int8_operand(x_shape, device), int8_operand(w_shape, device)
+        given = {"x": x, "w": w, "x_scale": x_scale, "w_scale": w_scale}
+    elif format == "blocks":
+        x, w = operand(x_shape, E4M3, device)[0], operand(w_shape, E4M3, device)[0]
+        given = {"x": x, "w": w, "x_scale": block_scales(x, 1), "w_scale": block_scales(w, 128)}
+    else:
+        w = packed(w_shape, format, BF16, device, None if format == "int8" else 64)
+        given = {"x": operand(x_shape, BF16, device)[0], "w": w}
+    if groups:
+        return partial(gs.grouped_gemm, **given, group_sizes=random_sizes(*groups, m, device))
+    return partial(gs.gemm, **given)
+
+
 def dgrad(device):
     dy, w = operand((600, 512), BF16, device)[0], operand((5, 512, 264), BF16, device)[0]
     return partial(gs.grouped_gemm, x=dy, w=w.mT, group_sizes=random_sizes(5, 600, device))
@@ -82,11 +102,28 @@ CALLS = {
     "dgrad": dgrad,
     "wgrad": wgrad,
 }
+for format in ("integers", "blocks", "int4", "int8", "fp8"):
+    name = format if format in ("integers", "blocks") else f"packed-{format}"
+    CALLS |= {f"{name}-{m}": partial(in_format, format, m) for m in (2, 48)}
+    CALLS[f"{name}-grouped"] = partial(in_format, format, 300, groups=(5,))
+NAMES = [pytest.param(name, marks=[pytest.mark.packed] * name.startswith("packed")) for name in CALLS]
 
 
-@pytest.fixture(params=CALLS)
+@pytest.fixture(params=NAMES)
 def make(request):
     return CALLS[request.param]
+
+
+def values(argument):
+    return argument.dequantize() if isinstance(argument, gs.PackedWeight) else argument
+
+
+def overwrite(argument, new):
+    if isinstance(argument, gs.PackedWeight):
+        argument.load_state_dict(new.state_dict())
+        argument.expected = new.expected
+    else:
+        argument.copy_(new)
 
 
 def tensors(result):
@@ -99,7 +136,7 @@ def assert_same_results(actual, expected):
 
 
 def assert_right(result, call):
-    given = call.keywords
+    given = {name: plain(each) for name, each in call.keywords.items()}
     if call.func is gs.quantize_rowwise:
         valid = int(given["valid_rows"])
         for actual, expected in zip(result, expected_quantized(given["x"], scale_ub=given["scale_ub"]), strict=True):
@@ -115,13 +152,13 @@ def assert_right(result, call):
 
 def test_same_input_same_bits(device, make):
     call = make(device)
-    inputs = {name: tensor.clone() for name, tensor in call.keywords.items()}
+    inputs = {name: values(tensor).clone() for name, tensor in call.keywords.items()}
     first = call()
     assert_right(first, call)
     for _ in range(4):
         assert_same_results(call(), first)
     for name, tensor in inputs.items():
-        assert_same_bits(call.keywords[name], tensor)
+        assert_same_bits(values(call.keywords[name]), tensor)
 
 
 def test_first_call_from_a_new_thread(device, make):
@@ -137,7 +174,7 @@ def test_a_graph_follows_new_values_weights_and_counts(make):
     graph, result = capture(call)
     for _ in range(3):
         for name, tensor in make("cuda").keywords.items():
-            call.keywords[name].copy_(tensor)
+            overwrite(call.keywords[name], tensor)
         for tensor in tensors(result):
             poison(tensor)
         graph.replay()
@@ -225,11 +262,11 @@ def test_a_cpu_tensor_among_gpu_tensors_is_refused(make):
     for name, tensor in list(call.keywords.items())[1:]:
         if name != "scale_ub":
             with pytest.raises(ValueError, match=rf"\b{name}\b"):
-                call(**{name: tensor.cpu()})
+                call(**{name: copy.deepcopy(tensor).cpu()})
 
 
 @gpu
-@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith("linear")])
+@pytest.mark.parametrize("name", [each for each in NAMES if not each.values[0].startswith("linear")])
 def test_only_the_result_is_allocated(name):
     require_caching_allocator()
 

@@ -236,8 +236,12 @@ class PackedWeight(torch.nn.Module):
                 own.copy_(loaded)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"tensors": stored.write(self._arranged(), self._scheme), "cast": self._cast_pairs is not None}
+        tensors = stored.write(self._arranged(), self._scheme)
+        tensors["codes"] = tensors["codes"].view(torch.uint8)  # pickle.loads cannot read FP8 tensors
+        return {"tensors": tensors, "format": self.format, "cast": self._cast_pairs is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__init__(self)
-        self._take(stored.read(state["tensors"], ""))._hold(self._arranged(), self._scheme, state["cast"])
+        codes = state["tensors"]["codes"].view(stored.CODE_TYPES[state["format"]])
+        self._take(stored.read(state["tensors"] | {"codes": codes}, ""))
+        self._hold(self._arranged(), self._scheme, state["cast"])
