@@ -43,8 +43,11 @@ from support import (
 )
 
 import gemmsmith as gs
-from gemmsmith._core.plan import call
+from gemmsmith._core.device import card
+from gemmsmith._core.plan import Builder, call
+from gemmsmith._kernels.product import Product
 from gemmsmith._ops import linear
+from gemmsmith._ops.product import add
 from gemmsmith._select.legal import FAMILIES, is_accurate
 
 pytestmark = pytest.mark.gpu
@@ -83,11 +86,24 @@ def fuses_quantizing(instance):
     return instance.w_dtype in ("e4m3", "i8") and instance.dtype in ("bf16", "f16")
 
 
+def plan_on_few_sms(x, w, w_scale, bias, out, name, max_sms):
+    """The one kernel of `linear`, which has no such keyword."""
+    builder = Builder(card(0), (x, w, w_scale, bias, out), plan_on_few_sms, (name, max_sms))
+    product = Product("dense", 1, *(view and view.with_leading() for view in (x, w, out, None, w_scale, bias)))
+    add(builder, product, product.query(True, max_sms), name)
+    return builder.finish(out)
+
+
+def run_fused(x, w, w_scale, bias, out, instance, max_sms=None):
+    if max_sms:
+        return call(plan_on_few_sms, (x, w, w_scale, bias, out), (instance, max_sms))
+    return call(linear.plan, (x, w, w_scale, bias, None, None, out), (None, True, instance))
+
+
 def run_dense(instance, x, w, x_scale, w_scale, bias, out, /, **keywords):
     """Returns the result and the float64 answer."""
     if fuses_quantizing(instance):
-        y = call(linear.plan, (x, w, w_scale, bias, None, None, out), (None, True, keywords["instance"]))
-        return y, expected_gemm(x, w, None, w_scale, bias)
+        return run_fused(x, w, w_scale, bias, out, **keywords), expected_gemm(x, w, None, w_scale, bias)
     y = gs.gemm(x, w, x_scale, w_scale, bias=bias, out=out, **keywords)
     return y, expected_gemm(x, plain(w), x_scale, w_scale, bias)
 
@@ -95,7 +111,7 @@ def run_dense(instance, x, w, x_scale, w_scale, bias, out, /, **keywords):
 def run_one_matrix(instance, x, w, x_scale, w_scale, out, /, **keywords):
     """With an instance of any kind. For a grouped one `w` has one group."""
     if instance.groups == "dense" and fuses_quantizing(instance):
-        return call(linear.plan, (x, w, w_scale, None, None, None, out), (None, True, keywords["instance"]))
+        return run_fused(x, w, w_scale, None, out, **keywords)
     if instance.groups == "dense":
         return gs.gemm(x, w, x_scale, w_scale, out=out, **keywords)
     x, x_scale, rows = (

@@ -45,6 +45,7 @@ def qmoe(x, logits, projections, biases, **attributes):
 @pytest.mark.parametrize("block_size", [None, 32, 64, 128])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_experts_agree_with_onnx_runtime(device, bits, block_size, zero_points):
+    """Its CPU operator gates only a fused, interleaved fc1."""
     experts, hidden, inner = 8, 256, 384
     shapes = [(experts, 2 * inner, hidden), (experts, hidden, inner)]
     projections = [projection(*shape, bits, block_size, zero_points) for shape in shapes]

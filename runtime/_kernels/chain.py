@@ -60,7 +60,14 @@ def fuses(builder: Builder, layer: Layer) -> bool:
     dtype, gate, up = layer.gate_up.input_dtype, layer.gate, layer.up
     stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
     product = Product(
-        "stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, up=up and up.w, packing=gate.packing
+        "stacked",
+        layer.experts,
+        stand_in,
+        gate.w,
+        stand_in,
+        w_scale=gate.scale,
+        up=up.w if up else None,
+        packing=gate.packing,
     )
     query = product.query(layer.fast_accum, None, layer.activation)._replace(layout="n" + product.operand_layout[1])
     return (

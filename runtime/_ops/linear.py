@@ -34,7 +34,7 @@ def linear(
 ) -> Tensor:
     """Returns `x @ (w * w_scale[:, None]).T + bias` in x's type, at least as accurately as quantizing `x` per row.
 
-    With a few rows one kernel multiplies `x` unquantized; otherwise this is `quantize_rowwise`, then `gemm`.
+    Where that is faster, one kernel multiplies `x` unquantized; otherwise this is `quantize_rowwise`, then `gemm`.
 
     Args:
         x: `[..., K]` in bfloat16 or float16.

@@ -85,25 +85,27 @@ def split_nibbles(packed: Tensor) -> Tensor:
 def _shuffled(codes: Tensor, scheme: Scheme) -> Tensor:
     bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
     padded = torch.nn.functional.pad(codes.view(torch.uint8), (0, scheme.row_bytes * 8 // bits - scheme.k))
-    ordered = padded.unflatten(1, (pieces, 16 // bits, 8)).mT.flatten(1)
+    ordered = torch.unflatten(padded, 1, (pieces, 16 // bits, 8)).mT.flatten(1)
     return join_nibbles(ordered) if bits == 4 else ordered
 
 
 def _unshuffled(packed: Tensor, scheme: Scheme) -> Tensor:
     bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
     ordered = split_nibbles(packed.view(torch.int8)) if bits == 4 else packed
-    return ordered.unflatten(1, (pieces, 8, 16 // bits)).mT.flatten(1)[:, : scheme.k].view(scheme.format.dtype)
+    return torch.unflatten(ordered, 1, (pieces, 8, 16 // bits)).mT.flatten(1)[:, : scheme.k].view(scheme.format.dtype)
 
 
 def by_row(pairs: Tensor) -> Tensor:
     """A view shaped `[..., N, groups, 2]`."""
-    return pairs.unflatten(-1, (pairs.shape[-1] // 2, 2)).transpose(-2, -3)
+    return torch.unflatten(pairs, -1, (pairs.shape[-1] // 2, 2)).transpose(-2, -3)
 
 
 def in_groups(values: Tensor, scheme: Scheme) -> Tensor:
     """`[rows, K]` as `[rows, groups, size]`, filled up with zeros."""
     size = scheme.group_size or max(scheme.k, 1)
-    return torch.nn.functional.pad(values, (0, scheme.groups * size - scheme.k)).unflatten(1, (scheme.groups, size))
+    return torch.unflatten(
+        torch.nn.functional.pad(values, (0, scheme.groups * size - scheme.k)), 1, (scheme.groups, size)
+    )
 
 
 def allocate(rows: Sequence[int], scheme: Scheme, dtype: torch.dtype, device: torch.device) -> Arranged:
