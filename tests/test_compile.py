@@ -1,5 +1,6 @@
 """The operators under torch.library: opcheck, torch.compile, export, and tensors without memory."""
 
+import copy
 import inspect
 import io
 import subprocess
@@ -195,10 +196,11 @@ def test_every_operator_compiles_into_one_graph(device):
 @pytest.mark.parametrize("case", MARKED_CASES)
 def test_tensors_without_memory(device, case):
     function, tensors, options = calls(device)[case]
-    mode = FakeTensorMode()
+    mode = FakeTensorMode(allow_non_fake_inputs="packed" in case)
     expected = [(t.shape, t.stride(), t.dtype) for t in tree_leaves(function(**tensors, **options)) if t is not None]
     for convert, place in ((lambda t: t.to("meta"), "meta"), (mode.from_tensor, device)):
-        results = tree_leaves(function(**tree_map_only(torch.Tensor, convert, tensors), **options))
+        moved = tree_map_only(gs.PackedWeight, lambda w, place=place: copy.deepcopy(w).to(place), options)
+        results = tree_leaves(function(**tree_map_only(torch.Tensor, convert, tensors), **moved))
         assert [(t.shape, t.stride(), t.dtype) for t in results if t is not None] == expected
         assert results[0].device.type == place
 

@@ -32,6 +32,8 @@ from support import (
 
 import gemmsmith as gs
 from gemmsmith import moe
+from gemmsmith.compat import fbgemm
+from gemmsmith.compat.torch import scaled_mm
 
 INT8_ERROR = 0.03  # relative, of a layer that quantizes its inputs twice
 PACKED = [pytest.param(name, marks=pytest.mark.packed) for name in RANGES]
@@ -302,6 +304,19 @@ def test_wrong_arguments_beside_packed_weights(device, case):
 )
 def test_int8_needs_both_sides(device, changes):
     assert_refused(gs.gemm, problem("integers", (4, 64), (8, 64), device), changes, TypeError, "w")
+
+
+def test_replacements_for_fp8_operators_refuse_int8():
+    (q, scale), (x, ids, weights) = int8_operand((8, 8), "cpu"), routed_tokens(2, 8, 1, 1, "cpu")
+    for call in (
+        lambda: fbgemm.f8f8bf16_rowwise(q, q, scale, scale),
+        lambda: fbgemm.f8f8bf16_rowwise_batched(q[None], q[None], scale, scale),
+        lambda: fbgemm.quantize_fp8_per_row(x, output_dtype=I8),
+        lambda: fbgemm.fused_moe(x, q[None], q[None], ids, weights),
+        lambda: scaled_mm(q, q, scale[:1], scale[:1], out_dtype=BF16),
+    ):
+        with pytest.raises(TypeError, match=r"not torch\.int8"):
+            call()
 
 
 def test_packed_layers_refuse_what_they_cannot_honour():

@@ -212,7 +212,7 @@ REFUSALS = {  # of a problem with M = 6, N = 256, K = 384
     "x-list": ({"x": [[1.0]]}, TypeError, "x"),
     "x-float32": ({"x": empty(6, 384), "w": empty(256, 384)}, TypeError, "x"),
     "x-scalar": ({"x": empty(dtype=E4M3), "x_scale": None}, ValueError, "x"),
-    "int8": ({"x": empty(6, 384, dtype=torch.int8), "w": empty(256, 384, dtype=torch.int8)}, TypeError, "x|w"),
+    "uint8": ({"x": empty(6, 384, dtype=torch.uint8), "w": empty(256, 384, dtype=torch.uint8)}, TypeError, "x|w"),
     "mixed-widths": ({"x": empty(6, 384, dtype=BF16)}, TypeError, "x|w"),
     "mixed-16-bit": ({"x": empty(6, 384, dtype=BF16), "w": empty(256, 384, dtype=F16)}, TypeError, "x|w"),
     "w-none": ({"w": None}, TypeError, "w"),

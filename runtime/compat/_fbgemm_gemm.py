@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
+from .._ops.gemm import grouped_gemm_wgrad
 from . import _checks
 from ._checks import as_rows
+from ._products import gemm, grouped_gemm
 
 Tensors = Sequence[Tensor]
 

@@ -10,6 +10,7 @@ from .._core.device import own_e4m3
 from .._ops import checks
 from .._ops.quantize import quantize_rowwise
 from . import _checks
+from ._products import refuse_int8
 
 
 def index_shuffling(
@@ -144,4 +145,5 @@ def fused_moe(
     _checks.tensor("down_weight", down_weight, "[E, H, I]")
     if gate_up_weight.shape[1] != (rows := down_weight.shape[2] * (1 if gate_only else 2)):
         raise ValueError(f"with gate_only={gate_only}, gate_up_weight needs {rows} rows, not {gate_up_weight.shape[1]}")
+    refuse_int8("gate_up_weight", gate_up_weight)
     return moe.experts(input, topk_ids, topk_weights, gate_up_weight, down_weight)

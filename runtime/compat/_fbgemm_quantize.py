@@ -9,6 +9,7 @@ from .._ops import checks
 from .._ops.quantize import quantize_rowwise
 from .._ops.reference import MIN_AMAX
 from . import _checks
+from ._products import refuse_int8
 
 
 def quantize_fp8_per_row(
@@ -21,6 +22,7 @@ def quantize_fp8_per_row(
     """Returns `[q, scale]`. Every row is quantized whatever `bs` holds, as in FBGEMM."""
     if stochastic_rounding:
         raise ValueError("quantize_fp8_per_row rounds to nearest, so stochastic_rounding must be False")
+    refuse_int8("output_dtype", output_dtype)
     return list(quantize_rowwise(input, dtype=output_dtype, scale_ub=scale_ub))
 
 

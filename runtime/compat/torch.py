@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._ops import checks
-from .._ops.gemm import gemm, grouped_gemm, grouped_gemm_wgrad
+from .._ops.gemm import grouped_gemm_wgrad
 from . import _checks
+from ._products import gemm, grouped_gemm
 
 __all__ = ["grouped_mm", "scaled_grouped_mm", "scaled_mm"]
 
@@ -46,10 +47,10 @@ def scaled_mm(
     if swapped:
         if bias is not None and bias.shape != shape[1:]:
             raise ValueError(f"bias must be shaped {list(shape[1:])}, not {list(bias.shape)}")
-        result = gemm(w, input, w_scale, scale_a, **keywords).T  # type: ignore[arg-type]
+        result = gemm(w, input, w_scale, scale_a, **keywords).T
         result = result if bias is None else result + bias
     else:
-        result = gemm(input, w, scale_a, w_scale, bias=bias, **keywords)  # type: ignore[arg-type]
+        result = gemm(input, w, scale_a, w_scale, bias=bias, **keywords)
     if dtype.itemsize == 1:
         if scale_result is not None:
             if scale_result.numel() != 1:
