@@ -50,6 +50,15 @@ struct Narrow : Widening<x_type, w_type> {
     mma<Type::I8>(sums, {upper.x, lower.x, upper.y, lower.y}, words(x, part));
   }
 
+  // Neighbouring blocks need the words round this one, and memory is slow to give them a few at a time.
+  GS_DEVICE static uint32_t load_group(const uint32_t* from, bool wanted) {
+    uint32_t word = 0;
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.L2::256B.u32 %0, [%1];}"
+                 : "+r"(word)
+                 : "l"(from), "r"(int(wanted)));
+    return word;
+  }
+
   // Packed weights, with each row's scale and offset.
   GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
     const Packed<x_type, w_type> first(groups[0]), second(groups[1]);

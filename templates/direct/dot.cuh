@@ -38,71 +38,39 @@ struct Dot {
 
   // Takes part `part` of `parts` interleaved ones of rows `k` long. `before_x` runs once, between the first loads of
   // weights and of tokens. `scale_of(element, weight row, token)` loads a block scale, for which a pass is one block,
-  // or the scale and offset of packed weights.
+  // or finds the scale and offset of packed weights.
   template <class BeforeX, class ScaleOf>
   GS_DEVICE void run(int k, int part, int parts, BeforeX before_x, ScaleOf scale_of) {
     static_assert(!C::blockwise || kStep == kBlock);
-    uint32_t begin = part * kStep;
-    bool first = true;
+    const uint32_t first = part * kStep + Lanes::piece() * kPiece, stride = parts * kStep;
+    Weights weights = load_weights(first, k, scale_of);
+    before_x();
 #pragma unroll 1
-    do {
-      const uint32_t at = begin + Lanes::piece() * kPiece;
-      const int left = k - int(at);
-      const size_t w_at = size_t(at / kPiece) * 16, x_at = size_t(at) * kBytes<C::x_type>;
-      uint4 weights[C::unroll][kRows], tokens[C::unroll][kTokens][kWider];
-      [[maybe_unused]] uint32_t groups[C::unroll][kRows];
-#pragma unroll
-      for (int u = 0; u < C::unroll; ++u)
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) weights[u][i] = load_streaming(w[i] + w_at + 64 * u, 4 * kPiece * u < left);
-      if constexpr (kPacked) {
-#pragma unroll
-        for (int u = 0; u < C::unroll; ++u)
-#pragma unroll
-          for (int i = 0; i < kRows; ++i)
-            groups[u][i] = 4 * kPiece * u < left ? scale_of(at + 4 * kPiece * u, row(i), 0) : 0;
-      }
-      if (first) before_x();
-      first = false;
-      const auto load_tokens = [&](int u) {
-#pragma unroll
-        for (int i = 0; i < kTokens * kWider; ++i)  // only a packed row can end within a piece
-          tokens[u][i / kWider][i % kWider] = load_cached(x[i / kWider] + x_at + 64 * u * kWider + i % kWider * 16,
-                                                          4 * kPiece * u + kPacked * (i % kWider) * 8 < left);
-      };
-      // Beside packed weights the tokens take most of the registers, so they come only when they are needed.
-#pragma unroll
-      for (int u = 0; u < (kPacked ? 1 : C::unroll); ++u) load_tokens(u);
-      const auto multiply_into = [&](Sums& into) {
-#pragma unroll
-        for (int u = 0; u < C::unroll; ++u) {
-          if (kPacked && u) load_tokens(u);
-#pragma unroll
-          for (int q = 0; q < Lanes::kParts; ++q)
-#pragma unroll
-            for (int i = 0; i < kSlabs * kTokens; ++i) {
-              const int slab = i / kTokens, t = i % kTokens, first_row = slab * kRows / kSlabs;
-              if constexpr (kPacked) {
-                Lanes::multiply(into[slab][t], &weights[u][first_row], &groups[u][first_row], tokens[u][t], q);
-              } else {
-                Lanes::multiply(into[slab][t], &weights[u][first_row], tokens[u][t], q);
-              }
-            }
-        }
-      };
+    for (uint32_t begin = part * kStep, at = first;;) {
+      const Tokens tokens = load_tokens(at, k);
+      // Widening takes as long as a trip to memory, so the two overlap.
+      [[maybe_unused]] Weights next;
+      if constexpr (kPacked) next = load_weights(at + stride, k, scale_of);
       if constexpr (C::blockwise) {
         Sums scales, products = {};
         for_each_sum([&](int i, int t, int j) {
           const int token = t * Lanes::kRows + Lanes::token_of(j);
           scales[i][t][j] = begin < k ? scale_of(begin, i * 16 + Lanes::row_of(j), token) : 0.f;
         });
-        multiply_into(products);
+        multiply(products, weights, tokens);
         for_each_sum(
             [&](int i, int t, int j) { sums[i][t][j] = fmaf(products[i][t][j], scales[i][t][j], sums[i][t][j]); });
       } else {
-        multiply_into(sums);
+        multiply(sums, weights, tokens);
       }
-    } while ((begin += parts * kStep) < k);
+      at += stride;
+      if ((begin += stride) >= k) break;
+      if constexpr (kPacked) {
+        weights = next;
+      } else {
+        weights = load_weights(at, k, scale_of);
+      }
+    }
     if constexpr (C::x_type != Type::I8)
       for_each_sum([&](int i, int t, int j) { sums[i][t][j] = Lanes::restore(sums[i][t][j]); });
   }
@@ -114,6 +82,63 @@ struct Dot {
 #pragma unroll
       for (int j = 0; j < kTokens * 4; ++j)
         to[j / 4 * Lanes::kRows + Lanes::token_of(j % 4)][i * 16 + Lanes::row_of(j % 4)] = sums[i][j / 4][j % 4];
+  }
+
+ private:
+  struct Weights {
+    uint4 pieces[C::unroll][kRows];
+    uint32_t groups[C::unroll][kRows];
+  };
+
+  struct Tokens {
+    uint4 pieces[C::unroll][kTokens][kWider];
+  };
+
+  // A lane's share of the pass in which its first element is `at`. What lies past `k` is zero.
+  template <class ScaleOf>
+  GS_DEVICE Weights load_weights(uint32_t at, int k, ScaleOf scale_of) const {
+    const size_t offset = size_t(at / kPiece) * 16;
+    Weights result = {};
+#pragma unroll
+    for (int u = 0; u < C::unroll; ++u)
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const bool wanted = 4 * kPiece * u < k - int(at);
+        result.pieces[u][i] = load_streaming(w[i] + offset + 64 * u, wanted);
+        if constexpr (kPacked)
+          result.groups[u][i] = Lanes::load_group(scale_of(at + 4 * kPiece * u, row(i), 0), wanted);
+      }
+    return result;
+  }
+
+  GS_DEVICE Tokens load_tokens(uint32_t at, int k) const {
+    const size_t offset = size_t(at) * kBytes<C::x_type>;
+    Tokens result;
+#pragma unroll
+    for (int u = 0; u < C::unroll; ++u)
+#pragma unroll
+      for (int i = 0; i < kTokens * kWider; ++i)  // only a packed row can end within a piece
+        result.pieces[u][i / kWider][i % kWider] =
+            load_cached(x[i / kWider] + offset + 64 * u * kWider + i % kWider * 16,
+                        4 * kPiece * u + kPacked * (i % kWider) * 8 < k - int(at));
+    return result;
+  }
+
+  GS_DEVICE static void multiply(Sums& into, const Weights& weights, const Tokens& tokens) {
+#pragma unroll
+    for (int u = 0; u < C::unroll; ++u)
+#pragma unroll
+      for (int q = 0; q < Lanes::kParts; ++q)
+#pragma unroll
+        for (int i = 0; i < kSlabs * kTokens; ++i) {
+          const int slab = i / kTokens, t = i % kTokens, first = slab * kRows / kSlabs;
+          if constexpr (kPacked) {
+            Lanes::multiply(into[slab][t], &weights.pieces[u][first], &weights.groups[u][first], tokens.pieces[u][t],
+                            q);
+          } else {
+            Lanes::multiply(into[slab][t], &weights.pieces[u][first], tokens.pieces[u][t], q);
+          }
+        }
   }
 };
 
