@@ -3,12 +3,10 @@
 import argparse
 import sys
 
-import torch
-
-from . import _demo, _info, explain
+from . import _demo, _info, configure, explain
 from ._core.profiles import PROFILES
-
-DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "bf16": torch.bfloat16, "f16": torch.float16}
+from ._select.formats import DTYPES, WEIGHTS
+from ._tune import command
 
 
 def _run_demo(_: argparse.Namespace) -> None:
@@ -17,7 +15,10 @@ def _run_demo(_: argparse.Namespace) -> None:
 
 
 def _run_explain(a: argparse.Namespace) -> None:
-    print(explain(a.m, a.n, a.k, groups=a.groups, dtype=DTYPES[a.dtype], device=a.device, fast_accum=a.fast_accum))
+    given = {name: value for name in ("table", "batch_invariant") if (value := getattr(a, name))}
+    keywords = {name: getattr(a, name) for name in ("groups", "weights", "device", "fast_accum")}
+    with configure(**given):
+        print(explain(a.m, a.n, a.k, dtype=DTYPES.get(a.dtype), **keywords))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,10 +33,17 @@ def _parser() -> argparse.ArgumentParser:
     for name, meaning in (("m", "rows of x"), ("n", "rows of w"), ("k", "the length of both")):
         choice.add_argument(name, type=int, help=meaning)
     choice.add_argument("--groups", type=int, help="stacked groups that share the rows of x")
-    choice.add_argument("--dtype", choices=DTYPES, default="e4m3", help="of x")
+    choice.add_argument("--dtype", choices=DTYPES, help="of x; default: e4m3, or what the weights need")
+    choice.add_argument("--weights", choices=WEIGHTS, help="quantized ones beside a 16-bit --dtype mean `linear`")
     choice.add_argument("--device", choices=PROFILES, help="default: the current card, or an H100 if there is none")
     choice.add_argument("--no-fast-accum", dest="fast_accum", action="store_false", help="sum in float32")
+    choice.add_argument("--table", help="a tuned table to follow; default: GEMMSMITH_TABLE")
+    choice.add_argument("--batch-invariant", action="store_true", help="choose as that mode does")
     choice.set_defaults(run=_run_explain)
+
+    tune = commands.add_parser("tune", help="time the instances on your shapes, and write the fastest to a table")
+    command.add_arguments(tune)
+    tune.set_defaults(run=command.run)
     return parser
 
 
@@ -43,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
         sys.exit(f"error: {error}")
 
 

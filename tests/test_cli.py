@@ -15,6 +15,7 @@ from gemmsmith._core.device import profile
     ("flags", "keywords"),
     [
         ("--device h100 --no-fast-accum", {"device": "h100", "fast_accum": False}),
+        ("--device a100 --weights packed-int8", {"device": "a100", "weights": "packed-int8"}),
         ("--device mi300x --groups 8 --dtype bf16", {"device": "mi300x", "groups": 8, "dtype": torch.bfloat16}),
     ],
 )
@@ -47,3 +48,27 @@ def test_info_says_why_a_card_has_no_kernels(monkeypatch, tmp_path):
     assert "no kernels are built" in unbuilt
     assert re.fullmatch(r"GPU 0: NVIDIA A10 \(72 SMs, 101376 .*\) runs \d+ instances for sm_86", first)
     assert second == "GPU 1: there are no kernels for T4"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "spelled"),
+    [
+        ({"dtype": torch.int8}, "_i8_"),
+        ({"weights": "block", "groups": 8}, "_blockwise"),
+        ({"weights": "packed-int4"}, "_bf16_pi4_"),
+        ({"weights": "packed-fp8", "dtype": torch.float16}, "_f16_pe4m3_"),
+        ({"weights": "int8", "dtype": torch.bfloat16, "m": 1}, "_bf16_i8_"),
+        ({"weights": "e4m3", "dtype": torch.bfloat16}, "_dense_e4m3_"),
+    ],
+)
+def test_explain_knows_every_format(keywords, spelled):
+    assert spelled in gs.explain(**{"m": 512, "n": 4096, "k": 4096, "device": "h100"} | keywords).instance
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--weights int8 --dtype e4m3", "dtype must be int8 or bf16"), ("--weights packed-int4 --device mi300x", "lacks")],
+)
+def test_explain_refuses_types_that_no_kernel_takes(flags, message):
+    with pytest.raises(SystemExit, match=f"error: .*{message}"):
+        main(["explain", "8", "8", "8", *flags.split()])

@@ -77,10 +77,6 @@ class Device:
                 "gemmsmith.fp8.convert converts e4m3 weights"
             )
 
-    def check_blockwise(self, name: str) -> None:
-        if self.arch != HOPPER:
-            raise RuntimeError(f"{name} needs block-scaled FP8, which has kernels for {HOPPER} only, not {self.arch}")
-
 
 def own_e4m3(place: torch.device) -> torch.dtype:
     if place.type != "cuda" or not torch.version.hip:

@@ -62,9 +62,7 @@ def _new_plan(planner: Planner, tensors: Tensors, options: tuple[Any, ...], now:
     with settings.pinned(now):
         plan = planner(*views, *options)
     if now.record:
-        from .._tune import record
-
-        record.add(now.record, planner, views, options)
+        now.record.add(planner, views, options)
     return plan
 
 

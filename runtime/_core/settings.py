@@ -13,6 +13,7 @@ from .memo import once
 if TYPE_CHECKING:
     from .._select.decision import Decision
     from .._select.table import Table
+    from .._tune.record import Recording
 
 File = str | os.PathLike[str]
 FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
@@ -23,7 +24,7 @@ class Settings(NamedTuple):
 
     batch_invariant: bool = False
     table: "Table | None" = None
-    record: Path | None = None
+    record: "Recording | None" = None
     observer: "Callable[[Decision], None] | None" = None  # the tuner's
 
 
@@ -37,12 +38,12 @@ def _table(path: File | None) -> "Table | None":
     return None if path is None else Table.read(_absolute("table", path))
 
 
-def _recording(path: File | None) -> Path | None:
+def _recording(path: File | None) -> "Recording | None":
     if path is None:
         return None
-    from .._tune import record
+    from .._tune.record import Recording
 
-    return record.start(_absolute("record", path))
+    return Recording(_absolute("record", path))
 
 
 def _absolute(name: str, path: Any) -> Path:

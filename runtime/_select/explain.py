@@ -7,11 +7,14 @@ import torch
 from .._core.device import Device, card, profile
 from .._core.manifest import TYPE_NAMES
 from .._core.view import ceil_div
-from .._ops import checks
-from .choose import choose
+from .._ops import checks, moe_checks
+from .._ops.kinds import require_kernels
+from . import decision, paths
+from .choose import decide, permitted
+from .formats import DTYPES, HALVES, WEIGHTS, dtype_name, plain_weights
 from .legal import is_accurate
 from .query import Query
-from .rank import Choice, candidates
+from .rank import Choice
 
 RIVALS = 6
 
@@ -41,8 +44,48 @@ def _row(choice: Choice, query: Query, device: Device) -> tuple[str, ...]:
         str(choice.splits),
         str(blocks),
         f"{blocks / (waves * device.sms):.0%}",
-        "float32" if is_accurate(instance) else "fast",
+        "int32" if instance.dtype == "i8" else "float32" if is_accurate(instance) else "fast",
     )
+
+
+def _table(choices: list[Choice], query: Query, device: Device) -> list[str]:
+    """The first is the chosen one."""
+    table: list[tuple[str, ...]] = [("instance", "predicted µs", "K splits", "tiles", "SMs filled", "sums")]
+    table += [_row(choice, query, device) for choice in choices]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        f"{'*' if i == 1 else ' '} {row[0]:{widths[0]}}" + "".join(map(str.rjust, row[1:], (w + 2 for w in widths[1:])))
+        for i, row in enumerate(table)
+    ]
+
+
+def _types(dtype: torch.dtype | None, weights: str | None, grouped: bool) -> tuple[str, str]:
+    if weights is not None:
+        moe_checks.choice("weights", weights, WEIGHTS)
+    if dtype is None:
+        return WEIGHTS[weights or "e4m3"].inputs[0], weights or "e4m3"
+    checks.dtype_in("dtype", dtype, (*checks.E4M3S, *checks.E5M2S, torch.int8, *checks.HALVES))
+    name = dtype_name(dtype)
+    weights = weights or plain_weights(name)
+    inputs = WEIGHTS[weights].inputs + HALVES * (WEIGHTS[weights].quantizes and not grouped)
+    if name not in inputs:
+        raise TypeError(f"dtype must be {' or '.join(inputs)} beside {weights} weights, not {name}")
+    return name, weights
+
+
+def _linear(fused: Query, device: Device) -> tuple[Query, str]:
+    chained = fused._replace(dtype=fused.w_dtype, follows=True)
+    path, decider = paths.linear_path(fused, chained, device)
+    does = "multiplies x as it is" if path == paths.FUSED else "quantizes x first"
+    return fused if path == paths.FUSED else chained, f"`linear` {does}, as {decider} decides."
+
+
+def _verdict(decider: str, count: int) -> str:
+    if decider == decision.MODEL:
+        return f"Of {count} legal instances, the one with the least predicted time is chosen (*):"
+    if decider == decision.MODE:
+        return f"Of {count} instances that {decider} allows, the one with the least predicted time is chosen (*):"
+    return f"Of {count} legal instances, {decider} chooses (*):"
 
 
 def explain(
@@ -51,47 +94,50 @@ def explain(
     k: int,
     *,
     groups: int | None = None,
-    dtype: torch.dtype = torch.float8_e4m3fn,
+    dtype: torch.dtype | None = None,
+    weights: str | None = None,
     device: str | None = None,
     fast_accum: bool = True,
 ) -> Explanation:
-    """The instance that `gemm` or `grouped_gemm` would run for contiguous operands, and its rivals. Needs no GPU.
+    """The instance that `gemm`, `grouped_gemm` or `linear` would run for contiguous operands, and its rivals.
+
+    It needs no GPU, and follows the tuned table and the batch-invariant mode as a call would.
 
     Args:
         groups: for `grouped_gemm`, how many stacked groups share the `m` rows.
-        dtype: of x. Either e4m3 stands for the device's own.
+        dtype: of x; by default e4m3, or what `weights` need. Either e4m3 stands for the device's own.
+        weights: "e4m3", "block" (e4m3 with block scales) or "int8", beside which a 16-bit `dtype` means `linear`; or
+            "packed-int4", "packed-int8" or "packed-fp8" for a `PackedWeight`. By default they follow `dtype`.
         device: a profile such as "h100"; by default the current card, or an H100 if there is none.
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("groups", 1 if groups is None else groups)):
         checks.whole(name, size, 0 if name == "k" else 1)
-    checks.dtype_in("dtype", dtype, (*checks.E4M3S, *checks.E5M2S, *checks.HALVES))
+    x_name, weights = _types(dtype, weights, groups is not None)
     checks.flag("fast_accum", fast_accum)
     if device is None and torch.cuda.is_available():
         target = card(torch.cuda.current_device())
     else:
         target = profile("h100" if device is None else str(device))
 
-    x_type = TYPE_NAMES[dtype]
-    w_type = "e4m3" if dtype.itemsize == 1 else x_type
-    layout = "dense" if groups is None else "stacked"
-    query = Query(layout, groups or 1, m, n, k, x_type, w_type, fast_accum=fast_accum, tma_store=n % 8 == 0)
-    chosen = choose(query, target)
-    ranked: dict[str, Choice] = {}
-    for choice in candidates(query, target):
+    stored, layout, notes = WEIGHTS[weights], "dense" if groups is None else "stacked", []
+    require_kernels(target, "weights", stored.w_dtype, stored.blockwise)
+    query = Query(layout, groups or 1, m, n, k, TYPE_NAMES[DTYPES[x_name]], stored.w_dtype, blockwise=stored.blockwise)
+    query = query._replace(fast_accum=fast_accum, tma_store=n % 8 == 0)
+    if x_name not in stored.inputs:
+        query, note = _linear(query, target)
+        notes.append(note)
+    chosen, decider = decide(query, target)
+    ranked = {chosen.instance.name: chosen}
+    for choice in permitted(query, target):
         ranked.setdefault(choice.instance.name, choice)
 
-    table: list[tuple[str, ...]] = [("instance", "predicted µs", "K splits", "tiles", "SMs filled", "sums")]
-    table += [_row(choice, query, target) for choice in list(ranked.values())[: RIVALS + 1]]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    types = x_name if weights == plain_weights(x_name) else f"{x_name} x {weights}"
+    moved = (query.active_groups * n * query.w_bytes + m * query.x_bytes) * k + 2 * m * n
     lines = [
-        f"{'*' if i == 1 else ' '} {row[0]:{widths[0]}}" + "".join(map(str.rjust, row[1:], (w + 2 for w in widths[1:])))
-        for i, row in enumerate(table)
-    ]
-    flops, moved = 2 * m * n * k, (query.active_groups * n + m) * k * dtype.itemsize + 2 * m * n
-    heading = [
-        f"{m} x {n} x {k}, {x_type}{f' in {groups} groups' if groups else ''}, on {target.name} "
+        f"{m} x {n} x {k}, {types}{f' in {groups} groups' if groups else ''}, on {target.name} "
         f"({target.sms} SMs, {target.shared_bytes} bytes of shared memory a block)",
-        f"{flops / 1e9:.3g} GFLOP over {moved / 1e6:.3g} MB. Of {len(ranked)} legal instances, "
-        "the one with the least predicted time is chosen (*):",
+        *notes,
+        f"{2 * m * n * k / 1e9:.3g} GFLOP over {moved / 1e6:.3g} MB. {_verdict(decider, len(ranked))}",
+        *_table(list(ranked.values())[: RIVALS + 1], query, target),
     ]
-    return Explanation(chosen.instance.name, "\n".join(heading + lines))
+    return Explanation(chosen.instance.name, "\n".join(lines))

@@ -31,7 +31,7 @@ WEIGHTS = {
     "int8": Format("i8", ("int8",)),
     "packed-int4": Format("pi4", HALVES),
     "packed-int8": Format("pi8", HALVES),
-    "packed-e4m3": Format("pe4m3", HALVES),
+    "packed-fp8": Format("pe4m3", HALVES),
     "bf16": Format("bf16", ("bf16",)),
     "f16": Format("f16", ("f16",)),
 }

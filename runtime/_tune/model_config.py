@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._kernels.product import BLOCK
 from .._select.formats import HALVES
-from ..distributed._shards import inner_share
+from ..distributed._shards import share
+from ..distributed._tensor_parallel import STEP
 
 Layer = dict[str, Any]  # the columns of a Shape, without m
 
@@ -74,6 +76,16 @@ def _mlps_beside_experts(c: _Config, inner: int) -> Iterator[int]:
         yield c.size("intermediate_size_mlp", "intermediate_size")
 
 
+def _expert_shares(inner: int, ranks: int, blocks: bool) -> Iterator[int]:
+    """Each rank's inner size, as `TensorParallel.shard` cuts it."""
+    step = BLOCK if blocks else STEP if inner >= STEP * ranks else 1
+    if ranks > 1 and inner < step * ranks:
+        raise ValueError(f"its experts' inner size of {inner} cannot be shared among {ranks} GPUs in steps of {step}")
+    for rank in range(ranks):
+        steps = share(inner // step, rank, ranks)
+        yield (inner if rank == ranks - 1 else steps.stop * step) - steps.start * step
+
+
 def _stored_weights(quantization: Any) -> str:
     """An unquantized model gets the format that `convert` gives it."""
     if not isinstance(quantization, dict):
@@ -84,7 +96,7 @@ def _stored_weights(quantization: Any) -> str:
         kind = "e4m3" if spec.get("type") == "float" and spec.get("num_bits", 8) == 8 else None
         kind = kind or f"{spec.get('type', 'int')}{spec.get('num_bits', 8)}"
         if group.get("input_activations") is None:
-            return f"packed-{kind}"
+            return f"packed-{kind.replace('e4m3', 'fp8')}"
         return "block" if spec.get("strategy") == "block" else kind
     if method in ("awq", "gptq"):
         return f"packed-int{quantization.get('bits', 4)}"
@@ -113,9 +125,8 @@ def _layers(c: _Config, weights: str | None, dtype: str | None) -> Iterator[Laye
         "activation": "swiglu_clamped" if c.kind == "gpt_oss" else ACTIVATIONS.get(activation, activation),
         "layout": "nn" if weights in HALVES and c.kind in TRANSPOSED_EXPERTS else None,
     }
-    for rank in range(c.ranks):
-        own = inner_share(inner, rank, c.ranks, blocks=weights == "block")
-        yield {**experts, "n": own.stop - own.start, "k": hidden, **types}
+    for own in _expert_shares(inner, c.ranks, weights == "block"):
+        yield {**experts, "n": own, "k": hidden, **types}
 
 
 def read(path: Path, ranks: int, weights: str | None = None, dtype: str | None = None) -> list[Layer]:

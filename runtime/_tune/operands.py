@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core.device import card, own_e4m3
 from .._kernels.product import BLOCK
 from .._ops import reference
+from .._packed.weight import PackedWeight
 from .._select.formats import DTYPES, HALVES, WEIGHTS
 from .shape import Shape
 
@@ -36,6 +37,19 @@ class Operand:
             return values * self.scale[index][..., None]
         scales = self.scale[index].repeat_interleave(self.block_rows, -2).repeat_interleave(BLOCK, -1)
         return values * scales[..., : values.shape[-2], : values.shape[-1]]
+
+
+class Packed(Operand):
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.values.buffers())
+
+    def copy(self) -> Self:
+        return replace(self, values=PackedWeight.cat([self.values]))
+
+    def exact(self, group: int | None = None) -> Tensor:
+        weight: PackedWeight = self.values
+        return weight.dequantize() if group is None else weight._experts(slice(group, group + 1)).dequantize()[0]
 
 
 def _stored_type(name: str, place: torch.device) -> torch.dtype:
@@ -66,6 +80,9 @@ def weights(s: Shape, shape: tuple[int, ...], place: torch.device) -> Operand:
     values = torch.randn(shape, dtype=dtype, device=place).mul_(shape[-1] ** -0.5)
     if s.weights in HALVES:
         return Operand(_turned(values) if (s.layout or "nt")[1] == "n" else values)
+    if not WEIGHTS[s.weights].quantizes:
+        name = s.weights.removeprefix("packed-")
+        return Packed(PackedWeight.quantize(values, name, group_size=128 if name == "int4" else None))
     return _quantized(values, WEIGHTS[s.weights].inputs[0], BLOCK * WEIGHTS[s.weights].blockwise)
 
 

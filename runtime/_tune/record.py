@@ -10,31 +10,36 @@ from typing import Any
 import torch
 
 from .._core.manifest import TYPE_NAMES
-from .._core.memo import once
 from .._core.plan import Planner
 from .._core.view import View
 from .._ops import checks
-from .._ops.experts import EXPERTS
-from .._ops.gemm import DENSE, GROUPED, WGRAD
+from .._ops.experts import EXPERTS, PACKED_EXPERTS
+from .._ops.gemm import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
 from .._ops.linear import LINEAR
 from .._select.decision import log
-from .._select.formats import HALVES, dtype_name
+from .._select.formats import WEIGHTS, dtype_name
 from .shape import HEADER, Shape, shapes
 
-OPERATORS = {each.planner: each for each in (DENSE, GROUPED, WGRAD, LINEAR, EXPERTS)}
+OPERATORS = {
+    each.planner: each
+    for each in (DENSE, GROUPED, WGRAD, LINEAR, EXPERTS, PACKED_DENSE, PACKED_GROUPED, PACKED_EXPERTS)
+}
 STEPS = 4  # values of M that are kept, from one power of two to the next
 MAX_REMEMBERED = 65536
 
 
-def _weights(w: View, scale: View | None) -> str:
+def _weights(w: View, scale: View | None, packing: str | None) -> str:
+    if packing:
+        return next(name for name, each in WEIGHTS.items() if each.w_dtype == packing)
     return "block" if checks.is_blockwise(scale, w) else dtype_name(w.dtype)
 
 
-def _layout(x: View, w: View) -> str | None:
-    if dtype_name(w.dtype) not in HALVES:
-        return None
-    x_turned, w_turned = (len(v.shape) > 1 and not v.runs_along(-1) and v.runs_along(-2) for v in (x, w))
-    return "nt"[x_turned] + "tn"[w_turned]
+def _is_turned(view: View) -> bool:
+    return len(view.shape) > 1 and not view.runs_along(-1) and view.runs_along(-2)
+
+
+def _layout(x: View | None, w: View) -> str | None:
+    return "nt"[bool(x and _is_turned(x))] + "tn"[_is_turned(w)] if w.dtype.itemsize == 2 else None
 
 
 def _out_dtype(a: dict[str, Any], x: View) -> str | None:
@@ -47,16 +52,17 @@ def _columns(name: str, a: dict[str, Any]) -> dict[str, Any]:
     common = {"dtype": dtype_name(x.dtype), "fast_accum": a.get("fast_accum"), "max_sms": a.get("max_sms")}
     if name == "experts":
         w, (tokens, top_k), hidden = a["gate_up"], a["ids"].shape, x.shape[1]
-        inner = a["down"].shape[2]
+        inner, weights = a.get("down_k") or a["down"].shape[2], _weights(w, a.get("gate_up_scale"), a.get("down_packing"))
         sizes = {"m": tokens, "n": inner, "k": hidden, "groups": w.shape[0], "top_k": top_k}
-        layer = {"activation": a["activation"], "gated": w.shape[1] != inner, "layout": _layout(w.sliced(0, 0, 0), w)}
-        return {"operator": name, "weights": _weights(w, a["gate_up_scale"])} | common | sizes | layer
+        layer = {"activation": a["activation"], "gated": w.shape[1] != inner, "layout": _layout(None, w)}
+        return {"operator": name, "weights": weights} | common | sizes | layer
     if name == "grouped_gemm_wgrad":
         (m, n), groups = a["dy"].shape, (a["group_sizes"] or a["group_ends"]).shape[0]
         sizes = {"m": m, "n": n, "k": x.shape[1], "groups": groups}
         return {"operator": "wgrad", "out_dtype": _out_dtype(a, x)} | common | sizes
     w = a["w"]
-    common |= {"m": math.prod(x.shape[:-1]), "n": w.shape[-2], "k": x.shape[-1], "weights": _weights(w, a["w_scale"])}
+    weights = _weights(w, a.get("w_scale"), a.get("packing"))
+    common |= {"m": math.prod(x.shape[:-1]), "n": w.shape[-2], "k": x.shape[-1], "weights": weights}
     if name == "linear":
         return {"operator": name} | common
     common |= {"layout": _layout(x, w), "out_dtype": _out_dtype(a, x)}
@@ -70,7 +76,7 @@ class Recording:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._slot = once(MAX_REMEMBERED)(lambda _: iter([True]))
+        self._seen: set[Shape] = set()
         try:
             with path.open("a+b") as file:
                 file.seek(0)
@@ -86,18 +92,23 @@ class Recording:
     def add(self, planner: Planner, views: Sequence[View | None], options: Sequence[Any]) -> None:
         if operator := OPERATORS.get(planner):
             arguments = dict(zip(inspect.getargs(planner.__code__).args, views, strict=False))
-            arguments |= zip(operator.option_names, options, strict=False)
+            arguments |= zip(operator._names[operator._inputs :], options, strict=False)
             try:
-                (shape,) = shapes(_columns(operator.name, arguments), (), "")
+                (shape,) = shapes(_columns(operator.name.removeprefix("packed_"), arguments), (), "")
             except ValueError:  # an empty call, for instance, which leaves nothing to tune
                 return
             self._write(shape)
 
     def _write(self, shape: Shape) -> None:
         # A server calls with thousands of values of M, and an entry serves its neighbours too.
-        if next(self._slot(replace(shape, m=math.ceil(STEPS * math.log2(shape.m)))), False):
-            try:
-                with self.path.open("a") as file:
-                    file.write(f"{shape.line()}\n")
-            except OSError as error:  # which must not stop the program
-                log.warning("cannot record to %s: %s", self.path, error.strerror)
+        rounded = replace(shape, m=math.ceil(STEPS * math.log2(shape.m)))
+        if rounded in self._seen:
+            return
+        if len(self._seen) >= MAX_REMEMBERED:
+            self._seen.clear()
+        self._seen.add(rounded)  # two threads may both write it, and `tune` reads it once
+        try:
+            with self.path.open("a") as file:
+                file.write(f"{shape.line()}\n")
+        except OSError as error:  # which must not stop the program
+            log.warning("cannot record to %s: %s", self.path, error.strerror)

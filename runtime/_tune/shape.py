@@ -94,6 +94,8 @@ def _checked(given: Mapping[str, Any], origin: str) -> Shape:
     if operator == "experts" and values["top_k"] > values["groups"]:
         raise ValueError(f"top_k is {values['top_k']}, but there are only {values['groups']} experts (groups)")
     values["weights"], values["dtype"] = _types(operator, values.get("weights"), values.get("dtype"))
+    if operator == "linear" and not WEIGHTS[values["weights"]].quantizes:
+        values["operator"] = "gemm"  # which is all that `linear` does with a PackedWeight
     for name, default in (("layout", "nt"), ("gated", True), ("activation", "silu")):  # so that equal calls are equal
         if values.get(name) == default:
             del values[name]

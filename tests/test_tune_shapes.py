@@ -1,0 +1,234 @@
+"""Where `tune` gets its shapes: arguments, CSV files, models and recordings."""
+
+import json
+import random
+
+import pytest
+import torch
+from support import BF16, E4M3
+from tune_support import arguments, decisions, pretended, shape, work_of  # noqa: F401
+
+import gemmsmith as gs
+from gemmsmith.__main__ import main
+from gemmsmith._core import settings
+from gemmsmith._select.formats import WEIGHTS
+from gemmsmith._tune.command import read_shapes
+
+CLEAN = "m,n,k,groups,weights,layer\n16,4096,14336,,e4m3,down\n2048,768,2048,128,bf16,experts\n"
+EXPECTED = [shape(m=16, n=4096, k=14336), shape(m=2048, n=768, k=2048, groups=128, weights="bf16")]
+
+
+def read(*words):
+    return read_shapes(arguments(*words))
+
+
+def test_shapes_from_arguments():
+    assert read("16x4096x14336", "16,4096,14336", "16X4096X14336") == EXPECTED[:1]
+    assert read("768x2048", "--m", "2048", "--groups", "128", "--dtype", "bf16") == EXPECTED[1:]
+    assert [each.m for each in read("64x64")] == [2**power for power in range(14)]
+    assert read("1x8x8", "--groups=4", "--top-k=2")[0].operator == "experts"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("0x8x8", "0x8x8: m must be from 1"),
+        ("8x8x8x8", "neither a file nor a shape"),
+        ("8x8x8 --tp 2", "--tp applies to a model"),
+        ("8x8x8 --m 2", "--m applies to shapes without an M"),
+        ("8x8x8 --top-k 2", "experts needs groups"),
+        ("8x8x8 --top-k 3 --groups 2", "only 2 experts"),
+        ("8x8x8 --operator linear --groups 2", "linear takes no groups"),
+        ("8x8x8 --operator linear --weights bf16", "linear takes no bf16 weights"),
+        ("8x8x8 --weights int8 --dtype e4m3", "dtype must be int8"),
+    ],
+)
+def test_bad_arguments_are_named(words, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        main(["tune", *words.split(), "--list"])
+
+
+SAVED = {
+    "bom-crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "unicode-text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "windows-1252": CLEAN.replace("down", "gr\u00f6\u00dfte Schicht").replace(",", ";").encode("cp1252"),
+    "title-and-blanks": ("sep=;\nOur layers;;\n;;\n" + CLEAN.replace(",", ";").replace("\n", "\n;;;\n\n")).encode(),
+    "typed": CLEAN.upper().replace(",", " , ").replace("BF16", "bfloat16").encode(),
+    "thousands": CLEAN.replace("14336", '"14,336"').replace("2048", '"2,048.00"').encode(),
+    "german": CLEAN.replace(",", ";").replace("14336", "14.336").replace("128", "128,0").encode(),
+    "joined": (CLEAN + "k,n,m\n14336,4096,16").encode(),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_a_file_as_spreadsheets_save_it(tmp_path, content):
+    (path := tmp_path / "shapes.csv").write_bytes(content)
+    assert read(path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("m,n,k\n\n1,2,3\n1,two,3", "line 4: n must be a whole number in digits, not 'two'"),
+        ("m,n,k\n1,2,-3", "line 2: k must be from 1"),
+        ("m,n,k\n1.5,2,3", "line 2: m must be a whole"),
+        ("m,n,k\n1,1.64E+04,3", "line 2: n must be a whole"),
+        ("m;n;k\n4.000;2;3", "line 2: m is '4.000', which may be 4 or 4000"),
+        ("m,n,k\n1,4,096,3", "line 2: it has 4 cells"),
+        ("m,n,k\n1,2", "line 2: gemm needs k"),
+        ("m,n,k\n,2,3", "line 2: m is empty"),
+        ("m,n,k,weigths\n1,2,3,int8", "line 1: there is no column 'weigths'; call it weights"),
+        ("m,n,k,N\n1,2,3,4", "line 1: there are two columns n"),
+        ("m,n,k,weights\n1,2,3,fp4", "line 2: weights must be one of"),
+        ("m,n,k,fast_accum\n1,2,3,maybe", "line 2: fast_accum must be true or false"),
+        ("1,2,3", "has no header"),
+        ("", "has no header"),
+        ("PK\x03\x04\x00\x00\xff\xfe", "has no header"),
+        ("m,n,k\n", "no shapes in"),
+    ],
+)
+def test_a_bad_file_names_its_line(tmp_path, text, message):
+    (path := tmp_path / "shapes.csv").write_bytes(text.encode("latin-1"))
+    with pytest.raises(ValueError, match=message):
+        read(path)
+
+
+def random_columns():
+    stored, operator = random.choice(list(WEIGHTS)), random.choice(["gemm", "linear", "grouped", "padded", "experts"])
+    halves = stored in ("bf16", "f16")
+    if halves and operator == "linear":
+        operator = "wgrad"
+    columns = {"operator": operator, "weights": stored, "m": random.choice([8, 40]), "n": 144, "k": 272}
+    if operator not in ("gemm", "linear"):
+        columns["groups"] = 3
+    if operator == "experts":
+        columns |= {"top_k": 2, "activation": random.choice(["silu", "relu2"]), "gated": random.random() < 0.7}
+    elif operator != "linear":
+        columns |= {"max_sms": random.choice([None, 4]), "out_dtype": random.choice([None, "f32"])}
+    if operator != "wgrad":
+        layouts = ["nt", "nn", "tn"][: 2 + (operator == "gemm")] if halves else [None]
+        columns |= {"fast_accum": random.random() < 0.7, "layout": random.choice(layouts)}
+    return columns
+
+
+def test_a_recording_gives_back_the_shapes_that_were_called(tmp_path, capsys):
+    called = [random_columns() for _ in range(80)]
+    with gs.configure(record=(path := tmp_path / "run.csv")):
+        for columns in called:
+            assert work_of(**columns).fault() is None, columns
+    assert read(path) == list(dict.fromkeys(shape(**columns) for columns in called))
+    main(["tune", str(path), "--list"])
+    assert capsys.readouterr().out == path.read_text()
+
+
+def test_a_recording_is_short_and_outlasts_its_process(tmp_path):
+    x, w, path = torch.ones(300, 16, dtype=BF16), torch.ones(8, 16, dtype=BF16), tmp_path / "run.csv"
+    with gs.configure(record=path):
+        for rows in range(300):
+            gs.gemm(x[:rows], w)
+    gs.gemm(x, w[:4])
+    with gs.configure(record=path):
+        gs.gemm(x.view(3, 100, 16), w[:2])
+    *first, last = read(path)
+    assert (last.m, last.n) == (300, 2) and {each.n for each in first} == {8}
+    assert len(first) < 35 and all(any(each.m <= m < 1.2 * each.m for each in first) for m in range(1, 300))
+
+
+def test_recording_leaves_another_file_alone(tmp_path):
+    (path := tmp_path / "notes.csv").write_text(CLEAN)
+    with pytest.raises(ValueError, match="is no recording"):
+        gs.configure(record=path)
+    with pytest.raises(ValueError, match="cannot record to"):
+        gs.configure(record=path / "below")
+    assert path.read_text() == CLEAN
+
+
+# Models
+
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+QWEN3_30B = {
+    **{"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "head_dim": 128},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+}
+
+
+def layers(folder, config, *words):
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    return read(folder, "--m", "1", *words)
+
+
+def test_a_dense_model_is_cut_for_its_ranks(tmp_path):
+    found = layers(tmp_path, {"text_config": LLAMA_70B, "torch_dtype": "float16", "hidden_size": 1}, "--tp", 8)
+    apart, merged = {(1024, 8192), (128, 8192), (8192, 1024), (3584, 8192), (8192, 3584)}, {(1280, 8192), (7168, 8192)}
+    assert {(each.n, each.k) for each in found} == apart | merged
+    assert {(each.operator, each.dtype, each.weights) for each in found} == {("linear", "f16", "e4m3")}
+
+
+def test_experts_are_cut_as_tensor_parallel_cuts_them(tmp_path):
+    block = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    found = layers(tmp_path, QWEN3_30B | block, "--tp", 4)
+    assert found[-2:] == [shape(m=1, n=n, k=2048, groups=128, top_k=8, weights="block") for n in (256, 128)]
+    assert {(each.n, each.k) for each in found[:-2]} == {(1024, 2048), (128, 2048), (1280, 2048), (2048, 1024)}
+    assert {each.n for each in layers(tmp_path, QWEN3_30B, "--tp", 8)} == {512, 128, 768, 2048, 96}
+
+
+@pytest.mark.parametrize(
+    ("group", "expected"),
+    [
+        ({"weights": {"type": "int", "num_bits": 4}}, "packed-int4"),
+        ({"weights": {"type": "float", "num_bits": 8}}, "packed-fp8"),
+        ({"weights": {"type": "int", "num_bits": 8}, "input_activations": {}}, "int8"),
+        ({"weights": {"type": "float", "strategy": "block"}, "input_activations": {}}, "block"),
+    ],
+)
+def test_the_format_follows_the_checkpoint(tmp_path, group, expected):
+    config = LLAMA_70B | {"quantization_config": {"config_groups": {"group_0": group}}}
+    assert {each.weights for each in layers(tmp_path, config)} == {expected}
+    assert {each.weights for each in layers(tmp_path, config, "--weights", "bf16")} == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "message"),
+    [
+        (LLAMA_70B, ["--tp", 3], "64 attention heads cannot be shared among 3"),
+        (LLAMA_70B | {"hidden_size": "8192"}, [], "hidden_size must be a whole number"),
+        (LLAMA_70B | {"quantization_config": {"quant_method": "mxfp4"}}, [], "give --weights"),
+        (QWEN3_30B, ["--tp", 8, "--weights", "block"], "768 cannot be shared among 8"),
+        ({"text_config": {}}, [], "has no hidden_size"),
+        ([], [], "JSON object"),
+    ],
+)
+def test_a_bad_model_names_the_cause(tmp_path, config, words, message):
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
+        layers(tmp_path, config, *words)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4_text"])
+def test_a_config_gives_the_calls_that_its_model_makes(tmp_path, family):
+    from model_support import prompt, tiny_model
+
+    for scheme in ("fp8", None)[: 1 + (family != "llama")]:
+        model, path = tiny_model(family, layers=1), tmp_path / f"{scheme}.csv"
+        model.config.save_pretrained(tmp_path)
+        gs.convert(model, scheme=scheme, progress=False)
+        with gs.configure(record=path):
+            model(prompt("cpu", 1, 5))
+        listed = read(tmp_path, "--m", 5, *([] if scheme else ["--weights", "bf16"]))
+        assert set(read(path)) <= set(listed) and any(each.top_k for each in read(path)) == (family != "llama")
+
+
+@pytest.mark.parametrize("m", [1, 500])
+def test_a_shape_takes_the_decisions_that_the_modules_take(pretended, m):  # noqa: F811
+    def stored(*sizes):
+        return torch.empty(sizes, dtype=E4M3), torch.empty(sizes[:-1])
+
+    def problems(call):
+        return [each[:3] for each in decisions(call, settings.Settings())]
+
+    x, (gate_up, gate_up_scale), (down, down_scale) = torch.empty(m, 256, dtype=BF16), stored(8, 256, 256), stored(8, 256, 128)
+    linear, experts = gs.nn.Linear(*stored(512, 256), torch.empty(512)), gs.Experts(gate_up, down, gate_up_scale, down_scale)
+    routing = torch.empty(m, 2, dtype=torch.int64), torch.empty(m, 2)
+    assert problems(lambda: linear(x[None])) == problems(work_of(operator="linear", m=m, n=512, k=256).calls[0]) != []
+    assert problems(lambda: experts(x, *routing)) == problems(work_of(m=m, n=128, k=256, groups=8, top_k=2).calls[0])
