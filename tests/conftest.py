@@ -54,6 +54,15 @@ def emulate(tmp_path_factory):
     return functools.partial(emulated, folder=tmp_path_factory.getbasetemp() / "wave64")
 
 
+@pytest.fixture
+def pretended(monkeypatch):
+    """An H100 that only plans."""
+    from tune_support import pretend
+
+    with pretend(monkeypatch) as gpu:
+        yield gpu
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     """Give every test the same random numbers, and no stale result that could pass for a right one."""

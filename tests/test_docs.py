@@ -9,8 +9,6 @@ Two HTML comments, which readers do not see, help:
 import ast
 import re
 import shlex
-import subprocess
-import sys
 import textwrap
 from functools import partial
 from pathlib import Path
@@ -19,6 +17,8 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
+
+from gemmsmith.__main__ import main
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(
@@ -41,7 +41,7 @@ def examples(page):
         if block["language"] in ("python", "py"):
             found.append(Example(line, False, code, bool(block["gpu"])))
         elif block["language"] in ("sh", "bash", "shell", "console"):
-            commands = re.findall(r"^(?:\$ )?python3? (-m gemmsmith .*)", code.replace("\\\n", " "), re.MULTILINE)
+            commands = re.findall(r"^(?:\$ )?python3? -m gemmsmith (.*)", code.replace("\\\n", " "), re.MULTILINE)
             found += [Example(line, True, command, bool(block["gpu"])) for command in commands]
     return found
 
@@ -64,7 +64,7 @@ def run(page, device):
         if example.needs_gpu and device == "cpu":
             left_out.append(example)
         elif example.shell:
-            subprocess.run([sys.executable, *shlex.split(example.code, comments=True)], check=True)
+            main(shlex.split(example.code, comments=True))
         else:
             tree = ast.parse("\n" * example.line + example.code, page)  # so that errors give the page's own lines
             exec(compile(OnCpu().visit(tree) if device == "cpu" else tree, page, "exec"), names)
@@ -97,7 +97,7 @@ def test_examples(page, device, one_rank, tmp_path, monkeypatch):
         pytest.skip("needs a GPU")
 
 
-def test_a_broken_example_fails_at_its_line(tmp_path):
+def test_a_broken_example_fails_at_its_line(tmp_path, capsys):
     page = tmp_path / "page.md"
     lines = ["<!--", "```python", "import torch", "```", "-->", "```text", "no code", "```"]
     lines += ["<!-- needs a GPU -->", "```python", "raise SystemExit", "```"]
@@ -108,5 +108,6 @@ def test_a_broken_example_fails_at_its_line(tmp_path):
     assert error.traceback[-1].lineno == lines.index("  x[2]")
 
     page.write_text("```sh\npip install .\n$ python -m gemmsmith no-such-command  # why\n```\n")
-    with pytest.raises(subprocess.CalledProcessError, match="no-such-command'\\]"):
+    with pytest.raises(SystemExit, match="2"):
         run(page, "cpu")
+    assert "'no-such-command'" in capsys.readouterr().err

@@ -8,7 +8,7 @@ import torch
 from moe_support import expert_weights, routed_tokens
 from support import BF16, E4M3, F32, assert_same_bits, operand, poison
 from target import INSTANCES, TARGET
-from tune_support import decisions, pretended, shape, work_of  # noqa: F401
+from tune_support import decisions, shape, work_of
 
 import gemmsmith as gs
 from gemmsmith._core import plan, settings
@@ -52,7 +52,11 @@ def test_one_order_of_summation_serves_every_batch(mode, name):
         n, k = random.choice([32, 4096]), random.choice([128, 8192, 65536])
         query = Query(groups, 1 if groups == "dense" else 8, 1, n, k, dtype, w_dtype, layout, random.random() < 0.7)
         query = query._replace(activation=activation.replace("any", "silu"), gated=gated, blockwise=blockwise)
-        layouts = [x + layout[1] for x in "nt" if (groups, dtype, w_dtype, x + layout[1], blockwise, activation, gated) in kinds]
+        layouts = [
+            x + layout[1]
+            for x in "nt"
+            if (groups, dtype, w_dtype, x + layout[1], blockwise, activation, gated) in kinds
+        ]
         choices = [
             choose(query._replace(m=m, layout=random.choice(layouts), tma_store=m % 2 == 0, max_sms=sms), gpu)
             for m, sms in ((1, None), (18, None), (300, 1), (8192, None))
@@ -76,7 +80,7 @@ def test_the_mode_still_fits_the_tile_to_the_batch(mode):
 @pytest.mark.parametrize(
     ("columns", "usual"), [({"operator": "linear"}, "direct"), ({"groups": 8, "top_k": 2}, "decode"), ({}, "direct")]
 )
-def test_plans_do_not_leak_between_modes(pretended, columns, usual):  # noqa: F811
+def test_plans_do_not_leak_between_modes(pretended, columns, usual):
     call = work_of(m=1, n=512, k=512, **columns).calls[0]
     before = pretended.gemms(call)
     with gs.configure(batch_invariant=True):
@@ -175,7 +179,9 @@ def assert_invariant(call, *per_row):
     whole = call(*per_row)
     for rows in batches(len(per_row[0])):
         part = call(*(None if each is None else pick(each, rows) for each in per_row))
-        for own, expected in zip(*(each if isinstance(each, tuple) else (each,) for each in (part, whole)), strict=True):
+        for own, expected in zip(
+            *(each if isinstance(each, tuple) else (each,) for each in (part, whole)), strict=True
+        ):
             assert_same_bits(own, pick(expected, rows))
 
 
@@ -253,7 +259,9 @@ def test_routing_and_the_row_stages(mode, device):
     assert_invariant(gs.quantize_rowwise, x)
     assert_invariant(gs.quantize_blockwise, x)
     for activation in ("silu", "gelu", "gelu_tanh", "swiglu_clamped"):
-        assert_invariant(lambda g, u, name=activation: gs.moe.activate(g, u, activation=name, out_dtype=F32), x, x.flip(0))
+        assert_invariant(
+            lambda g, u, name=activation: gs.moe.activate(g, u, activation=name, out_dtype=F32), x, x.flip(0)
+        )
     positions, shares = torch.randint(m, (m, 5), device=device), torch.rand(m, 5, device=device)
     assert_invariant(lambda own, factors: gs.moe.combine(x, own, factors, out_dtype=F32), positions, shares)
 

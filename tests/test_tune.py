@@ -9,7 +9,7 @@ import zlib
 import pytest
 import torch
 from target import INSTANCES, TARGET
-from tune_support import MadeUpBench, decisions, pretended, stored_entries, tune, work_of  # noqa: F401
+from tune_support import MadeUpBench, decisions, stored_entries, tune, work_of
 
 import gemmsmith as gs
 from gemmsmith.__main__ import main
@@ -29,7 +29,7 @@ def scrambled(name):
 
 
 @pytest.fixture
-def bench(pretended):  # noqa: F811
+def bench(pretended):
     return MadeUpBench(pretended, scrambled)
 
 
@@ -52,7 +52,10 @@ def test_the_fastest_instance_is_what_later_calls_run(bench, table, stored):
 
 @pytest.mark.parametrize(
     ("flags", "columns", "slow"),
-    [("--operator=linear", {"operator": "linear"}, "bf16_e4m3"), ("--groups=8 --top-k=2", {"groups": 8, "top_k": 2}, "decode")],
+    [
+        ("--operator=linear", {"operator": "linear"}, "bf16_e4m3"),
+        ("--groups=8 --top-k=2", {"groups": 8, "top_k": 2}, "decode"),
+    ],
 )
 def test_paths_are_tuned_with_their_gemms(bench, table, flags, columns, slow):
     bench.micros = lambda name: scrambled(name) + 1e6 * (slow in name)
@@ -80,12 +83,19 @@ def test_a_wrong_candidate_is_never_timed(bench, table, capsys):
     assert f"leaving out {usual}/" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("fault", [lambda out: None, lambda out: out[7, 9].add_(1), lambda out: out[-1, -1].fill_(math.nan)])
-def test_the_check_sees_one_wrong_element(fault):
+@pytest.mark.parametrize("error", [1, math.nan])
+def test_the_check_sees_one_wrong_element(error):
     work = work_of(m=300, n=300, k=64)
     right = work.calls[0]
     assert work.fault() is None
-    work.calls[0] = lambda: fault(right()) is None and work.out.fill_(math.nan)
+    work.calls[0] = lambda: right()[7, 9].add_(error)
+    assert "relative error" in work.fault()
+
+
+def test_the_check_is_not_fooled_by_an_earlier_result():
+    work = work_of(m=8, n=8, k=64)
+    assert work.fault() is None
+    work.calls[0] = lambda: None
     assert "relative error" in work.fault()
 
 
@@ -112,7 +122,9 @@ def test_an_interrupted_run_keeps_its_work_and_resumes(bench, table, capsys):
     bench.micros = scrambled
     tune(bench, *words)
     progress = capsys.readouterr().out.splitlines()[1:4]
-    assert ["already" in line for line in progress] == [True, True, False] and progress[2].startswith("[3/3] linear 300x")
+    assert ["already" in line for line in progress] == [True, True, False] and progress[2].startswith(
+        "[3/3] linear 300x"
+    )
     assert [each for each in stored_entries(table) if each["m"] != 300] == kept != stored_entries(table)
 
     before, bench.micros = stored_entries(table), lambda name: 1 / scrambled(name)

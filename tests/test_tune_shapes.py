@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from support import BF16, E4M3
-from tune_support import arguments, decisions, pretended, shape, work_of  # noqa: F401
+from tune_support import arguments, decisions, shape, work_of
 
 import gemmsmith as gs
 from gemmsmith.__main__ import main
@@ -57,6 +57,7 @@ SAVED = {
     "typed": CLEAN.upper().replace(",", " , ").replace("BF16", "bfloat16").encode(),
     "thousands": CLEAN.replace("14336", '"14,336"').replace("2048", '"2,048.00"').encode(),
     "german": CLEAN.replace(",", ";").replace("14336", "14.336").replace("128", "128,0").encode(),
+    "numpy": ("# " + CLEAN.replace("14336", "1.433600e+04") + "# a note").encode(),
     "joined": (CLEAN + "k,n,m\n14336,4096,16").encode(),
 }
 
@@ -73,7 +74,8 @@ def test_a_file_as_spreadsheets_save_it(tmp_path, content):
         ("m,n,k\n\n1,2,3\n1,two,3", "line 4: n must be a whole number in digits, not 'two'"),
         ("m,n,k\n1,2,-3", "line 2: k must be from 1"),
         ("m,n,k\n1.5,2,3", "line 2: m must be a whole"),
-        ("m,n,k\n1,1.64E+04,3", "line 2: n must be a whole"),
+        ("m,n,k\n1,1.64E+04,3", "line 2: n is '1.64E.04', which may have been rounded"),
+        ("m,n,k\n#REF!,2,3", "line 2: m must be a whole"),
         ("m;n;k\n4.000;2;3", "line 2: m is '4.000', which may be 4 or 4000"),
         ("m,n,k\n1,4,096,3", "line 2: it has 4 cells"),
         ("m,n,k\n1,2", "line 2: gemm needs k"),
@@ -148,8 +150,14 @@ def test_recording_leaves_another_file_alone(tmp_path):
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 QWEN3_30B = {
-    **{"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "head_dim": 128},
-    **{"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
 }
 
 
@@ -220,15 +228,22 @@ def test_a_config_gives_the_calls_that_its_model_makes(tmp_path, family):
 
 
 @pytest.mark.parametrize("m", [1, 500])
-def test_a_shape_takes_the_decisions_that_the_modules_take(pretended, m):  # noqa: F811
+def test_a_shape_takes_the_decisions_that_the_modules_take(pretended, m):
     def stored(*sizes):
         return torch.empty(sizes, dtype=E4M3), torch.empty(sizes[:-1])
 
     def problems(call):
         return [each[:3] for each in decisions(call, settings.Settings())]
 
-    x, (gate_up, gate_up_scale), (down, down_scale) = torch.empty(m, 256, dtype=BF16), stored(8, 256, 256), stored(8, 256, 128)
-    linear, experts = gs.nn.Linear(*stored(512, 256), torch.empty(512)), gs.Experts(gate_up, down, gate_up_scale, down_scale)
+    x, (gate_up, gate_up_scale), (down, down_scale) = (
+        torch.empty(m, 256, dtype=BF16),
+        stored(8, 256, 256),
+        stored(8, 256, 128),
+    )
+    linear, experts = (
+        gs.nn.Linear(*stored(512, 256), torch.empty(512)),
+        gs.Experts(gate_up, down, gate_up_scale, down_scale),
+    )
     routing = torch.empty(m, 2, dtype=torch.int64), torch.empty(m, 2)
     assert problems(lambda: linear(x[None])) == problems(work_of(operator="linear", m=m, n=512, k=256).calls[0]) != []
     assert problems(lambda: experts(x, *routing)) == problems(work_of(m=m, n=128, k=256, groups=8, top_k=2).calls[0])

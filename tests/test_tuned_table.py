@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import E4M3, assert_exact, expected_gemm, integers
-from tune_support import decisions, pretended, work_of  # noqa: F401
+from tune_support import decisions, work_of
 
 import gemmsmith as gs
 from gemmsmith.__main__ import main
@@ -20,11 +20,6 @@ from gemmsmith._select.table import Gpu
 VERSION_1 = Path(__file__).parent / "data" / "table-v1.json"  # as users hold it, so it never changes
 WIDE = "sm90_dense_e4m3_nt_t128x256x128_c2x1_cooperative"
 PROMOTED = "sm90_dense_e4m3_nt_t256x128x128_c1x2_cooperative_promoted"
-
-
-@pytest.fixture
-def gpu(pretended):  # noqa: F811
-    return pretended
 
 
 def call_of(**columns):
@@ -45,26 +40,26 @@ def call_of(**columns):
         ({"m": 8, "operator": "wgrad", "groups": 4}, False, "tn_t128x256x64_c2x1_cooperative"),
     ],
 )
-def test_a_table_of_version_1_is_followed(gpu, columns, held, expected):
+def test_a_table_of_version_1_is_followed(pretended, columns, held, expected):
     call = call_of(**columns)
     with gs.configure(batch_invariant=held):
-        untuned = gpu.gemms(call)
+        untuned = pretended.gemms(call)
         with gs.configure(table=VERSION_1):
-            assert gpu.gemms(call)[0].endswith(expected) and not untuned[0].endswith(expected)
-        assert gpu.gemms(call) == untuned
+            assert pretended.gemms(call)[0].endswith(expected) and not untuned[0].endswith(expected)
+        assert pretended.gemms(call) == untuned
 
 
 @pytest.mark.parametrize("columns", [{"m": 8}, {"m": 41}, {"m": 16, "k": 512}, {"m": 16, "fast_accum": False}])
-def test_other_calls_are_left_to_the_cost_model(gpu, caplog, columns):
-    untuned = gpu.gemms(call := call_of(**columns))
+def test_other_calls_are_left_to_the_cost_model(pretended, caplog, columns):
+    untuned = pretended.gemms(call := call_of(**columns))
     with gs.configure(table=VERSION_1):
-        assert gpu.gemms(call) == untuned and not caplog.messages
+        assert pretended.gemms(call) == untuned and not caplog.messages
 
 
-def test_a_dropped_instance_is_skipped_with_one_line(gpu, caplog):
-    untuned = gpu.gemms(call_of(m=64))
+def test_a_dropped_instance_is_skipped_with_one_line(pretended, caplog):
+    untuned = pretended.gemms(call_of(m=64))
     with gs.configure(table=VERSION_1):
-        assert gpu.gemms(call_of(m=64)) == gpu.gemms(call_of(m=64, out_dtype="f16")) == untuned
+        assert pretended.gemms(call_of(m=64)) == pretended.gemms(call_of(m=64, out_dtype="f16")) == untuned
     (line,) = caplog.messages
     assert "skipping" in line and "table-v1.json" in line and "_dropped" in line
 
@@ -92,32 +87,32 @@ def one_entry(folder, call, device, **fields):
         ({"operator": "linear"}, False, "sideways", "no path"),
     ],
 )
-def test_an_entry_never_overrides_legality(gpu, tmp_path, caplog, columns, held, choice, reason):
+def test_an_entry_never_overrides_legality(pretended, tmp_path, caplog, columns, held, choice, reason):
     call = call_of(m=16, **columns)
     with gs.configure(batch_invariant=held):
-        untuned = gpu.gemms(call)
-        with gs.configure(table=one_entry(tmp_path, call, gpu.device, choice=choice)):
-            assert gpu.gemms(call) == untuned
+        untuned = pretended.gemms(call)
+        with gs.configure(table=one_entry(tmp_path, call, pretended.device, choice=choice)):
+            assert pretended.gemms(call) == untuned
     assert len(caplog.messages) == 1 and reason in caplog.text
 
 
 @pytest.mark.parametrize(
     ("library", "reason"), [("absent.so", "cannot read"), ("old.so", "another version"), ("../old.so", "a file in")]
 )
-def test_a_missing_or_stale_library_is_never_opened(gpu, tmp_path, caplog, library, reason):
-    untuned = gpu.gemms(call := call_of(m=16))
-    path = one_entry(tmp_path, call, gpu.device, choice=WIDE, library=library)
+def test_a_missing_or_stale_library_is_never_opened(pretended, tmp_path, caplog, library, reason):
+    untuned = pretended.gemms(call := call_of(m=16))
+    path = one_entry(tmp_path, call, pretended.device, choice=WIDE, library=library)
     extra.folder_of(path).mkdir()
     (extra.folder_of(path) / "old.so").write_bytes(b"\x7fELF")
     with gs.configure(table=path):
-        assert gpu.gemms(call) == untuned and reason in caplog.text
+        assert pretended.gemms(call) == untuned and reason in caplog.text
 
 
-def test_a_table_from_another_card_gives_the_usual_choice_and_one_line(gpu, tmp_path, caplog):
+def test_a_table_from_another_card_gives_the_usual_choice_and_one_line(pretended, tmp_path, caplog):
     calls = [call_of(m=m) for m in (16, 17)]
-    untuned = list(map(gpu.gemms, calls))
+    untuned = list(map(pretended.gemms, calls))
     with gs.configure(table=one_entry(tmp_path, calls[0], profile("h200"), choice=WIDE)):
-        assert list(map(gpu.gemms, calls)) == untuned
+        assert list(map(pretended.gemms, calls)) == untuned
     (line,) = caplog.messages
     assert "tuned for NVIDIA H200" in line and "not for NVIDIA H100" in line
 
@@ -155,21 +150,21 @@ def test_a_bad_table_is_refused_and_changes_nothing(tmp_path, change, message):
     assert settings.current() == settings.Settings()
 
 
-def test_the_environment_names_the_table(gpu, tmp_path, monkeypatch):
+def test_the_environment_names_the_table(pretended, tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMSMITH_TABLE", str(path := tmp_path / "table.json"))
     monkeypatch.setattr(settings, "_from_environment", settings._from_environment.__wrapped__)
     with settings.use(None):
         with pytest.raises(ValueError, match="cannot read the tuned table"):
             gs.quantize_rowwise(torch.ones(2, 2))
         path.write_text(VERSION_1.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
-        assert gpu.gemms(call_of(m=16)) == [WIDE]
+        assert pretended.gemms(call_of(m=16)) == [WIDE]
 
 
-def test_the_log_names_each_new_choice_once(gpu, caplog):
+def test_the_log_names_each_new_choice_once(pretended, caplog):
     caplog.set_level(logging.INFO, "gemmsmith")
     with gs.configure(table=VERSION_1):
         for columns in ({"m": 16}, {"m": 16, "out_dtype": "f16"}, {"m": 16}, {"m": 2, "operator": "linear"}):
-            ran = gpu.gemms(call_of(**columns))
+            ran = pretended.gemms(call_of(**columns))
     tuned, path, usual = caplog.messages
     assert tuned.startswith("m=16 ") and tuned.endswith(f"{WIDE}/1, chosen by the table {VERSION_1}")
     assert "kind=linear" in path and path.endswith("fused, chosen by the cost model") and ran[0] in usual

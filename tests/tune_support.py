@@ -1,12 +1,12 @@
 """A GPU that only plans, and a bench with made-up times, for testing the tuner and the settings without a card."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 from gemmsmith._core import device, plan, settings
@@ -33,8 +33,8 @@ def decisions(call, given=None):
     return heard
 
 
-@pytest.fixture
-def pretended(monkeypatch):
+@contextlib.contextmanager
+def pretend(monkeypatch):
     """CPU tensors plan as if they were on an H100. `gemms(call)` names the GEMM and decode kernels of a call."""
     target, real_card, real_view, ran = device.profile("h100"), device.card, View.of, []
 

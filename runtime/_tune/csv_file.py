@@ -34,6 +34,11 @@ def _whole(name: str, text: str, delimiter: str) -> int:
         return int(re.split(r"[.,]", text.replace(grouped[1], ""))[0])
     if decimal:
         return int(decimal[1])
+    # An exponent must leave no digit to guess, as a narrow column's 1.64E+04 does.
+    if (short := re.fullmatch(r"(\d)[.,](\d+)e\+?(\d+)", text.lower())) and not short[2][int(short[3]) :].strip("0"):
+        if len(short[2]) >= int(short[3]):
+            return int(short[1] + short[2][: int(short[3])])
+        raise ValueError(f"{name} is {text!r}, which may have been rounded; write it in digits alone")
     raise ValueError(f"{name} must be a whole number in digits, not {text!r}")
 
 
@@ -51,7 +56,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if any(cells) and not cells[0].startswith("#"):
+        if any(cells) and (not cells[0].startswith("# ") or _is_header(cells)):  # "#REF!" is no comment
             yield reader.line_num, cells
 
 

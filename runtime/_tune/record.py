@@ -52,7 +52,10 @@ def _columns(name: str, a: dict[str, Any]) -> dict[str, Any]:
     common = {"dtype": dtype_name(x.dtype), "fast_accum": a.get("fast_accum"), "max_sms": a.get("max_sms")}
     if name == "experts":
         w, (tokens, top_k), hidden = a["gate_up"], a["ids"].shape, x.shape[1]
-        inner, weights = a.get("down_k") or a["down"].shape[2], _weights(w, a.get("gate_up_scale"), a.get("down_packing"))
+        inner, weights = (
+            a.get("down_k") or a["down"].shape[2],
+            _weights(w, a.get("gate_up_scale"), a.get("down_packing")),
+        )
         sizes = {"m": tokens, "n": inner, "k": hidden, "groups": w.shape[0], "top_k": top_k}
         layer = {"activation": a["activation"], "gated": w.shape[1] != inner, "layout": _layout(None, w)}
         return {"operator": name, "weights": weights} | common | sizes | layer

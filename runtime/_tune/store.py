@@ -39,7 +39,9 @@ def _text(document: dict[str, Any]) -> str:
         head = json.dumps({key: value for key, value in record.items() if key != name})
         return f'{head[:-1]}, "{name}": [\n' + ",\n".join(items) + "\n]}"
 
-    devices = [listing(each, "entries", [f"  {json.dumps(e)}" for e in each["entries"]]) for each in document["devices"]]
+    devices = [
+        listing(each, "entries", [f"  {json.dumps(e)}" for e in each["entries"]]) for each in document["devices"]
+    ]
     return listing(document, "devices", devices) + "\n"
 
 
