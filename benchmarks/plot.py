@@ -36,7 +36,7 @@ MOST_CURVES = 12  # that can be told apart
 RATIOS = (0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 32)
 AXIS = "speed-up over the fastest peer"
 # Text stays text and ids are not random, so that the files are small and change only with the results.
-STYLE = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gemmsmith",
     "font.size": 9,

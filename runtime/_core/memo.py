@@ -3,24 +3,30 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
 
 
-def once(most: int) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+class Memo(Protocol[Arguments, Result]):
+    def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result: ...
+
+    def cache_clear(self) -> None: ...
+
+
+def once(most: int) -> Callable[[Callable[Arguments, Result]], Memo[Arguments, Result]]:
     """Like `lru_cache`, which would let two threads that arrive together each compute a result of their own."""
 
-    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    def decorate(function: Callable[Arguments, Result]) -> Memo[Arguments, Result]:
         lock, cached = threading.RLock(), functools.lru_cache(most)(function)
 
         @functools.wraps(function)
-        def locked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        def locked(*arguments: Any, **keywords: Any) -> Any:
             with lock:
-                return cached(*arguments, **keywords)  # type: ignore[arg-type]
+                return cached(*arguments, **keywords)
 
         vars(locked).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
-        return locked
+        return cast(Memo[Arguments, Result], locked)
 
     return decorate

@@ -20,7 +20,7 @@ class _Config:
     def __init__(self, content: Any, ranks: int) -> None:
         if not isinstance(content, dict):
             raise ValueError("it must hold a JSON object")
-        nested = next((content[key] for key in ("text_config", "llm_config", "language_config") if key in content), {})
+        nested = content.get("text_config") or content.get("llm_config") or content.get("language_config") or {}
         if not isinstance(nested, dict):
             raise ValueError("its text_config must be a JSON object")
         self.values = {name: value for each in (content, nested) for name, value in each.items() if value is not None}
