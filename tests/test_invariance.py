@@ -143,7 +143,14 @@ def columns_of(axes):
     return columns | {"operator": operator, "groups": None if groups == "dense" else 3, "layout": layout}
 
 
-KINDS = sorted({kind(each) for each in INSTANCES if each.family in FAMILIES and invariant.adds_in_order(each)})
+KINDS = sorted(
+    {
+        kind(each)
+        for each in INSTANCES
+        if each.family in FAMILIES and invariant.adds_in_order(each)
+        if each.w_dtype not in ("e4m3", "i8") or each.dtype not in ("bf16", "f16")  # as `linear` always quantizes
+    }
+)
 
 
 @pytest.mark.gpu
