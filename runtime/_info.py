@@ -6,8 +6,23 @@ from collections.abc import Iterator
 
 import torch
 
+from ._core import settings
 from ._core.device import card, open_library
 from ._core.manifest import PACKAGE
+
+
+def _settings() -> Iterator[str]:
+    try:
+        now = settings.current()
+    except ValueError as error:
+        yield f"every call will fail: {error}"
+        return
+    if now.batch_invariant:
+        yield "the batch-invariant mode is on"
+    if now.table:
+        yield f"the table {now.table.path} is tuned for {' and '.join(map(str, now.table.gpus)) or 'no GPU'}"
+    if now.record:
+        yield f"shapes are recorded in {now.record.path}"
 
 
 def lines() -> Iterator[str]:
@@ -22,6 +37,7 @@ def lines() -> Iterator[str]:
             families = Counter(each["family"] for each in built["instances"] if arch in each["archs"])
             listed = ", ".join(f"{count} {family}" for family, count in families.most_common())
             yield f"  {arch}: {families.total()} instances ({listed})"
+    yield from _settings()
     if not torch.cuda.device_count():
         yield "torch sees no GPU, so only CPU tensors work"
     for index in range(torch.cuda.device_count()):

@@ -178,3 +178,11 @@ def test_explain_says_who_decided(capsys):
     text = capsys.readouterr().out
     assert "quantizes x first, as the batch-invariant mode" in text and "mode allows" in text and "direct" not in text
     assert settings.current() == settings.Settings()
+
+
+def test_info_shows_the_settings(capsys):
+    with gs.configure(table=VERSION_1, batch_invariant=True):
+        main(["info"])
+    assert (
+        f"mode is on\nthe table {VERSION_1} is tuned for NVIDIA H100 SXM (sm_90a, 132 SMs)" in capsys.readouterr().out
+    )
