@@ -42,6 +42,9 @@ def grouped() -> Iterator[Instance]:
     yield from direct(groups="padded", tile=(8, 16), dtype=TYPES)
     for tile in (t16x64, t32x128, t64x128):
         yield from tile(groups="stacked", dtype=TYPES)
+    # A warp widens its rows of x for each of its runs of w, so with few rows of FP8 it takes a long one.
+    yield from tiled(groups="stacked", tile=(16, 128), warps=(1, 2), warps_k=2, stages=3)
+    yield from t16x64(groups="stacked", warps=(1, 1), warps_k=4, activation="any", gated=True)
     yield from t128x128(groups="stacked", dtype=HALVES)  # with widening it would spill on an A100
     for tile in (t32x128, t128x128):
         yield from tile(groups="stacked", dtype=HALVES, layout="nn")

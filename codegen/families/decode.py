@@ -73,6 +73,7 @@ class Decode(Instance):
             "w_type": enumerator("Type", self.w_dtype),
             "tile_m": self.warp // 4,
             "tile_n": 16,
+            "one_token": True,
             "unroll": self.unroll,
             "blockwise": self.blockwise,
         }

@@ -98,6 +98,7 @@ class Direct(Instance):
             "w_type": enumerator("Type", self.w_dtype),
             "tile_m": self.tile[0],
             "tile_n": self.tile[1],
+            "one_token": False,
             "unroll": self.unroll,
             "blockwise": self.blockwise,
             "warp_shared_bytes": self.warp_shared_bytes,

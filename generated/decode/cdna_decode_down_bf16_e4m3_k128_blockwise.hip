@@ -9,6 +9,7 @@ struct Config {
   static constexpr auto w_type = Type::E4M3;
   static constexpr auto tile_m = 16;
   static constexpr auto tile_n = 16;
+  static constexpr auto one_token = true;
   static constexpr auto unroll = 2;
   static constexpr auto blockwise = true;
 };

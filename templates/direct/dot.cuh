@@ -43,6 +43,7 @@ struct Dot {
   GS_DEVICE void run(int k, int part, int parts, BeforeX before_x, ScaleOf scale_of) {
     static_assert(!C::blockwise || kStep == kBlock);
     const uint32_t first = part * kStep + Lanes::piece() * kPiece, stride = parts * kStep;
+    [[maybe_unused]] Sums folds[kWider] = {};
     Weights weights = load_weights(first, k, scale_of);
     before_x();
 #pragma unroll 1
@@ -60,6 +61,8 @@ struct Dot {
         multiply(products, weights, tokens);
         for_each_sum(
             [&](int i, int t, int j) { sums[i][t][j] = fmaf(products[i][t][j], scales[i][t][j], sums[i][t][j]); });
+      } else if constexpr (kFolds) {
+        multiply_folded(folds, weights, tokens);
       } else {
         multiply(sums, weights, tokens);
       }
@@ -71,6 +74,7 @@ struct Dot {
         weights = load_weights(at, k, scale_of);
       }
     }
+    if constexpr (kFolds) unfold(folds);
     if constexpr (C::x_type != Type::I8)
       for_each_sum([&](int i, int t, int j) { sums[i][t][j] = Lanes::restore(sums[i][t][j]); });
   }
@@ -85,6 +89,10 @@ struct Dot {
   }
 
  private:
+  // A lone token would fill all the instruction's columns alike, at kWider loads a lane. Instead column c holds only
+  // the lane's vector c % kWider, and each vector has sums of its own, in which just those columns mean anything.
+  static constexpr bool kFolds = kPacked && C::one_token;
+
   struct Weights {
     uint4 pieces[C::unroll][kRows];
     uint32_t groups[C::unroll][kRows];
@@ -117,11 +125,34 @@ struct Dot {
 #pragma unroll
     for (int u = 0; u < C::unroll; ++u)
 #pragma unroll
-      for (int i = 0; i < kTokens * kWider; ++i)  // only a packed row can end within a piece
+      for (int i = 0; i < (kFolds ? 1 : kTokens * kWider); ++i) {
+        const int vector = (kFolds ? Lanes::row() : i) % kWider;
+        const bool wanted = 4 * kPiece * u + kPacked * vector * 8 < k - int(at);  // a packed row can end within a piece
         result.pieces[u][i / kWider][i % kWider] =
-            load_cached(x[i / kWider] + offset + 64 * u * kWider + i % kWider * 16,
-                        4 * kPiece * u + kPacked * (i % kWider) * 8 < k - int(at));
+            load_cached(x[i / kWider] + offset + 64 * u * kWider + vector * 16, wanted);
+      }
     return result;
+  }
+
+  GS_DEVICE static void multiply_folded(Sums (&into)[kWider], const Weights& weights, Tokens tokens) {
+#pragma unroll
+    for (int i = 0; i < C::unroll * Lanes::kParts; ++i) {
+      const int u = i / Lanes::kParts, q = i % Lanes::kParts;
+      tokens.pieces[u][0][q / 2] = tokens.pieces[u][0][0];
+      Lanes::multiply(into[q / 2][0][0], weights.pieces[u], weights.groups[u], tokens.pieces[u][0], q);
+    }
+  }
+
+  GS_DEVICE void unfold(const Sums (&folds)[kWider]) {
+#pragma unroll
+    for (int j = 0; j < 4; j += 2) {
+      float sum = folds[0][0][0][j] + folds[1][0][0][j + 1];
+      if constexpr (kWider == 4) {
+        if (Lanes::piece() % 2) sum = folds[2][0][0][j] + folds[3][0][0][j + 1];
+        sum += warp::from_partner(sum, 1);
+      }
+      sums[0][0][j] = sums[0][0][j + 1] = sum;
+    }
   }
 
   GS_DEVICE static void multiply(Sums& into, const Weights& weights, const Tokens& tokens) {
