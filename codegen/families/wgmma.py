@@ -278,6 +278,8 @@ class Wgmma(Instance):
         del derived["w_dtype"], derived["min_blocks"]
         # Three warp groups start with 168 registers a thread; large tiles take some from the producer.
         producer_registers = 40 if self.groups == "dense" else 56 if self.sum_registers > 128 else 88
+        if self.widens and self.gather:
+            producer_registers = 72
         rebalance = self.consumers == 2 and self.sum_registers > 96
         return {
             "groups": enumerator("Groups", self.groups),

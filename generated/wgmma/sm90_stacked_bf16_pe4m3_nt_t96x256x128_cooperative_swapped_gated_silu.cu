@@ -33,8 +33,8 @@ struct Config {
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 222432;
-  static constexpr auto producer_registers = 56;
-  static constexpr auto consumer_registers = 224;
+  static constexpr auto producer_registers = 72;
+  static constexpr auto consumer_registers = 216;
   static constexpr char mma_types[] = "k16.f32.bf16.bf16";
   static constexpr char mma_flags[] = ", 1, 1, 0";
 };
