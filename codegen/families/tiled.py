@@ -174,7 +174,7 @@ class Tiled(Instance):
         rows, cols = (size // warps for size, warps in zip(self.tile, self.warps, strict=True))
         sums = rows * cols // self.warp * (2 if self.blockwise else 1)
         pieces = self.operand_bytes // (PIECE * self.threads)
-        rest = 48 if self.slot_words else 32
+        rest = 48 + 16 * self.gather if self.slot_words else 32
         return sums + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + rest
 
     @property

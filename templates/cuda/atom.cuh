@@ -9,10 +9,13 @@
 
 namespace gemmsmith::tiled {
 
+// For sm_100, ptxas turns the FP8 instruction into conversions, with more registers than ours take.
+constexpr bool kMultipliesFp8 = __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
+
 template <class C>
 struct Atom {
   // Block scales move the FP8 instruction's narrow sums to float32 after every block, which makes it accurate enough.
-  static constexpr bool kWidens = kIsFp8<C::x_type> && !C::fast && !(C::blockwise && kHasFp8);
+  static constexpr bool kWidens = kIsFp8<C::x_type> && !C::fast && !(C::blockwise && kMultipliesFp8);
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
   static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
