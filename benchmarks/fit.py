@@ -1,118 +1,149 @@
-"""Fits the cost model's rates to sweeps from `python -m benchmarks.sweep`. Needs no GPU."""
+"""Fits the cost model to sweeps from `python -m benchmarks.sweep`. Needs no GPU."""
 
 import argparse
-import gzip
+import functools
 import json
-import statistics
+import re
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gemmsmith._core.device import profile
-from gemmsmith._select import cost
-from gemmsmith._select.legal import is_accurate
+from gemmsmith._select import cost, work
+from gemmsmith._select.legal import wanted
+from gemmsmith._select.paths import quantize_micros
 from gemmsmith._select.query import Query
 
-SWEEP = Path(__file__).with_name("sweep-h100.jsonl.gz")
+from .selector import gaps, records, regret
+from .selector.records import Sweep, Times
+
 FOLDS = 5
-NEAR = 0.15  # times this far behind the best, in log terms, count a third as much
-SHRINK = 0.002  # how firmly an instance is held to its family's rates
+HIDDEN = 48
+BATCH = 200  # shapes
+NEAR = 0.075  # a time this far behind the best, in log terms, counts half as much
+DOUBT = 0.02  # a way that is predicted this much slower is taken to be chosen e times less often
 
-Times = dict[str, float]  # by "instance/splits"
-Sweep = list[tuple[Query, Times]]
-
-
-def read(paths: Iterable[Path]) -> Sweep:
-    """Leaves out instances that the catalog no longer has."""
-    known, sweep = profile("h100").manifest.instances, []
-    for path in paths:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as lines:
-            for row in map(json.loads, lines):
-                if times := {name: time for name, time in row["micros"].items() if name.split("/")[0] in known}:
-                    sweep.append((Query(*row["query"]), times))
-    return sweep
+_instance_factors = functools.cache(work.instance_factors)
 
 
-def fit(sweep: Sweep, start: dict[str, Any], steps: int) -> dict[str, Any]:
-    """Least squares on log times. Only the order within a shape decides, so a shape's common error counts little."""
-    device = profile("h100")
-    samples = defaultdict(list)
-    for shape, (query, times) in enumerate(sweep):
-        for entry, time in times.items():
-            name, splits = entry.split("/")
-            instance = device.manifest.instances[name]
-            work = cost.MODELS[instance.family].work(instance, int(splits), query, device)
-            samples[instance.family].append((work, cost.twin(name), shape, time, time / min(times.values())))
+class Shape(NamedTuple):
+    """A column for each way that was timed."""
 
-    families = {}
-    for family, rows in samples.items():
-        names = sorted({row[1] for row in rows})
-        families[family] = (
-            {key: torch.tensor([float(row[0][key]) for row in rows]) for key in rows[0][0]},
-            names,
-            torch.tensor([names.index(row[1]) for row in rows]),
-            torch.tensor(list(start[family]["rates"].values())).log().requires_grad_(),
-            torch.zeros(len(names), 2, requires_grad=True),
+    factors: list[str]
+    logs: Any
+    instances: list[str]
+    measured: Any  # logarithms
+    behind: Any  # the best of each accumulation, as a row; infinite for what that does not allow
+
+
+@functools.cache
+def _logs(query: Query, timed: tuple[str, ...]) -> tuple[list[str], Any]:
+    ways, places = regret.ways_of_kind(wanted(query, profile("h100")))
+    factors = _instance_factors(ways)
+    factors = factors | work.tiling_factors(ways, factors["resident"], ways.tiling(query), query)
+    shared = work.query_factors(query)
+    own = cost.logarithms(factors.values())[:, [places[way] for way in timed]]
+    return [*factors, *shared], np.concatenate([own, cost.logarithms(shared.values())[:, None].repeat(len(timed), 1)])
+
+
+def _shape(query: Query, times: Times) -> Shape:
+    # A chained product is timed with its quantizer, which paths.py adds to the prediction.
+    measured = np.log(np.maximum(np.array(list(times.values())) - query.follows * quantize_micros(query.m, query.k), 1))
+    first, *others = (some for _, some in regret.modes(query, times))
+    behind = [
+        np.log([some.get(way, np.inf) for way in times]) - np.log(min(some.values()))
+        for some in (first, others[0] if others else first)
+    ]
+    instances = [cost.twin(way.partition("/")[0]) for way in times]
+    return Shape(*_logs(query, tuple(times)), instances, measured, np.array(behind))
+
+
+class Batch:
+    def __init__(self, shapes: list[Shape], instances: dict[str, int]) -> None:
+        self.logs, self.measured, behind = (
+            torch.tensor(np.concatenate([getattr(each, name) for each in shapes], -1)).float()
+            for name in ("logs", "measured", "behind")
         )
-    shapes, measured, behind = (torch.tensor([row[i] for rows in samples.values() for row in rows]) for i in (2, 3, 4))
-    weights = 1 / (1 + 2 * behind.log() / NEAR)
-    totals = weights.new_zeros(len(sweep)).index_add_(0, shapes, weights)
-    shares = weights / totals[shapes]
+        self.products = torch.tensor(cost.powers(shapes[0].factors)).float() @ self.logs
+        self.instance = torch.tensor([instances[name] for each in shapes for name in each.instances])
+        self.shape = torch.tensor([i for i, each in enumerate(shapes) for _ in each.instances])
+        self.count, self.legal, self.behind = len(shapes), behind.isfinite(), behind.nan_to_num(posinf=0)
+        self.weights = self.shares(1 / (1 + behind.amin(0) / NEAR))
 
-    def loss() -> torch.Tensor:
-        predicted = [
-            cost.MODELS[family].micros(
-                work,
-                dict(zip(start[family]["rates"], rates.exp(), strict=True)),
-                own[which, 0].exp(),
-                3 * own[which, 1],
-            )
-            for family, (work, _, which, rates, own) in families.items()
-        ]
-        error = torch.cat(predicted).clamp(min=0.1).log() - measured.log()
-        common = error.new_zeros(len(sweep)).index_add(0, shapes, error * shares)
-        robust = ((error - 0.8 * common[shapes]).square() + 0.02**2).sqrt()
-        return (robust * shares).sum() / len(sweep) + SHRINK * sum(each[4].square().sum() for each in families.values())
+    def totals(self, values: torch.Tensor) -> torch.Tensor:
+        """Over each way's shape."""
+        return values.new_zeros(*values.shape[:-1], self.count).index_add(-1, self.shape, values)[..., self.shape]
 
-    parameters = [tensor for each in families.values() for tensor in each[3:]]
-    optimizer = torch.optim.Adam(parameters, lr=0.03)
+    def shares(self, values: torch.Tensor) -> torch.Tensor:
+        return values / self.totals(values)
+
+    def loss(self, predicted: torch.Tensor) -> torch.Tensor:
+        """The error in log times, and the time that choices would lose. Large ones of either count extra."""
+        error = predicted.log() - self.measured
+        common = self.totals(error * self.weights)
+        apart = (error - 0.8 * common).square()  # only the order within a shape decides between instances
+        chosen = self.shares(((common - error - self.behind) / DOUBT).clamp(-40, 40).exp() * self.legal)
+        lost = (chosen * (self.behind + 10 * self.behind.square())).mean(0)
+        return (((apart + DOUBT**2).sqrt() + 10 * apart) * self.weights + lost / 2).sum() / self.count
+
+
+def _rounded(values: torch.Tensor) -> Any:
+    return np.vectorize(lambda value: float(f"{value:.4g}"))(values.detach().numpy()).tolist()
+
+
+def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
+    """It starts from the guesses in work.py, never from an earlier fit."""
+    torch.manual_seed(0)
+    shapes = [_shape(query, times) for query, times in sweep.items()]
+    instances = {name: i for i, name in enumerate(sorted({name for each in shapes for name in each.instances}))}
+    parts = torch.randperm(len(shapes)).tensor_split(-(-len(shapes) // BATCH))
+    batches = [Batch([shapes[i] for i in part], instances) for part in parts]
+
+    # The hidden units see each factor about its mean, within four units. What never varied, they do not see.
+    logs = torch.cat([batch.logs for batch in batches], 1)
+    mean, spread = logs.mean(1), logs.std(1)
+    scale = torch.where(spread > 0.01, 1 / spread.maximum((logs - mean[:, None]).abs().amax(1) / 4), 0)
+    guesses, own_powers = torch.tensor(list(cost.RATES.values())), torch.tensor(cost.powers(cost.OWN)).float()
+    places = tuple(torch.tensor([(cost.LIMITS.index(a), cost.PRODUCTS.index(b)) for a, b in cost.RATES]).T)
+    rates, own, inputs, bias, outputs = parameters = (
+        torch.zeros(len(guesses)),  # logarithms of how far each is from its guess
+        torch.zeros(len(cost.OWN), len(instances)),
+        torch.randn(HIDDEN, len(mean)) * 0.07,
+        torch.zeros(HIDDEN),
+        torch.zeros(len(cost.LIMITS), HIDDEN),
+    )
+    for tensor in parameters:
+        tensor.requires_grad_()
+
+    groups = [{"params": parameters[:2], "lr": 0.02, "weight_decay": 0}, {"params": parameters[2:]}]
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(steps):
+    for step in range(steps):
+        batch, weights = batches[step % len(batches)], inputs * scale
+        predicted = cost.micros(
+            torch.addmm(batch.products, own_powers, own[:, batch.instance]),
+            torch.addmm((bias - weights @ mean)[:, None], weights, batch.logs),
+            torch.zeros(len(cost.LIMITS), len(cost.PRODUCTS)).index_put(places, guesses * rates.exp()),
+            outputs,
+            torch,
+        )
         optimizer.zero_grad()
-        loss().backward()
+        (batch.loss(predicted) + 2e-3 * own.square().sum() + 1e-5 * rates.square().sum()).backward()
         optimizer.step()
         schedule.step()
+
+    found, weights = dict(zip(cost.RATES, _rounded(guesses * rates.exp()), strict=True)), inputs * scale
     return {
-        family: {
-            "rates": {
-                key: float(f"{rate:.4g}")
-                for key, rate in zip(start[family]["rates"], rates.exp().tolist(), strict=True)
-            },
-            "instances": {
-                name: [round(float(speed.exp()), 3), round(3 * float(offset), 2)]
-                for name, (speed, offset) in zip(names, own.detach(), strict=True)
-            },
-        }
-        for family, (_, names, _, rates, own) in families.items()
+        "rates": {limit: {b: rate for (a, b), rate in found.items() if a == limit} for limit in cost.LIMITS},
+        "instances": dict(zip(instances, _rounded(own.exp().T), strict=True)),
+        "inputs": dict(zip(shapes[0].factors, _rounded(weights.T), strict=True))
+        | dict.fromkeys(cost.OWN, [0] * HIDDEN),
+        "bias": _rounded(bias - weights @ mean),
+        "outputs": dict(zip(cost.LIMITS, _rounded(outputs), strict=True)),
     }
-
-
-def regrets(sweep: Sweep, calibration: dict[str, Any]) -> Iterable[tuple[Query, str, float]]:
-    """For each shape, in both accumulation modes: the choice, and how much slower it ran than the fastest."""
-    device = profile("h100")
-    for query, times in sweep:
-        predicted = {}
-        for entry in times:
-            name, splits = entry.split("/")
-            predicted[entry] = cost.predict(device.manifest.instances[name], int(splits), query, device, calibration)
-        accurate = [entry for entry in times if is_accurate(device.manifest.instances[entry.split("/")[0]])]
-        for entries in [list(times), accurate] if 0 < len(accurate) < len(times) else [list(times)]:
-            chosen = min(entries, key=predicted.__getitem__)
-            yield query, chosen, times[chosen] / min(times[entry] for entry in entries) - 1
 
 
 def fold_of(query: Query) -> int:
@@ -120,36 +151,42 @@ def fold_of(query: Query) -> int:
     return zlib.crc32(f"{query.n} {query.k}".encode()) % FOLDS
 
 
-def _report(title: str, results: Iterable[tuple[Query, str, float]]) -> None:
-    kinds = defaultdict(list)
-    for query, _, regret in results:
-        kinds[
-            f"{query.groups} {query.dtype} x {query.w_dtype} {query.activation}".removesuffix(" none")
-            + " blockwise" * query.blockwise
-        ].append(regret)
-    print(title)
-    for kind, values in sorted(kinds.items()):
-        print(f"  {kind:28} {len(values):4} choices, mean {statistics.mean(values):5.1%}, worst {max(values):4.0%}")
+def held_out(sweep: Sweep, fold: int, steps: int) -> list[regret.Regret]:
+    fitted = fit({query: times for query, times in sweep.items() if fold_of(query) != fold}, steps)
+    return list(regret.regrets({query: times for query, times in sweep.items() if fold_of(query) == fold}, fitted))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweeps", type=Path, nargs="*", default=[SWEEP])
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--validate", action="store_true", help="write nothing; report regret on layers left out")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
+    parser.add_argument("sweeps", type=Path, nargs="*", default=[records.SWEEP])
+    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--worst", type=int, default=5, help="how many of the worst choices to list")
+    parser.add_argument("--doubts", type=Path, help="writes shapes that lose 8%% or lack a time, for `sweep --again`")
+    instead = parser.add_argument_group("instead of fitting").add_mutually_exclusive_group()
+    instead.add_argument("--validate", action="store_true", help="fit without each fifth of the layers, and score that")
+    instead.add_argument("--score", action="store_true", help="score the present calibration")
+    instead.add_argument("--catalog", action="store_true", help="list instances that hardly win, and missing tiles")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # the tensors are too small to share out
-    sweep, start = read(arguments.sweeps), cost.calibration()
+    torch.set_flush_denormal(True)
+    sweep = records.read(arguments.sweeps)
+    if arguments.catalog:
+        return print(regret.idle_instances(sweep), gaps.missing_tiles(sweep), sep="\n\n")
     if arguments.validate:
-        results: list[tuple[Query, str, float]] = []
-        for fold in range(FOLDS):
-            fitted = fit([row for row in sweep if fold_of(row[0]) != fold], start, arguments.steps)
-            results += regrets([row for row in sweep if fold_of(row[0]) == fold], fitted)
-        _report("Time lost against the fastest instance, on layers left out of the fit:", results)
+        results = [each for fold in range(FOLDS) for each in held_out(sweep, fold, arguments.steps)]
+    elif arguments.score:
+        results = list(regret.regrets(sweep))
     else:
-        fitted = fit(sweep, start, arguments.steps)
-        cost.CALIBRATION.write_text(json.dumps(fitted, indent=1).replace("\n    ", " ").replace("\n   ]", " ]") + "\n")
-        _report("Time lost against the fastest instance:", regrets(sweep, fitted))
+        fitted = fit(sweep, arguments.steps)
+        text = re.sub(r"\[[^]]*]", lambda row: json.dumps(json.loads(row[0])), json.dumps(fitted, indent=1))
+        cost.CALIBRATION.write_text(text + "\n")
+        results = list(regret.regrets(sweep, fitted))
+    print("Time lost against the fastest instance" + ", on layers left out of the fit" * arguments.validate)
+    print(regret.summary(results), regret.worst(results, arguments.worst), sep="\n")
+    if arguments.doubts:
+        doubted = {each.query._replace(fast_accum=True) for each in results if each.loss >= 0.08 or each.untimed}
+        arguments.doubts.write_text("".join(records.line(*race) for race in sweep.items() if race[0] in doubted))
+    return None
 
 
 if __name__ == "__main__":

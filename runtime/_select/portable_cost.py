@@ -4,13 +4,14 @@ The constants are fitted to the portable CUDA kernels on an H100. They count clo
 GPUs well enough to rank instances; there the times are estimates that nothing has checked.
 """
 
-import math
+from typing import Any
+
+import numpy as np
 
 from .._core.device import Device
 from .._core.manifest import Instance
-from .._core.view import ceil_div
-from .cost import _memory, _rounds, _soft_max, strips
-from .query import PACKED, Query
+from .query import Query
+from .ways import Array, Tiling, Ways, megabytes
 
 LAUNCH_MICROS = 2.4
 MEMORY_SHARE = 0.87  # of the peak, that a kernel gets
@@ -34,85 +35,76 @@ WARP = 0.13  # for each of a direct warp's sums
 LOAD = 0.0068  # for each byte that a direct warp loads
 
 
-def _widening(instance: Instance, query: Query, device: Device) -> float:
-    """Clocks for each value of w. Conversion instructions take a third of the time, and FP8 multipliers need none."""
-    if query.w_bytes == 2 or _speedup(instance, query, device):
+def _speedup(instance: Instance, device: Device) -> int:
+    """Of the instruction that multiplies 8-bit operands as they are, or 0 if none does."""
+    arch = device.arch.partition("@")[0]
+    if instance.dtype == "i8":
+        return 1 if arch == "gfx90a" else 2
+    scaled = instance.family == "tiled" and getattr(instance, "blockwise", False) and arch in ("sm_89", "sm_120")
+    native = getattr(instance, "fast", False) or scaled or arch in ("gfx942", "gfx950")
+    return device.like.fp8_speedup if native and instance.dtype in ("e4m3", "e5m2") else 0
+
+
+def _widening(instance: Instance, device: Device) -> float:
+    """Clocks for each narrow value. FP8 takes a third of the time where an instruction converts it."""
+    if instance.w_dtype in ("bf16", "f16") or _speedup(instance, device):
         return 0
-    if query.w_dtype in PACKED or query.w_dtype == "i8":
-        return WIDEN
-    return WIDEN if device.arch.partition("@")[0] in ("sm_80", "sm_86", "gfx90a") else WIDEN / 3
+    converts = instance.w_dtype == "e4m3" and device.arch.partition("@")[0] not in ("sm_80", "sm_86", "gfx90a")
+    return WIDEN / 3 if converts else WIDEN
 
 
-def _speedup(instance: Instance, query: Query, device: Device) -> int | None:
-    """Of the instruction that multiplies 8-bit operands as they are, where one does."""
-    if query.dtype == "i8":
-        return 2 if device.arch != "gfx90a" else 1
-    native = query.x_bytes == 1 and (getattr(instance, "fast", False) or device.arch in ("gfx942", "gfx950"))
-    return device.like.fp8_speedup if native else None
+def _soft_max(*limits: Any) -> Any:
+    first, *others = (limit**SHARPNESS for limit in limits)
+    return sum(others, first) ** (1 / SHARPNESS)
 
 
-def _multiplying(instance: Instance, query: Query, device: Device) -> float:
-    """Clocks for one K of a tile."""
-    speedup = _speedup(instance, query, device) or 1
-    return float(instance.tile[0] * instance.tile[1] / (device.like.products * speedup))
+class Model:
+    """Both families' formulas run on all ways, and each way keeps its own family's result."""
 
+    def __init__(self, ways: Ways) -> None:
+        self.ways, device = ways, ways.device
+        tile_m, tile_n, tile_k, x_bytes, w_bytes = ways.tile_m, ways.tile_n, ways.tile_k, ways.x_bytes, ways.w_bytes
+        warps_m, warps_n = ways.column("warps", (1, 1)).T
+        speedup, widening = np.array([(_speedup(each, device), _widening(each, device)) for each, _ in ways.each]).T
 
-def _tiled(instance: Instance, _: int, query: Query, device: Device) -> float:
-    (tile_m, tile_n), (warps_m, warps_n) = instance.tile, instance.warps
-    count, doubt = strips(query, tile_m)
-    columns, sms = ceil_div(query.n, instance.tile_cols), min(query.max_sms or device.sms, device.sms)
-    tiles = _rounds(count * columns, doubt * columns, sms)  # of the busiest SM
-    resident = min(instance.min_blocks, device.shared_bytes // instance.shared_bytes) if sms == device.sms else 1
-    if query.groups == "k_grouped":
-        steps = query.k / query.group_count / instance.tile_k + 0.5
-    else:
-        steps = ceil_div(query.k, instance.tile_k)
+        # Clocks for one step of a tiled block, or one pass of a direct warp.
+        multiplying = tile_m * tile_n / (device.like.products * np.maximum(speedup, 1))
+        widened = tile_m * warps_n * (x_bytes == 1) + tile_n * warps_m
+        scaling = ways.column("blockwise", False) * SCALE * tile_m * tile_n
+        computing = tile_k * (multiplying + widened * widening + scaling)
+        shared = tile_k * (tile_m * (1 + warps_n) * x_bytes + tile_n * (1 + warps_m) * w_bytes) / SHARED_BYTES
+        self._step = _soft_max(computing, shared)
+        self._pass = ways.splits * (computing + LOAD * tile_k * (tile_m * x_bytes + tile_n * w_bytes))
+        self._x_row, self._w_rows = tile_k * x_bytes, tile_k * tile_n * w_bytes
 
-    x_row, w_row = instance.tile_k * query.x_bytes, instance.tile_k * query.w_bytes  # bytes, in one step
-    widened = tile_m * warps_n * (query.x_bytes == 1) + tile_n * warps_m
-    scaling = query.blockwise * SCALE * tile_m * tile_n
-    step = _soft_max(
-        SHARPNESS,
-        instance.tile_k
-        * (_multiplying(instance, query, device) + widened * _widening(instance, query, device) + scaling),
-        (tile_m * (1 + warps_n) * x_row + tile_n * (1 + warps_m) * w_row) / SHARED_BYTES,
-        (min(tile_m, query.rows_per_group) * x_row + tile_n * w_row) / L2_BYTES,
-    )
-    in_flight = 1 if device.is_amd else instance.stages - 1
-    searches = (query.groups != "dense") + (query.activation != "none")
-    ends = TRIP + SEARCH * searches + TURN * tile_m / warps_m / 16
-    waits = steps * (_soft_max(SHARPNESS, step + STEP, TRIP / in_flight) - step) + ends
-    # Blocks that share an SM fill each other's waits.
-    rounds = (math.ceil(tiles / resident - 1e-9) + tiles / resident) / 2
-    return float(
-        tiles * (steps * step + STORE * tile_m * instance.tile_cols) + rounds * waits / min(tiles, resident) ** 0.5
-    )
+        searches = (ways.column("groups", "") != "dense") * 1.0 + (ways.column("activation", "none") != "none")
+        self._trip = TRIP / (1 if device.is_amd else np.maximum(ways.column("stages", 1) - 1, 1))
+        self._ends = SEARCH * searches + np.where(ways.direct, FINISH, TRIP + TURN * tile_m / warps_m / 16)
+        self._storing = tile_m * np.where(ways.direct, WARP * ways.splits * tile_n, STORE * ways.column("tile_cols", 1))
+        fitting = np.minimum(ways.column("min_blocks", 1), device.shared_bytes // ways.column("shared_bytes", 1))
+        direct_fitting = ways.column("resident_warps", 1) // ways.splits
+        self._resident = np.maximum(np.where(ways.direct, direct_fitting, fitting * (ways.sms == device.sms)), 1)
+        self._start = LAUNCH_MICROS + FILL * ~ways.direct / device.like.gigahertz / 1e3
 
+    def _tiled(self, tiling: Tiling, loaded: Array, rounds: Array) -> Any:
+        step = _soft_max(self._step, loaded / L2_BYTES)
+        waits = tiling.steps * (_soft_max(step + STEP, self._trip) - step) + self._ends
+        # Blocks that share an SM fill each other's waits.
+        waits *= (np.ceil(rounds) + rounds) / 2 / np.sqrt(np.minimum(tiling.waves, self._resident))
+        return tiling.waves * (tiling.steps * step + self._storing) + waits
 
-def _direct(instance: Instance, warps: int, query: Query, device: Device) -> float:
-    tile_m, tile_n = instance.tile
-    count, doubt = strips(query, tile_m)
-    columns, x_bytes = ceil_div(query.n, tile_n), query.x_bytes
-    blocks = _rounds(count * columns, doubt * columns, device.sms)  # of the busiest SM
-    rounds = max(blocks / max(instance.resident_warps // warps, 1), 1)
-    passes = ceil_div(ceil_div(query.k, instance.tile_k), warps)
-    loaded = tile_n * query.w_bytes + min(tile_m, query.rows_per_group) * x_bytes  # bytes, for one K
-    widening = (tile_n + tile_m * (x_bytes == 1)) * _widening(instance, query, device)
-    loading = LOAD * (tile_n * query.w_bytes + tile_m * x_bytes)
-    work = (
-        passes * instance.tile_k * (_multiplying(instance, query, device) + widening + loading) + WARP * tile_m * tile_n
-    )
-    waits = (
-        (rounds + math.ceil(rounds))
-        / 2
-        * (passes * (PASS + BYTE * instance.tile_k * loaded) + FINISH + SEARCH * (query.groups != "dense"))
-    )
-    return float(_soft_max(SHARPNESS, blocks * warps * work, blocks * query.k * loaded / L2_BYTES, waits))
+    def _direct(self, tiling: Tiling, loaded: Array, rounds: Array, k: int) -> Any:
+        work = tiling.waves * (tiling.steps * self._pass + self._storing)
+        fetching = tiling.waves * loaded * (k / L2_BYTES) / self.ways.tile_k
+        waits = (np.maximum(rounds, 1) + np.ceil(rounds)) / 2 * (tiling.steps * (PASS + BYTE * loaded) + self._ends)
+        return _soft_max(work, fetching, waits)
 
-
-def predict(instance: Instance, splits: int, query: Query, device: Device) -> float:
-    """Microseconds."""
-    like, clocks = device.like, (_direct if instance.family == "direct" else _tiled)(instance, splits, query, device)
-    memory = sum(_memory(query)) / (MEMORY_SHARE * like.terabytes * device.sms / like.sms)
-    filling = FILL * (instance.family == "tiled") / like.gigahertz / 1e3
-    return float(LAUNCH_MICROS + filling + _soft_max(SHARPNESS, clocks / like.gigahertz / 1e3, memory))
+    def predict(self, query: Query) -> tuple[Array, Array]:
+        """Microseconds, and which ways are sensible."""
+        ways, like, tiling = self.ways, self.ways.device.like, self.ways.tiling(query)
+        loaded = np.minimum(ways.tile_m, query.rows_per_group) * self._x_row + self._w_rows  # bytes, in one step
+        rounds = tiling.waves / self._resident
+        direct, tiled = self._direct(tiling, loaded, rounds, query.k), self._tiled(tiling, loaded, rounds)
+        memory = sum(megabytes(query)) / (MEMORY_SHARE * like.terabytes * ways.device.sms / like.sms)
+        busy = np.where(ways.direct, direct, tiled) / (like.gigahertz * 1e3)
+        return self._start + _soft_max(busy, memory), tiling.sensible

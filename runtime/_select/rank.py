@@ -1,14 +1,17 @@
 """Ranks the legal instances by predicted time."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .._core.device import HOPPER, MAX_CLUSTER, Device
+from .._core.device import HOPPER, Device
 from .._core.manifest import Instance
-from .._core.view import ceil_div
 from . import cost, portable_cost
-from .legal import MAX_FAST_K, by_kind, objection, splits_across_blocks, wanted
+from .legal import MAX_FAST_K, Kind, by_kind, objection, wanted
 from .query import Query
+from .ways import Way, Ways, ways_of
+
+Model = cost.Model | portable_cost.Model
 
 
 class Choice(NamedTuple):
@@ -17,38 +20,46 @@ class Choice(NamedTuple):
     micros: float  # predicted
 
 
+def _model(ways: Iterable[Way], device: Device, max_sms: int | None) -> Model:
+    return (cost.Model if device.arch == HOPPER else portable_cost.Model)(Ways(ways, device, max_sms))
+
+
+@functools.lru_cache(maxsize=256)
+def _model_of_kind(kind: Kind, device: Device, max_sms: int | None) -> Model | None:
+    ways = [way for instance in by_kind(device).get(kind, ()) for way in ways_of(instance)]
+    return _model(ways, device, max_sms) if ways else None
+
+
+_model_of_few = functools.lru_cache(maxsize=1024)(_model)
+
+
+def _ranked(model: Model, query: Query) -> Iterator[Choice]:
+    micros, sensible = model.predict(query)
+    return (Choice(*model.ways.each[i], float(micros[i])) for i in micros.argsort(kind="stable") if sensible[i])
+
+
 def choice_of(instance: Instance, splits: int, query: Query, device: Device) -> Choice:
-    predict = cost.predict if device.arch == HOPPER else portable_cost.predict
-    return Choice(instance, splits, predict(instance, splits, query, device))
-
-
-def splits_of(instance: Instance, query: Query, device: Device) -> list[int]:
-    """The ways of sharing out K that are worth a prediction."""
-    steps = max(ceil_div(query.k, instance.tile_k), 1)
-    if instance.family == "direct":
-        return [warps for warps in (1, 2, 4, 8, 16) if warps < 2 * steps]
-    if not splits_across_blocks(instance):
-        return [1]
-    tiles = query.most_strips(instance.tile[0]) * ceil_div(query.n, instance.tile_cols)
-    fitting = [
-        size for size in range(2, min(MAX_CLUSTER, steps) + 1) if tiles <= device.clusters[size] * instance.min_blocks
-    ]
-    return fitting[-3:] or [1]
+    micros, _ = _model_of_few(((instance, splits),), device, query.max_sms).predict(query)
+    return Choice(instance, splits, float(micros[0]))
 
 
 def choices_of(instance: Instance, query: Query, device: Device) -> Iterator[Choice]:
-    for splits in splits_of(instance, query, device):
-        yield choice_of(instance, splits, query, device)
+    """With each way of sharing out K that is worth a prediction."""
+    return _ranked(_model_of_few(tuple(ways_of(instance)), device, query.max_sms), query)
+
+
+def _legal(query: Query, device: Device) -> Iterator[Choice]:
+    """Asking for objections is slower than predicting, so it comes last and stops at the first that has none."""
+    if query.k > MAX_FAST_K:
+        query = query._replace(fast_accum=False)
+    if model := _model_of_kind(wanted(query, device), device, query.max_sms):
+        yield from (choice for choice in _ranked(model, query) if not objection(choice.instance, query, device))
 
 
 def candidates(query: Query, device: Device) -> list[Choice]:
     """Every legal way to run the query, fastest first."""
-    if query.k > MAX_FAST_K:
-        query = query._replace(fast_accum=False)
-    legal = [each for each in by_kind(device).get(wanted(query, device), ()) if not objection(each, query, device)]
-    choices = [choice for instance in legal for choice in choices_of(instance, query, device)]
-    return sorted(choices, key=lambda choice: choice.micros)
+    return list(_legal(query, device))
 
 
 def fastest(query: Query, device: Device) -> Choice | None:
-    return next(iter(candidates(query, device)), None)
+    return next(_legal(query, device), None)

@@ -1,0 +1,1 @@
+"""What measuring and fitting the selector share."""

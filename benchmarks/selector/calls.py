@@ -1,0 +1,128 @@
+"""Calls that run a query with any instance, on operands that are views of one pool."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+import gemmsmith
+from gemmsmith._core.device import card
+from gemmsmith._core.manifest import TYPE_NAMES
+from gemmsmith._core.plan import Builder, Plan, call
+from gemmsmith._core.view import View
+from gemmsmith._kernels import chain
+from gemmsmith._kernels.layer import Layer, Projection
+from gemmsmith._kernels.product import BLOCK
+from gemmsmith._ops import linear, packed
+from gemmsmith._ops.checks import block_shape
+from gemmsmith._packed.layout import BY_KERNEL, Arranged, Scheme
+from gemmsmith._select.query import PACKED, Query
+
+PLACE = "cuda"
+POOL_BYTES = 2**32
+GROUP_SIZE = 128
+DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+
+Call = Callable[..., Any]  # takes `instance=`
+
+
+@cache
+def pool(name: str) -> torch.Tensor:
+    """Normal values, as the power that a kernel draws depends on them."""
+    dtype = DTYPES[name]
+    spread, most = (30, 127) if name == "i8" else (100, 448) if dtype.itemsize == 1 else (1, 448)
+    part = torch.randn(POOL_BYTES // 64, device=PLACE).mul_(spread).clamp_(-most, most).to(dtype)
+    return part.view(torch.uint8).repeat(POOL_BYTES // part.nbytes).view(dtype)
+
+
+def _operand(shape: tuple[int, ...], dtype: str, turn: int, k_major: bool = True) -> torch.Tensor:
+    """Each turn gets other memory, as far as the pool goes."""
+    size = math.prod(shape)
+    step = size + -size % 256
+    flat = pool(dtype)[turn % (len(pool(dtype)) // step) * step :][:size]
+    return flat.view(shape) if k_major else flat.view(*shape[:-2], shape[-1], shape[-2]).mT
+
+
+def _weights(q: Query, rows: tuple[int, ...], turn: int) -> Any:
+    if q.w_dtype not in PACKED:
+        return _operand((*rows, q.k), q.w_dtype, turn, q.layout[1] == "t")
+    scheme = Scheme(BY_KERNEL[q.w_dtype], q.k, GROUP_SIZE)
+    codes = _operand((*rows, scheme.row_bytes), "e4m3", turn).view(torch.uint8)
+    pairs = _operand((*rows[:-1], scheme.groups, 2 * rows[-1]), q.dtype, turn)
+    return gemmsmith.PackedWeight._blank()._hold(Arranged(codes, pairs, None), scheme)
+
+
+def _scale(q: Query, rows: tuple[int, ...], block_rows: int) -> torch.Tensor:
+    return torch.ones(block_shape((*rows, q.k), block_rows) if q.blockwise else rows, device=PLACE)
+
+
+def _sizes(rows: int, groups: int) -> torch.Tensor:
+    """Mildly skewed, as a trained router's are."""
+    popularity = (0.5 * torch.randn(groups)).softmax(0)
+    if rows <= groups // 4:
+        return torch.multinomial(popularity, rows).bincount(minlength=groups).to(PLACE)
+    return torch.multinomial(popularity.to(PLACE), rows, replacement=True).bincount(minlength=groups)
+
+
+def _plan_first_gemm(
+    x: View,
+    x_scale: View | None,
+    w: View,
+    w_scale: View | None,
+    pairs: View | None,
+    sizes: View,
+    tokens: View,
+    out: View,
+    w_dtype: str,
+    instance: str,
+) -> Plan:
+    """An expert's first GEMM is no operator, so it is planned here, alone."""
+    views, k = (x, x_scale, w, w_scale, pairs, sizes, tokens, out), x.shape[1]
+    builder = Builder(card(0), views, _plan_first_gemm, (w_dtype, instance))
+    packing = pairs and packed.check("w", "[E, N, K]", w, pairs, None, w_dtype, k, GROUP_SIZE)
+    down = Projection(w.reshaped((w.shape[0], k, out.shape[1]), w.strides), None, None)
+    layer = Layer(x, tokens, tokens, Projection(w, w_scale, None, packing=packing), down, out)
+    chain.first_gemm(builder, layer, (x, x_scale), sizes, tokens, None, out, instance)
+    return builder.finish(out)
+
+
+def _first_gemms(q: Query, launches: int, out: torch.Tensor) -> list[Call]:
+    x, rows = _operand((max(q.m // 4, 1), q.k), q.dtype, -1), (q.group_count, 2 * q.n)
+    x_scale, w_scale = (_scale(q, (len(x),), 1), _scale(q, rows, BLOCK)) if q.x_bytes == 1 else (None, None)
+    tokens = torch.randint(len(x), (q.m,), dtype=torch.int32, device=PLACE)
+
+    def run(w: Any, sizes: torch.Tensor, instance: str) -> Any:
+        w, pairs = w._operands(x)[:2] if q.w_dtype in PACKED else (w, None)
+        return call(_plan_first_gemm, (x, x_scale, w, w_scale, pairs, sizes, tokens, out), (q.w_dtype, instance))
+
+    return [partial(run, _weights(q, rows, turn), _sizes(q.m, q.group_count)) for turn in range(launches)]
+
+
+def calls(q: Query, launches: int) -> list[Call]:
+    """Each is on other weights and counts. A product that follows a kernel is run as a whole linear layer."""
+    batch = (q.group_count,) if q.groups in ("padded", "k_grouped") else ()
+    out = torch.empty(*batch, q.m, q.n, device=PLACE, dtype=torch.bfloat16 if q.x_bytes == 1 else DTYPES[q.dtype])
+    if q.groups == "k_grouped":
+        dy, x = (_operand((q.k, width), q.dtype, -1 - i) for i, width in enumerate((q.m, q.n)))
+        wgrad = partial(gemmsmith.grouped_gemm_wgrad, dy, x, out=out)
+        return [partial(wgrad, group_sizes=_sizes(q.k, q.group_count)) for _ in range(launches)]
+    if q.activation != "none":
+        return _first_gemms(q, launches, out)
+
+    x = _operand((*batch, q.m, q.k), "bf16" if q.follows else q.dtype, -1, q.layout[0] == "n").clone()
+    rows = (q.n,) if q.groups == "dense" else (q.group_count, q.n)
+    weights = [_weights(q, rows, turn) for turn in range(launches)]
+    plain = q.w_bytes == 2 or q.w_dtype in PACKED
+    scales = (None, None) if plain else (_scale(q, (*batch, q.m), 1), _scale(q, rows, BLOCK))
+    if x.itemsize == 2 and not plain:
+
+        def layer(w: torch.Tensor, instance: str) -> Any:
+            return call(linear.plan, (x, w, scales[1], None, None, None, out), (None, True, instance))
+
+        return [partial(layer, w) for w in weights]
+    if q.groups == "dense":
+        return [partial(gemmsmith.gemm, x, w, *scales, out=out) for w in weights]
+    grouped = partial(gemmsmith.grouped_gemm, x, out=out)
+    return [partial(grouped, w, *scales, group_sizes=None if batch else _sizes(q.m, q.group_count)) for w in weights]

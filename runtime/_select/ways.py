@@ -1,0 +1,122 @@
+"""The ways to run one kind of product as arrays, with an element for each, and how each cuts a query into tiles."""
+
+import functools
+from collections.abc import Iterable
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.device import MAX_CLUSTER, Device
+from .._core.manifest import Instance
+from .legal import splits_across_blocks
+from .query import BYTES, Query
+
+Array = np.ndarray[Any, Any]
+Way = tuple[Instance, int]  # and the warps (direct) or the blocks of a cluster (split-K) that share out K
+
+SPLITS_TRIED = 3  # the largest split-K clusters that all run at once
+
+
+def _quantiles(count: int) -> Array:
+    return np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)])
+
+
+# A trained router's experts differ in popularity, log-normally. By a mean group's size in strips: the part of a strip
+# that a group leaves empty, and its variance.
+_SIZES = np.geomspace(0.01, 4, 48)
+_EMPTY = -np.outer(np.exp(0.5 * _quantiles(256) - 0.125), _SIZES) % 1
+_EMPTY_MEAN, _EMPTY_VARIANCE = _EMPTY.mean(0), _EMPTY.var(0)
+_DRAWS = _quantiles(6)[:, None]
+
+
+def ways_of(instance: Instance) -> list[Way]:
+    if instance.family == "direct":
+        return [(instance, warps) for warps in (1, 2, 4, 8, 16)]
+    return [(instance, size) for size in range(1, 1 + (MAX_CLUSTER if splits_across_blocks(instance) else 1))]
+
+
+class Tiling(NamedTuple):
+    """A unit is what one block computes, or one cluster. With stacked groups the counts are expectations."""
+
+    strips: Array  # of units, down the rows of all groups
+    most_strips: Array  # whatever the groups' sizes
+    columns: Array
+    load: Array  # units for each that runs at once, at one block an SM
+    waves: Array  # that the busiest SM gets
+    steps: Array  # along K, for one block or direct warp
+    rows: Array  # of x, that a tile really has
+    sensible: Array  # whether K is shared out in a way that is worth a prediction
+
+
+class Ways:
+    def __init__(self, ways: Iterable[Way], device: Device, max_sms: int | None) -> None:
+        self.each, self.device = list(ways), device
+        self.sms = min(max_sms or device.sms, device.sms)
+        self.splits = np.array([splits for _, splits in self.each], float)
+        self.direct = self.column("family", "") == "direct"
+        self.split_k = np.array([splits_across_blocks(instance) for instance, _ in self.each])
+        self.tile_m, self.tile_n = self.column("tile", (1, 1)).T.astype(float)
+        self.cluster_m, self.cluster_n = self.column("cluster", (1, 1)).T.astype(float)
+        self.tile_k = self.column("tile_k", 1.0)
+        self.x_bytes, self.w_bytes = (
+            np.array([BYTES[name] for name in self.column(axis, "")], float) for axis in ("dtype", "w_dtype")
+        )
+        self.row_step = np.where(self.direct, self.tile_m, self.column("row_step", 1.0))
+
+        self.blocks = self.cluster_m * self.cluster_n * np.where(self.split_k, self.splits, 1)  # of a unit
+        clusters = np.array(device.clusters + (0,) * SPLITS_TRIED)
+        self.at_once = np.maximum(np.minimum(clusters[self.blocks.astype(int)], self.sms // self.blocks), 1)
+        self._strip_rows, self._depth = self.tile_m * self.cluster_m, self.tile_k * self.splits
+        self._unit_cols = np.where(self.direct, self.tile_n, self.column("tile_cols", 1.0)) * self.cluster_n
+
+        # Each share of K needs a step, and all clusters must run at once. So must the rival with larger clusters.
+        rival = np.where(self.splits > 1, self.splits + SPLITS_TRIED, 2)
+        room = functools.partial(np.multiply, self.column("min_blocks", 1.0))
+        self._least_k = np.where(self.direct, self.splits // 2, self.splits - 1) * self.tile_k - (self.splits == 1)
+        self._most_units = np.where(self.split_k & (self.splits > 1), room(clusters[self.blocks.astype(int)]), np.inf)
+        self._rival_k = np.where(self.split_k, (rival - 1) * self.tile_k, np.inf)
+        self._rival_units = room(clusters[np.where(self.split_k, rival, 0).astype(int)])
+
+    def column(self, name: str, default: Any) -> Array:
+        """An attribute that some families lack."""
+        return np.array([getattr(instance, name, default) for instance, _ in self.each] + [default])[:-1]
+
+    def tiling(self, query: Query) -> Tiling:
+        columns = np.ceil(query.n / self._unit_cols)
+        active, size = query.active_groups, query.rows_per_group / self._strip_rows
+        if query.groups == "stacked" and query.group_count > 1:
+            strips = active * (size + np.interp(size, _SIZES, _EMPTY_MEAN, left=1))
+            most = min(query.group_count, query.m)
+            most_strips = most + (query.m - most) // self._strip_rows
+            idle = (4 * query.m > query.group_count) * (1 - active / query.group_count) / 4
+            doubt = np.sqrt(active * (np.interp(size, _SIZES, _EMPTY_VARIANCE) + idle))
+            load = strips * columns / self.at_once
+            draws = np.ceil((strips + _DRAWS * doubt) * (columns / self.at_once) - 1e-3)
+            waves = np.maximum(draws.sum(0) / len(_DRAWS), 1)
+            most_units = most_strips * columns
+        else:
+            strips = most_strips = np.ceil(size) * active
+            most_units = strips * columns
+            waves = np.ceil(load := most_units / self.at_once)
+        if query.groups == "k_grouped":
+            steps = query.k / query.group_count / self._depth + 0.5
+        else:
+            steps = np.ceil(max(query.k, 1) / self._depth)
+        k = float(query.k)
+        sensible = (self._least_k < k) & (most_units <= self._most_units)
+        sensible &= (self._rival_k >= k) | (most_units > self._rival_units)
+        rows = query.rows_per_group * active / (strips * self.cluster_m)
+        return Tiling(strips, most_strips, columns, load, waves, steps, rows, sensible)
+
+
+def megabytes(query: Query) -> tuple[float, float, float]:
+    """Of x, of w and of the result."""
+    copies = query.group_count if query.groups in ("padded", "k_grouped") else 1
+    weights = 1 if query.groups == "k_grouped" else query.active_groups * (1 + query.gated)
+    x_rows = query.m * (query.group_count if query.groups == "padded" else 1)
+    return (
+        x_rows * query.k * query.x_bytes / 1e6,
+        weights * query.n * query.k * query.w_bytes / 1e6,
+        copies * query.m * query.n * 2 / 1e6,
+    )
