@@ -165,13 +165,13 @@ def main() -> None:
     instead = parser.add_argument_group("instead of fitting").add_mutually_exclusive_group()
     instead.add_argument("--validate", action="store_true", help="fit without each fifth of the layers, and score that")
     instead.add_argument("--score", action="store_true", help="score the present calibration")
-    instead.add_argument("--catalog", action="store_true", help="list instances that hardly win, and missing tiles")
+    instead.add_argument("--catalog", action="store_true", help="list spare instances and missing tiles")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # the tensors are too small to share out
     torch.set_flush_denormal(True)
     sweep = records.read(arguments.sweeps)
     if arguments.catalog:
-        return print(regret.idle_instances(sweep), gaps.missing_tiles(sweep), sep="\n\n")
+        return print(gaps.spare_instances(sweep), gaps.missing_tiles(sweep), sep="\n\n")
     if arguments.validate:
         results = [each for fold in range(FOLDS) for each in held_out(sweep, fold, arguments.steps)]
     elif arguments.score:

@@ -13,12 +13,12 @@ from gemmsmith._select.rank import fastest
 from .selector import records, regret
 from .selector.race import measure, plausible
 
-# Layers of Qwen2.5 7B, Gemma 2 2B and Phi-4, which are neither in the sweep nor in cases.toml.
+# Layers of Qwen2.5 7B and 1.5B and of Gemma 2 2B, which are neither in the sweep nor in cases.toml.
 LAYERS = [
     Query("dense", 1, 0, 4608, 3584, "e4m3", "e4m3"),
     Query("dense", 1, 0, 3584, 18944, "e4m3", "e4m3"),
     Query("dense", 1, 0, 18432, 2304, "e4m3", "e4m3"),
-    Query("dense", 1, 0, 1920, 5120, "e4m3", "e4m3"),
+    Query("dense", 1, 0, 1536, 8960, "e4m3", "e4m3"),
     Query("dense", 1, 0, 2304, 9216, "bf16", "bf16"),
 ]
 STEPS = [*range(1, 600), *(2**power - before for power in range(10, 15) for before in (1, 0))]  # to one row more

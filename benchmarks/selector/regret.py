@@ -1,8 +1,9 @@
 """How much the model's choices lose against the fastest instance that was timed."""
 
 import functools
+import itertools
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ def summary(results: Iterable[Regret]) -> str:
     for result in results:
         kinds[kind_name(result.query)].append(result)
     lines = [f"{'':32} choices   mean  worst  over {TOLERATED:.0%}  untimed"]
-    for kind, some in [*sorted(kinds.items()), ("all", [each for some in kinds.values() for each in some])]:
+    for kind, some in [*sorted(kinds.items()), ("all", list(itertools.chain(*kinds.values())))]:
         losses = [each.loss for each in some]
         lines.append(
             f"{kind:32} {len(some):7} {statistics.mean(losses):6.1%} {max(losses):6.1%} "
@@ -81,19 +82,3 @@ def spell(query: Query) -> str:
 def worst(results: Iterable[Regret], count: int) -> str:
     ranked = sorted(results, key=lambda each: -each.loss)[:count]
     return "\n".join(f"{each.loss:4.0%} {spell(each.query)}: {each.chosen}, not {each.best}" for each in ranked)
-
-
-def idle_instances(sweep: Sweep) -> str:
-    """The instances that were timed and never beat all others by much."""
-    timed: Counter[str] = Counter()
-    leads = defaultdict(list)
-    for shape, all_times in sweep.items():
-        timed.update({way.partition("/")[0] for way in all_times})
-        for _, times in modes(shape, all_times):
-            first, *others = ((way.partition("/")[0], times[way]) for way in sorted(times, key=times.__getitem__))
-            leads[first[0]].append(next((time / first[1] - 1 for name, time in others if name != first[0]), 1))
-    lines = ["timed  wins  by 3%  best lead"]
-    for name in sorted(timed):
-        if (clear := sum(lead > 0.03 for lead in leads[name])) <= timed[name] / 100:
-            lines.append(f"{timed[name]:5} {len(leads[name]):5} {clear:6} {max(leads[name], default=0):10.1%}  {name}")
-    return "\n".join(lines)

@@ -18,7 +18,7 @@ def _size(low: int, high: int, step: int = 1) -> int:
 
 
 def _rows(high: int) -> int:
-    rows = _size(2, high)
+    rows = _size(1, high)
     return random.choice([rows, rows, 2 ** round(math.log2(rows))])
 
 
@@ -60,6 +60,7 @@ def _block() -> Query:
 
 KINDS: dict[str, Callable[[], Query]] = {
     "dense": partial(_dense, "e4m3", "e4m3"),
+    "decode": partial(_dense, "e4m3", "e4m3", 32),
     "prefill": lambda: _dense("e4m3", "e4m3")._replace(m=random.choice([_size(96, 2560), 2 ** random.randint(7, 11)])),
     "linear": partial(_dense, "bf16", "e4m3", 192),
     "chained": lambda: _dense("e4m3", "e4m3")._replace(m=_size(8, 2048, 8), follows=True),

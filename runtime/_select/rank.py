@@ -35,7 +35,8 @@ _model_of_few = functools.lru_cache(maxsize=1024)(_model)
 
 def _ranked(model: Model, query: Query) -> Iterator[Choice]:
     micros, sensible = model.predict(query)
-    return (Choice(*model.ways.each[i], float(micros[i])) for i in micros.argsort(kind="stable") if sensible[i])
+    order = micros.argsort(kind="stable")
+    return (Choice(*model.ways.each[i], micros.item(i)) for i in order[sensible[order]].tolist())
 
 
 def choice_of(instance: Instance, splits: int, query: Query, device: Device) -> Choice:

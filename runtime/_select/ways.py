@@ -27,7 +27,7 @@ def _quantiles(count: int) -> Array:
 _SIZES = np.geomspace(0.01, 4, 48)
 _EMPTY = -np.outer(np.exp(0.5 * _quantiles(256) - 0.125), _SIZES) % 1
 _EMPTY_MEAN, _EMPTY_VARIANCE = _EMPTY.mean(0), _EMPTY.var(0)
-_DRAWS = _quantiles(6)[:, None]
+_DRAWS, _EQUALLY = _quantiles(8)[:, None], np.full(8, 1 / 8)
 
 
 def ways_of(instance: Instance) -> list[Way]:
@@ -70,7 +70,8 @@ class Ways:
         self._strip_rows, self._depth = self.tile_m * self.cluster_m, self.tile_k * self.splits
         self._unit_cols = np.where(self.direct, self.tile_n, self.column("tile_cols", 1.0)) * self.cluster_n
 
-        # Each share of K needs a step, and all clusters must run at once. So must the rival with larger clusters.
+        # Each share of K needs a step, and all clusters must run at once. If much larger ones can too, they are better.
+        self._splits_blocks = bool(self.split_k.any())
         rival = np.where(self.splits > 1, self.splits + SPLITS_TRIED, 2)
         room = functools.partial(np.multiply, self.column("min_blocks", 1.0))
         self._least_k = np.where(self.direct, self.splits // 2, self.splits - 1) * self.tile_k - (self.splits == 1)
@@ -83,31 +84,32 @@ class Ways:
         return np.array([getattr(instance, name, default) for instance, _ in self.each] + [default])[:-1]
 
     def tiling(self, query: Query) -> Tiling:
-        columns = np.ceil(query.n / self._unit_cols)
-        active, size = query.active_groups, query.rows_per_group / self._strip_rows
+        # NumPy takes floats faster than integers.
+        active, rows, k = float(query.active_groups), float(query.rows_per_group), float(query.k)
+        size, columns = rows / self._strip_rows, np.ceil(float(query.n) / self._unit_cols)
+        per_strip = columns / self.at_once
         if query.groups == "stacked" and query.group_count > 1:
             strips = active * (size + np.interp(size, _SIZES, _EMPTY_MEAN, left=1))
-            most = min(query.group_count, query.m)
-            most_strips = most + (query.m - most) // self._strip_rows
-            idle = (4 * query.m > query.group_count) * (1 - active / query.group_count) / 4
-            doubt = np.sqrt(active * (np.interp(size, _SIZES, _EMPTY_VARIANCE) + idle))
-            load = strips * columns / self.at_once
-            draws = np.ceil((strips + _DRAWS * doubt) * (columns / self.at_once) - 1e-3)
-            waves = np.maximum(draws.sum(0) / len(_DRAWS), 1)
-            most_units = most_strips * columns
+            most = float(min(query.group_count, query.m))
+            most_strips = most + np.floor((query.m - most) / self._strip_rows)
+            absent = (4 * query.m > query.group_count) * (1 - active / query.group_count) / 4  # a variance too
+            doubt = np.sqrt(active * np.interp(size, _SIZES, _EMPTY_VARIANCE + absent)) * per_strip
+            load = strips * per_strip
+            waves = np.maximum(_EQUALLY @ np.ceil(load + _DRAWS * doubt), 1.0)
         else:
             strips = most_strips = np.ceil(size) * active
-            most_units = strips * columns
-            waves = np.ceil(load := most_units / self.at_once)
+            load = strips * per_strip
+            waves = np.ceil(load - 1e-9)
         if query.groups == "k_grouped":
-            steps = query.k / query.group_count / self._depth + 0.5
+            steps = k / query.group_count / self._depth + 0.5
         else:
-            steps = np.ceil(max(query.k, 1) / self._depth)
-        k = float(query.k)
-        sensible = (self._least_k < k) & (most_units <= self._most_units)
-        sensible &= (self._rival_k >= k) | (most_units > self._rival_units)
-        rows = query.rows_per_group * active / (strips * self.cluster_m)
-        return Tiling(strips, most_strips, columns, load, waves, steps, rows, sensible)
+            steps = np.ceil(max(k, 1.0) / self._depth)
+        sensible = self._least_k < k
+        if self._splits_blocks:
+            units = most_strips * columns
+            sensible &= (units <= self._most_units) & ((self._rival_k >= k) | (units > self._rival_units))
+        own_rows = rows * active / (strips * self.cluster_m)
+        return Tiling(strips, most_strips, columns, load, waves, steps, own_rows, sensible)
 
 
 def megabytes(query: Query) -> tuple[float, float, float]:

@@ -183,6 +183,7 @@ def tiling_factors(ways: Ways, resident: Array, tiling: Tiling, query: Query) ->
     else:
         width = np.ceil(tiling.rows / ways.row_step) * ways.row_step
     rounds = np.ceil(tiling.waves / resident)
+    length = np.minimum(tiling.steps * ways.tile_m * ways.tile_n / 3e6, 1.3)  # of a tile's time
     later_rounds = rounds - (1 - SOME)
     return {
         "strips": tiling.strips,
@@ -199,5 +200,5 @@ def tiling_factors(ways: Ways, resident: Array, tiling: Tiling, query: Query) ->
         "later_rounds": later_rounds,
         "later_strips": tiling.strips - (1 - SOME) * query.active_groups,
         "later_columns": tiling.columns - (1 - SOME),
-        "drift": np.minimum(tiling.steps * ways.tile_m * ways.tile_n / 3e6, 1.3) ** 2 * later_rounds / rounds,
+        "drift": length * length * later_rounds / rounds,
     }
