@@ -28,16 +28,16 @@ def main() -> None:
     random.seed(0)
     print("profile    mean µs  slowest kind        a kind's first choice, µs")
     for name in PROFILES:
-        device, later, first = profile(name), {}, []
+        device, later, first = profile(name), {}, 0.0
         for kind in KINDS:
             drawn = (each._replace(fast_accum=random.random() < 0.5) for each in queries(kind))
             if some := [each for each in itertools.islice(drawn, arguments.shapes) if has_kind(each, device)]:
                 # The first choice of a kind also lays out its instances. Other shapes pay for that here.
-                first += (_micros([each._replace(m=each.m + 8)], device) for each in some)
+                first = max(first, *(_micros([each._replace(m=each.m + 8)], device) for each in some))
                 later[kind] = _micros(some, device)
         slowest = max(later, key=later.__getitem__)
         mean = sum(later.values()) / len(later)
-        print(f"{name:10} {mean:7.0f}  {later[slowest]:4.0f} {slowest:14} {max(first):6.0f}")
+        print(f"{name:10} {mean:7.0f}  {later[slowest]:4.0f} {slowest:14} {first:6.0f}")
 
 
 if __name__ == "__main__":

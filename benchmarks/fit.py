@@ -118,7 +118,10 @@ def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
     for tensor in parameters:
         tensor.requires_grad_()
 
-    groups = [{"params": parameters[:2], "lr": 0.02, "weight_decay": 0}, {"params": parameters[2:]}]
+    groups: list[dict[str, Any]] = [
+        {"params": parameters[:2], "lr": 0.02, "weight_decay": 0},
+        {"params": parameters[2:]},
+    ]
     optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):

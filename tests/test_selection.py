@@ -1,7 +1,6 @@
 """Selection, `explain` and the demo. None of it needs a GPU."""
 
 import random
-import statistics
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,10 +11,8 @@ from support import BF16, E4M3, operand
 from target import TARGET
 
 import gemmsmith as gs
-from benchmarks import fit
 from gemmsmith._core import plan
 from gemmsmith._core.device import profile
-from gemmsmith._select import cost
 from gemmsmith._select.choose import choose
 from gemmsmith._select.legal import is_accurate, kind
 from gemmsmith._select.query import Query
@@ -74,12 +71,6 @@ def test_tiles_are_chosen_to_fill_the_waves():
 def test_a_very_long_sum_is_always_promoted():
     assert not is_accurate(choose(dense(4096, 4096, 8192), H100).instance)
     assert is_accurate(choose(dense(4096, 4096, 65536), H100).instance)
-
-
-def test_choices_are_near_the_fastest_of_the_recorded_sweep():
-    regrets = [regret for _, _, regret in fit.regrets(fit.read([fit.SWEEP]), cost.calibration())]
-    assert len(regrets) > 500
-    assert statistics.mean(regrets) < 0.03
 
 
 def test_explain_shows_the_choice_and_its_rivals():

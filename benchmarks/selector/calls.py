@@ -81,7 +81,7 @@ def _plan_first_gemm(
     """An expert's first GEMM is no operator, so it is planned here, alone."""
     views, k = (x, x_scale, w, w_scale, pairs, sizes, tokens, out), x.shape[1]
     builder = Builder(card(0), views, _plan_first_gemm, (w_dtype, instance))
-    packing = pairs and packed.check("w", "[E, N, K]", w, pairs, None, w_dtype, k, GROUP_SIZE)
+    packing = packed.check("w", "[E, N, K]", w, pairs, None, w_dtype, k, GROUP_SIZE) if pairs else None
     down = Projection(w.reshaped((w.shape[0], k, out.shape[1]), w.strides), None, None)
     layer = Layer(x, tokens, tokens, Projection(w, w_scale, None, packing=packing), down, out)
     chain.first_gemm(builder, layer, (x, x_scale), sizes, tokens, None, out, instance)

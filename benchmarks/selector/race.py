@@ -17,7 +17,7 @@ from gemmsmith._select.legal import is_accurate
 from gemmsmith._select.query import Query
 from gemmsmith._select.rank import candidates
 
-from .calls import calls, pool
+from .calls import Call, calls, pool
 from .records import Times
 from .regret import modes
 
@@ -52,7 +52,9 @@ class Race:
             self.launches = max(self.launches, min(round(DRAWS_MICROS / micros), DRAWS))
         self.round_micros = self.launches * sum(entrants.values())
         self._calls, scratch = calls(query, self.launches), torch.cuda.graph_pool_handle()
-        steps = {name: [partial(each, instance=name) for each in self._calls] for name in entrants}
+        steps: dict[str, list[Call]] = {
+            name: [partial(each, instance=name) for each in self._calls] for name in entrants
+        }
         self._graphs = {
             name: _timing.capture(each, self.launches, _timing.spacer(), scratch)
             for name, each in {**steps, SPACER: [lambda: None]}.items()

@@ -56,8 +56,8 @@ def regrets(sweep: Sweep, fitted: dict[str, Any] | None = None) -> Iterator[Regr
 
 
 def kind_name(query: Query) -> str:
-    words = (query.groups, query.dtype, "x", query.w_dtype, query.activation != "none" and query.activation)
-    return " ".join(filter(None, (*words, query.blockwise and "blockwise", query.follows and "chained")))
+    name = f"{query.groups} {query.dtype} x {query.w_dtype} {query.activation}".removesuffix(" none")
+    return name + " blockwise" * query.blockwise + " chained" * query.follows
 
 
 def summary(results: Iterable[Regret]) -> str:

@@ -35,8 +35,8 @@ _model_of_few = functools.lru_cache(maxsize=1024)(_model)
 
 def _ranked(model: Model, query: Query) -> Iterator[Choice]:
     micros, sensible = model.predict(query)
-    order = micros.argsort(kind="stable")
-    return (Choice(*model.ways.each[i], micros.item(i)) for i in order[sensible[order]].tolist())
+    order, each = micros.argsort(kind="stable"), model.ways.each
+    return (Choice(each[i][0], each[i][1], micros.item(i)) for i in order[sensible[order]].tolist())
 
 
 def choice_of(instance: Instance, splits: int, query: Query, device: Device) -> Choice:
