@@ -134,7 +134,8 @@ def block_scaled() -> Iterator[Instance]:
     yield from wide(tile=(64, 64), swap=True)
     yield from wide(tile=tiles(128, 64, 112))
     yield from wide(tile=tiles(128, 96, 128, 192), cluster=SHARE_W)
-    yield from wide(tile=(256, 128), cluster=SHARE_X)
+    yield from wide(tile=[(256, 112), (256, 128)], cluster=SHARE_X)
+    yield from wide(tile=(256, 128))
     yield from wide(tile=[(32, 128), (128, 128)], groups="stacked", swap=True)
     yield from wide(tile=(128, 192), groups="stacked", cluster=SHARE_X)
     yield from wide(tile=(128, 128), groups="padded", swap=True)
@@ -182,7 +183,6 @@ def weight_only() -> Iterator[Instance]:
     formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
     yield from direct(tile=(8, 16), groups=["dense", "stacked"], unroll=1, **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
-    yield from direct(tile=(8, 32), unroll=1, dtype=HALVES, weights="pi4")
     yield from each(Decode, stage=["up", "down"], unroll=1, **formats)
     wide = partial(each, Wgmma, swap=True, **formats)
     yield from wide(tile=(32, 128), schedule="split_k")

@@ -51,7 +51,7 @@ class Decode(Instance):
     def min_blocks(self) -> int:
         # With two, a thread has 64 registers.
         if self.weights in PACKED_BITS:
-            return 1
+            return 2 if self.unroll == 1 and self.platform == "sm90" else 1
         if self.platform != "sm90" and (bits(self.w_dtype) < 16 or self.vendor == "hip"):
             return 1
         return 2 if self.unroll <= 2 and not (self.blockwise and self.stage == "down") else 1

@@ -14,7 +14,7 @@ struct Config {
   static constexpr auto blockwise = false;
 };
 
-extern "C" __global__ void __launch_bounds__(512, 1)
+extern "C" __global__ void __launch_bounds__(512, 2)
     sm90_decode_down_f16_pi4_k128(const __grid_constant__ DecodeParams params) {
   experts::down<Config>(params);
 }

@@ -6,6 +6,7 @@ from .._core.device import Device
 from .._core.manifest import TYPE_NAMES, Instance
 from .._core.plan import Builder, Launch
 from .._core.view import ALIGNMENT, View, ceil_div
+from .._select.query import PACKED
 from .layer import Layer, Projection
 from .product import counts, operand, output, vector
 from .rows import built
@@ -13,7 +14,7 @@ from .rows import built
 ROWS = 16
 MAX_WARPS = 16
 MAX_GRID_ROWS = 65535
-MAX_TRIPS = 4
+MAX_TRIPS, MAX_PACKED_TRIPS = 4, 14
 
 
 def serves(layer: Layer) -> bool:
@@ -35,8 +36,9 @@ def _instance(device: Device, stage: str, x: View, projection: Projection) -> In
 def _parts(device: Device, instance: Instance, dots: int, k: int, most: int) -> int:
     """How many warps share one dot product: enough to fill the card, and to leave each only a few trips to memory."""
     steps, parts = ceil_div(k, instance.tile_k), 1
+    trips = MAX_PACKED_TRIPS if instance.w_dtype in PACKED else MAX_TRIPS
     while 2 * parts <= min(most, steps) and (
-        2 * parts * dots <= device.sms * instance.resident_warps or steps > MAX_TRIPS * parts
+        2 * parts * dots <= device.sms * instance.resident_warps or steps > trips * parts
     ):
         parts *= 2
     return parts

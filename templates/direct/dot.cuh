@@ -49,9 +49,8 @@ struct Dot {
 #pragma unroll 1
     for (uint32_t begin = part * kStep, at = first;;) {
       const Tokens tokens = load_tokens(at, k);
-      // Widening takes as long as a trip to memory, so the two overlap.
       [[maybe_unused]] Weights next;
-      if constexpr (kPacked) next = load_weights(at + stride, k, scale_of);
+      if constexpr (kOverlaps) next = load_weights(at + stride, k, scale_of);
       if constexpr (C::blockwise) {
         Sums scales, products = {};
         for_each_sum([&](int i, int t, int j) {
@@ -68,7 +67,7 @@ struct Dot {
       }
       at += stride;
       if ((begin += stride) >= k) break;
-      if constexpr (kPacked) {
+      if constexpr (kOverlaps) {
         weights = next;
       } else {
         weights = load_weights(at, k, scale_of);
@@ -92,6 +91,8 @@ struct Dot {
   // A lone token would fill all the instruction's columns alike, at kWider loads a lane. Instead column c holds only
   // the lane's vector c % kWider, and each vector has sums of its own, in which just those columns mean anything.
   static constexpr bool kFolds = kPacked && C::one_token;
+  // Widening takes as long as a trip to memory, so the two overlap where the registers allow.
+  static constexpr bool kOverlaps = kPacked && !kFolds;
 
   struct Weights {
     uint4 pieces[C::unroll][kRows];

@@ -122,28 +122,34 @@ class MainLoop {
   // The FP8 accumulator keeps about 14 bits, so each stage's product is added up in float32 instead.
   template <int Width>
   GS_DEVICE void run_promoted(typename S::Sums& sums, int blocks) {
-    float part[Width / 2];
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block, slot_.next()) {
+    constexpr bool kReadsAhead = C::blockwise && !C::swap, kKeepsStage = C::blockwise && C::swap;
+    std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<C, Width>> adder;
+    const auto acquire = [&] {
       shared_.stage_ring.wait_full(slot_);
+      adder.read(shared_, slot_.index, first_slab_);
+    };
+    float part[Width / 2];
+    if constexpr (kReadsAhead) acquire();
+#pragma unroll 1
+    for (; blocks > 0; --blocks) {
+      if constexpr (!kReadsAhead) acquire();
+      const uint32_t current = slot_.index;
 #pragma unroll
       for (int slab = 0; slab < S::slabs; ++slab) {
-        // Once the instructions run, they keep shared memory busy, and a read takes as long as they do.
-        std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<Width>> adder(shared_, slot_.index,
-                                                                               first_slab_ + slab);
+        const bool last = slab == S::slabs - 1;
         pin<Width / 2>(part);
         begin_batch();
         multiply<Width>(part, slab, false);
         commit_batch();
+        if (slab == 0) adder.prepare();
+        if (last) slot_.next();
+        if (last && kReadsAhead && blocks > 1) acquire();
         wait_for_batches<0>();
         pin<Width / 2>(part);
-        const auto release_after_reads = [&] {
-          if (C::blockwise && slab == S::slabs - 1) __syncwarp();
-          if (slab == S::slabs - 1) release(slot_.index);
-        };
-        if constexpr (!adder.kReadsStage) release_after_reads();
-        adder.add(sums[slab], part);
-        if constexpr (adder.kReadsStage) release_after_reads();
+        if (last && C::blockwise && !kKeepsStage) __syncwarp();
+        if (last && !kKeepsStage) release(current);
+        adder.add(sums[slab], part, slab);
+        if (last && kKeepsStage) __syncwarp(), release(current);
       }
     }
   }

@@ -1,77 +1,76 @@
-// Ways to add one slab's product of a stage to its float32 sums. Each is made before the instructions are issued
-// and adds after them.
+// Ways to add a stage's products to their float32 sums.
+//
+// While one consumer adds, the other multiplies. That takes no longer than the adding and all else that lies between
+// two batches, so whatever can is done while the consumer's own batch runs.
 #pragma once
 
 #include "wgmma/batch.cuh"
 
 namespace gemmsmith::wgmma {
 
-template <int Width>
+template <class C, int Width>
 struct Adder {
-  static constexpr bool kReadsStage = false;  // while it adds
+  GS_DEVICE void read(Shared<C>&, int, int) {}
+  GS_DEVICE void prepare() {}
 
-  template <class C>
-  GS_DEVICE Adder(Shared<C>&, int, int) {}
-
-  GS_DEVICE void add(float* sums, const float* part) const {
+  GS_DEVICE void add(float* sums, const float* part, int) const {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) sums[i] += part[i];
   }
 };
 
-// With block scales.
+// With block scales. Once it has prepared, it can read those of the next stage.
 template <class C, int Width, bool Swapped = C::swap>
 class Scaler {
-  static constexpr int kRuns = Width / C::scale_run;
+  static constexpr int kRuns = Width / C::scale_run, kRows = 2 * Shape<C>::slabs;
 
  public:
-  static constexpr bool kReadsStage = false;
-
-  GS_DEVICE Scaler(Shared<C>& shared, int stage, int slab) {
+  GS_DEVICE void read(Shared<C>& shared, int stage, int first_slab) {
     const StageScales<C>& scales = shared.scales(stage);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) x_[i] = scales.x[slab * kSlab + fragment_row() + 8 * i];
+    for (int i = 0; i < kRows; ++i) x_[i] = scales.x[(first_slab + i / 2) * kSlab + fragment_row() + i % 2 * 8];
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) w_[i] = scales.w[i];
   }
 
-  GS_DEVICE void add(float* sums, const float* part) const {
-    // The scales are made to depend on the product. Else ptxas would wait for them between two of the instructions.
-    const uint32_t nothing = __float_as_uint(part[0]) & zero_;
-    float factors[2 * kRuns];
+  GS_DEVICE void prepare() {
 #pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) factors[i] = __uint_as_float(__float_as_uint(x_[i % 2]) | nothing) * w_[i / 2];
+    for (int i = 0; i < kRows * kRuns; ++i) factors_[i] = x_[i / kRuns] * w_[i % kRuns];
+    pin<kRows * kRuns>(factors_);
+  }
+
+  GS_DEVICE void add(float* sums, const float* part, int slab) const {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i)
-      sums[i] = fmaf(part[i], factors[i / 4 * 8 / C::scale_run * 2 + i % 4 / 2], sums[i]);
+      sums[i] = fmaf(part[i], factors_[(2 * slab + i % 4 / 2) * kRuns + i / 4 * 8 / C::scale_run], sums[i]);
   }
 
  private:
-  const uint32_t zero_ = blockIdx.y;
-  float x_[2], w_[kRuns];
+  float x_[kRows], w_[kRuns], factors_[kRows * kRuns];
 };
 
-// In a swapped tile each column has a scale, which are too many to hold.
+// In a swapped tile each column has a scale. They are too many to hold, so the stage must stay until they are used.
 template <class C, int Width>
 class Scaler<C, Width, true> {
  public:
-  static constexpr bool kReadsStage = true;
+  GS_DEVICE void read(Shared<C>& shared, int stage, int first_slab) {
+    x_ = shared.scales(stage).x, w_ = shared.scales(stage).w + first_slab;
+  }
 
-  GS_DEVICE Scaler(Shared<C>& shared, int stage, int slab)
-      : x_(shared.scales(stage).x), w_(shared.scales(stage).w[slab]) {}
+  GS_DEVICE void prepare() {}
 
-  GS_DEVICE void add(float* sums, const float* part) const {
+  GS_DEVICE void add(float* sums, const float* part, int slab) const {
+    const float w = w_[slab];
 #pragma unroll
     for (int i = 0; i < Width / 2; i += 4) {
       const float2 x = *reinterpret_cast<const float2*>(x_ + 2 * i + fragment_col());
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i + j] = fmaf(part[i + j], w_ * (j % 2 ? x.y : x.x), sums[i + j]);
+      for (int j = 0; j < 4; ++j) sums[i + j] = fmaf(part[i + j], w * (j % 2 ? x.y : x.x), sums[i + j]);
     }
   }
 
  private:
-  const float* x_;
-  const float w_;
+  const float *x_, *w_;
 };
 
 }  // namespace gemmsmith::wgmma
