@@ -71,7 +71,7 @@ def launch(device: Device, instance: Instance, out: View, params: dict[str, Any]
         # Blocks loop over the rows, so that none is started just to find that its row is padding.
         blocks = min(blocks, device.sms * min(2048 // (threads * per_block), 16))
     unbounded = params.get("amax_limit") == math.inf and not params.get("amax_limit_tensor")
-    held = blocks * per_block >= count and threads * instance.packs * PACK >= width
+    held = count <= device.max_blocks and threads * instance.packs * PACK >= width
     params = {**params, "out": rows(out), "rows": count, "width": width, "warp_per_row": warp_per_row}
     params["plain"] = unbounded and held and not params.get("valid")
     return Launch(instance, (blocks, 1, 1), threads * per_block, 0, params, dependent=follows)
