@@ -12,6 +12,7 @@ BYTES = {"e4m3": 1, "e5m2": 1, "i8": 1, "bf16": 2, "f16": 2, "f32": 4}
 FP8 = ("e4m3", "e5m2")
 PACKED_BITS = {"pi4": 4, "pi8": 8, "pe4m3": 8}  # the weight-only formats, beside 16-bit x
 BLOCK = 128  # elements of K that share a block scale
+LEAST_GROUP = 32  # elements of packed weights that share a scale
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
 

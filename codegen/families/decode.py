@@ -54,7 +54,7 @@ class Decode(Instance):
             return 2 if self.unroll == 1 and self.platform == "sm90" else 1
         if self.platform != "sm90" and (bits(self.w_dtype) < 16 or self.vendor == "hip"):
             return 1
-        return 2 if self.unroll <= 2 and not self.blockwise else 1
+        return 2 if self.unroll <= 2 and not (self.blockwise and self.stage == "down") else 1
 
     @property
     def entry(self) -> str:

@@ -5,11 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, BYTES, FP8, GROUP_LAYOUTS, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
+from ..spec import (
+    BLOCK,
+    BYTES,
+    FP8,
+    GROUP_LAYOUTS,
+    LEAST_GROUP,
+    PACKED_BITS,
+    Instance,
+    bits,
+    enumerator,
+    one_of,
+    weight_type,
+)
 
 ATOM = 16  # rows of x and of w in one multiplication
 PIECE = 16  # bytes that a thread fetches at once
-LEAST_GROUP = 32  # elements of packed weights that share a scale
 STEP_BYTES = {"cuda": 32, "hip": 64}  # of K in one multiplication
 PADDING = {"cuda": 8, "hip": 4}
 STAGES = {"cuda": (2, 3, 4, 5, 6, 8), "hip": (1, 2)}  # on AMD's GPUs one more waits in registers

@@ -11,6 +11,7 @@ from ..spec import (
     BYTES,
     FP8,
     GROUP_LAYOUTS,
+    LEAST_GROUP,
     PACKED_BITS,
     Instance,
     bits,
@@ -26,7 +27,6 @@ CHUNK_BYTES = SLAB * SLAB * 2
 TILE_SLOTS, TILE_BYTES = 8, 32
 RING_SLOT_BYTES = 16
 MAX_STAGES = 16
-SMALLEST_GROUP = 32
 MAX_SUM_REGISTERS = 192
 
 
@@ -182,10 +182,15 @@ class Wgmma(Instance):
         return self.tile_k * (self.tile[0] * bits(self.dtype) + self.tile[1] * bits(self.w_dtype)) // 8
 
     @property
+    def stages_scales(self) -> bool:
+        """Whether scales come with each stage. Two slabs take long enough to hide a load, and need the room."""
+        return self.packed or (self.blockwise and (self.swap or self.slabs == 1))
+
+    @property
     def stage_scale_bytes(self) -> int:
         if self.packed:
-            return 4 * self.tile[1] * self.tile_k // SMALLEST_GROUP
-        return self.blockwise * 16 * -(-(self.tile[0] + self.tile[1] // self.scale_run) // 4)
+            return 4 * self.tile[1] * self.tile_k // LEAST_GROUP
+        return self.stages_scales * 16 * -(-(self.tile[0] + self.tile[1] // self.scale_run) // 4)
 
     @property
     def scale_run(self) -> int:
@@ -296,6 +301,7 @@ class Wgmma(Instance):
             "promote": self.promote,
             "blockwise": self.blockwise,
             "scale_run": self.scale_run,
+            "stages_scales": self.stages_scales,
             "activation": enumerator("Activation", self.activation),
             "gated": self.gated,
             "gather": self.gather,

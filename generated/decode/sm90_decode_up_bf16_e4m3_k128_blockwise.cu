@@ -14,7 +14,7 @@ struct Config {
   static constexpr auto blockwise = true;
 };
 
-extern "C" __global__ void __launch_bounds__(512, 1)
+extern "C" __global__ void __launch_bounds__(512, 2)
     sm90_decode_up_bf16_e4m3_k128_blockwise(const __grid_constant__ DecodeParams params) {
   experts::up<Config>(params);
 }

@@ -19,6 +19,7 @@ struct Config {
   static constexpr auto promote = true;
   static constexpr auto blockwise = true;
   static constexpr auto scale_run = 128;
+  static constexpr auto stages_scales = false;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;
@@ -27,12 +28,12 @@ struct Config {
   static constexpr auto row_step = 256;
   static constexpr auto x_box = 256;
   static constexpr auto w_box = 128;
-  static constexpr auto stages = 3;
+  static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
-  static constexpr auto store_buffers = 4;
-  static constexpr auto factor_slots = 2;
+  static constexpr auto store_buffers = 2;
+  static constexpr auto factor_slots = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 220688;
+  static constexpr auto shared_bytes = 231904;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 232;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";

@@ -19,6 +19,7 @@ struct Config {
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
   static constexpr auto scale_run = 64;
+  static constexpr auto stages_scales = true;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;

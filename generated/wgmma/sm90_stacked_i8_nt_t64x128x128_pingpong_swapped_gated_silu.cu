@@ -19,6 +19,7 @@ struct Config {
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
   static constexpr auto scale_run = 64;
+  static constexpr auto stages_scales = false;
   static constexpr auto activation = Activation::Silu;
   static constexpr auto gated = true;
   static constexpr auto gather = true;

@@ -5,22 +5,25 @@
 
 namespace gemmsmith {
 
-constexpr int kBlock = 128;  // elements of K, and rows of w, that share a scale
+constexpr int kBlock = 128;      // elements of K, and rows of w, that share a scale
+constexpr int kLeastGroup = 32;  // elements of packed weights that do
 
 GS_DEVICE const float* x_scales(const Blocks& b, int group, int64_t row) {
   return b.x.data + group * b.x.group_stride + row * b.x.row_stride;
 }
 
-// Those of result column `col` of `n`: of its gate row, or of its `up` row.
-GS_DEVICE const float* w_scales(const Blocks& b, int group, int col, int n, bool up = false) {
-  const uint32_t row = lesser(col, n - 1) * b.row_step + (up ? b.up_row : 0);
-  return b.w.data + group * b.w.group_stride + row / kBlock * b.w.row_stride;
+// The row of w behind result column `col` of `n`: its gate row, or its `up` row.
+GS_DEVICE uint32_t w_row(const Blocks& b, int col, int n, bool up) {
+  return lesser(col, n - 1) * b.row_step + (up ? b.up_row : 0);
 }
 
-// The scale and offset pairs of packed weights, for the same arguments.
+GS_DEVICE const float* w_scales(const Blocks& b, int group, int col, int n, bool up = false) {
+  return b.w.data + group * b.w.group_stride + w_row(b, col, n, up) / kBlock * b.w.row_stride;
+}
+
+// The scale and offset pairs of packed weights.
 GS_DEVICE const uint32_t* group_scales(const Blocks& b, int group, int col, int n, bool up = false) {
-  const uint32_t row = lesser(col, n - 1) * b.row_step + (up ? b.up_row : 0);
-  return reinterpret_cast<const uint32_t*>(b.w.data) + group * b.w.group_stride + row * b.w.row_stride;
+  return reinterpret_cast<const uint32_t*>(b.w.data) + group * b.w.group_stride + w_row(b, col, n, up) * b.w.row_stride;
 }
 
 // For element `k` of such a row: its block scale, or where its packed pair lies.

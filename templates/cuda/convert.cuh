@@ -47,4 +47,12 @@ GS_DEVICE uint32_t pack(float low, float high) {
   }
 }
 
+// a * b + c, for both 16-bit values of each word.
+template <Type type>
+GS_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (type == Type::BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if constexpr (type == Type::F16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 }  // namespace gemmsmith

@@ -5,7 +5,7 @@
 // one mask extracts a pair. Integer codes are in two's complement, and no FP8 code is NaN.
 #pragma once
 
-#include "common/base.h"
+#include "convert.cuh"
 
 namespace gemmsmith {
 
@@ -23,7 +23,9 @@ class Packed {
   }
 
   // code * scale + offset, rounded once.
-  GS_DEVICE uint32_t pair(uint32_t word, int index) const { return fma(codes(word, index), scale_, offset_); }
+  GS_DEVICE uint32_t pair(uint32_t word, int index) const {
+    return fma_pairs<x_type>(codes(word, index), scale_, offset_);
+  }
 
   // The codes alone, which are exact.
   GS_DEVICE static uint32_t codes(uint32_t word, int index) {
@@ -32,13 +34,13 @@ class Packed {
       // The bits move to the low end of the wider exponent, and a power of two makes up for its bias.
       const uint32_t high = index ? word : word << 8;
       const uint32_t small = insert(high >> (kBrain ? 4 : 1), kBrain ? 0x07F007F0 : 0x3F803F80, high & 0x80008000);
-      return fma(small, kBrain ? 0x7B807B80 : 0x5C005C00, 0);
+      return fma_pairs<x_type>(small, kBrain ? 0x7B807B80 : 0x5C005C00, 0);
     } else if constexpr (w_type == Type::PI8 && kBrain) {
       // Seven bits fill the mantissa, and the sign bit makes what is subtracted 256 and not 128.
-      return fma(insert(low, 0x00800080, kWhole), kMinusOne, insert(low, 0x007F007F, kWhole));
+      return fma_pairs<x_type>(insert(low, 0x00800080, kWhole), kMinusOne, insert(low, 0x007F007F, kWhole));
     } else {
       constexpr uint32_t kSign = 0x00010001 << (kBits<w_type> - 1), kMask = 2 * kSign - 0x00010001;
-      return fma(kWhole | kSign, kMinusOne, insert(low, kMask, kWhole | kSign));
+      return fma_pairs<x_type>(kWhole | kSign, kMinusOne, insert(low, kMask, kWhole | kSign));
     }
   }
 
@@ -46,12 +48,6 @@ class Packed {
   static constexpr bool kBrain = x_type == Type::BF16;
   static constexpr uint32_t kMinusOne = kBrain ? 0xBF80BF80 : 0xBC00BC00;
   static constexpr uint32_t kWhole = kBrain ? 0x43004300 : 0x64006400;  // from here on the last bit is worth one
-
-  GS_DEVICE static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
-    if constexpr (kBrain) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    if constexpr (!kBrain) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-  }
 
   // (word & mask) ^ bits. The compiler would make two instructions of it.
   GS_DEVICE static uint32_t insert(uint32_t word, uint32_t mask, uint32_t bits) {

@@ -51,21 +51,15 @@ class Widening {
     return word;
   }
 
-  GS_DEVICE static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
-    if constexpr (kType == Type::BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    if constexpr (kType == Type::F16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-  }
-
   // A product with 1.125 times a power of two is exact, and can be made to overflow for 480 alone.
   GS_DEVICE static uint32_t move_bits(uint32_t pair) {
     if constexpr (kType == Type::BF16) {
-      const uint32_t value = fma(pair << 4 & 0x87F087F0, 0x7B807B80, 0);  // times 2^120
-      return fma(fma(value, 0x7B107B10, 0), 0, value);                    // zero times infinity is NaN
+      const uint32_t value = fma_pairs<kType>(pair << 4 & 0x87F087F0, 0x7B807B80, 0);  // times 2^120
+      return fma_pairs<kType>(fma_pairs<kType>(value, 0x7B107B10, 0), 0, value);       // zero times infinity is NaN
     }
     const uint32_t small = pair << 7 & 0xBF80BF80;  // over 256
     // Where neither operand can be infinite, infinity may stand for NaN. This is 144 times the value.
-    if constexpr (x_type == Type::E4M3) return fma(small, 0x78807880, 0);
+    if constexpr (x_type == Type::E4M3) return fma_pairs<kType>(small, 0x78807880, 0);
     return small | ((small + 0x00800080) & 0x40004000);  // only 480 carries into the exponent's fifth bit
   }
 };

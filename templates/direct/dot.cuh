@@ -44,10 +44,15 @@ struct Dot {
     static_assert(!C::blockwise || kStep == kBlock);
     const uint32_t first = part * kStep + Lanes::piece() * kPiece, stride = parts * kStep;
     [[maybe_unused]] Sums folds[kWider] = {};
-    Weights weights = load_weights(first, k, scale_of);
-    before_x();
+    // A pass's loads must leave together, which ptxas allows only if none comes from the pass before. Packed weights
+    // keep the multipliers so busy that it matters more to keep `before_x` out of the loop.
+    Weights weights;
+    if constexpr (kPacked) weights = load_weights(first, k, scale_of), before_x();
+    bool started = kPacked;
 #pragma unroll 1
-    for (uint32_t begin = part * kStep, at = first;;) {
+    for (uint32_t begin = part * kStep, at = first;; started = true) {
+      if constexpr (!kPacked) weights = load_weights(at, k, scale_of);
+      if (!started) before_x();
       const Tokens tokens = load_tokens(at, k);
       [[maybe_unused]] Weights next;
       if constexpr (kOverlaps) next = load_weights(at + stride, k, scale_of);
@@ -69,7 +74,7 @@ struct Dot {
       if ((begin += stride) >= k) break;
       if constexpr (kOverlaps) {
         weights = next;
-      } else {
+      } else if constexpr (kPacked) {
         weights = load_weights(at, k, scale_of);
       }
     }

@@ -53,7 +53,7 @@ GS_DEVICE void run(const DirectParams& params) {
   dot.run(p.k, warp, warps, load_factors, [&](uint32_t k, int w_row, int token) {
     const Blocks& b = params.blocks;
     const auto w = w_scale_at<C::w_type>(b, k, group.index, first_col + (C::blockwise ? 0 : w_row), p.n);
-    if constexpr (kBytes<C::x_type> == 2) {
+    if constexpr (kBytes<C::x_type> == 2) {  // only FP8 x has block scales
       return w;
     } else {
       return w * x_scales(b, group.index, first_row + lesser(token, rows - 1))[k / kBlock * b.x.block_stride];

@@ -33,8 +33,6 @@ GS_DEVICE uint32_t swizzled(uint32_t line, uint32_t piece) {
   return line * LineBytes + (piece ^ line / (8 / kPieces) % kPieces) * 16;
 }
 
-constexpr int kLeastGroup = 32;  // of packed weights
-
 // A slot holds the scales of one block or group. With block scales that is a word for each row of x, and then one for
 // each warp's rows of w. Packed weights have a word for each row, and rows 8 apart are neighbours.
 template <class C>

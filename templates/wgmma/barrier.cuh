@@ -44,6 +44,11 @@ GS_DEVICE void sync_threads(int barrier, int threads) {
 // Orders this thread's shared-memory writes before later reads by TMA or the tensor cores.
 GS_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Starts a copy to shared memory, which Barrier::arrive_after_copies follows.
+GS_DEVICE void copy_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 struct Barrier {
   uint64_t state;
 

@@ -73,7 +73,10 @@ class TmaEpilogue {
     const auto pair = [&](const float* all) {
       return *reinterpret_cast<const float2*>(all + 8 * block + fragment_col());
     };
-    if constexpr (C::swap) {
+    if constexpr (C::blockwise && !C::swap) {  // the sums are scaled already
+      const float2 bias = pair(f.bias);
+      return {s[0] + bias.x, s[1] + bias.y, s[2] + bias.x, s[3] + bias.y};
+    } else if constexpr (C::swap) {
       const float2 x = pair(f.x_scale);
       return {scaled(s[0], x.x, row.scale[0], row.bias[0]), scaled(s[1], x.y, row.scale[0], row.bias[0]),
               scaled(s[2], x.x, row.scale[1], row.bias[1]), scaled(s[3], x.y, row.scale[1], row.bias[1])};

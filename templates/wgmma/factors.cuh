@@ -15,9 +15,7 @@ GS_DEVICE void fetch(float (&to)[Count], const Vector& vector, float absent, Whe
   if (vector.data && vector.type == Type::F32) {
 #pragma unroll 1
     for (int i = warp::lane(); i < Count; i += kWarp)
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + i)),
-                   "l"(static_cast<const float*>(vector.data) + where(i))
-                   : "memory");
+      copy_word(to + i, static_cast<const float*>(vector.data) + where(i));
     return;
   }
   constexpr int kPasses = (Count + kWarp - 1) / kWarp;

@@ -27,12 +27,12 @@ class TokenLoader {
     }
   }
 
-  // `left` bytes of each row remain.
+  // `left` elements of each row remain.
   GS_DEVICE void load(uint32_t stage, int plane, int left) {
     const uint32_t to =
         stage + Shape<C>::x_offset + plane * Shape<C>::plane_bytes + row_ * kRowBytes + (piece_ ^ row_ % 8) * 16;
     // What lies past K or the tile's rows is filled with zeros. All SMs reading one spare token would queue for it.
-    const int rows = plane * kRowBytes + piece_ * 16 < left ? rows_ - row_ : 0;
+    const int rows = (plane * kRowBytes + piece_ * 16) / kBytes<C::x_type> < left ? rows_ - row_ : 0;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (i * kRowsAtOnce % 16 == 0 && i * kRowsAtOnce >= rows_) break;
@@ -68,12 +68,12 @@ GS_DEVICE void feed(const WgmmaParams& p, Shared<C>& shared, int thread) {
     std::conditional_t<S::packed, GroupScaleLoader<C>, std::conditional_t<C::blockwise, BlockScaleLoader<C>, NoLoader>>
         scales(p, tile, thread);
 #pragma unroll 1
-    for (int left = tile.k_size * kBytes<C::x_type>; left > 0; left -= S::x_planes * kRowBytes, slot.next()) {
+    for (int left = tile.k_size; left > 0; left -= C::tile_k, slot.next()) {
       shared.stage_ring.wait_empty(slot);
       if constexpr (C::gather)
 #pragma unroll
         for (int plane = 0; plane < S::x_planes; ++plane) tokens.load(shared.stage(slot.index), plane, left);
-      if constexpr (S::scaled) scales.load(shared.scales(slot.index));
+      if constexpr (C::stages_scales) scales.load(shared.scales(slot.index));
       shared.stage_ring.full[slot.index].arrive_after_copies();
       if constexpr (C::gather) tokens.advance();
     }

@@ -63,10 +63,10 @@ class Loader {
   }
 
  private:
-  // The maps of int4 weights count bytes.
-  template <bool KMajor, int PerElement = 1>
+  // A map counts units of `PerUnit` elements: those of int4 weights count bytes.
+  template <bool KMajor, int PerUnit = 1>
   GS_DEVICE int3 coordinates(int block, int row, int group) const {
-    const int k = uint32_t(tile_.k_begin) / PerElement + block * (C::tile_k / PerElement);
+    const int k = uint32_t(tile_.k_begin) / PerUnit + block * (C::tile_k / PerUnit);
     if constexpr (kClipped) {
       const int valid = lesser(tile_.k_size - block * C::tile_k, C::tile_k);
       return {row, kClip - valid, k + valid};

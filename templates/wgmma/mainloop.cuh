@@ -17,6 +17,7 @@ GS_DEVICE void for_each(Sum (&sums)[Slabs][Count], Visit visit) {
 template <class C>
 class MainLoop {
   using S = Shape<C>;
+  static constexpr uint32_t kSlabSize = kSlab * kRowBytes / 16;
 
  public:
   GS_DEVICE MainLoop(const WgmmaParams& p, Shared<C>& shared, int first_slab)
@@ -37,19 +38,19 @@ class MainLoop {
       for_each(sums, [](auto& sum) { forget(sum); });
     }
     if (blocks == 0) return issued();
-    narrowest<kStep, S::b_rows, kStep>(sums, tile.rows, blocks, issued);
+    narrowest<kStep, S::b_rows, kStep>(sums, tile, blocks, issued);
   }
 
  private:
   // Bisects for the narrowest instruction that covers the tile's rows.
   template <int Low, int High, int Step, class Issued>
-  GS_DEVICE void narrowest(typename S::Sums& sums, int rows, int blocks, Issued issued) {
+  GS_DEVICE void narrowest(typename S::Sums& sums, const Tile& tile, int blocks, Issued issued) {
     if constexpr (Low < High) {
       constexpr int kMiddle = (Low + High) / 2 / Step * Step;
-      if (rows <= kMiddle) return narrowest<Low, kMiddle, Step>(sums, rows, blocks, issued);
-      return narrowest<kMiddle + Step, High, Step>(sums, rows, blocks, issued);
+      if (tile.rows <= kMiddle) return narrowest<Low, kMiddle, Step>(sums, tile, blocks, issued);
+      return narrowest<kMiddle + Step, High, Step>(sums, tile, blocks, issued);
     } else if constexpr (C::promote) {
-      run_promoted<Low>(sums, blocks);
+      run_promoted<Low>(sums, tile, blocks);
       issued();
     } else if constexpr (S::widens) {
       run_widened<Low>(sums, blocks, issued);
@@ -67,7 +68,7 @@ class MainLoop {
       shared_.stage_ring.wait_full(slot_);
       begin_batch();
 #pragma unroll
-      for (int slab = 0; slab < S::slabs; ++slab) multiply<Width>(sums[slab], slab, block);
+      for (int slab = 0; slab < S::slabs; ++slab) multiply<Width>(sums[slab], operands(), slab, block);
       commit_batch();
       wait_for_batches<1>();
       if (block) release(previous);
@@ -93,6 +94,7 @@ class MainLoop {
         for (int run = 0; run < 2; ++run) {
           widener.widen(fragments[run], run);
           pin<S::slabs * kRunSteps * 4>(&fragments[run][0][0][0]);
+          // Where the loop stays rolled, reading the last plane twice is cheaper than a branch.
           if (run && (S::slabs > 1 || !plane)) widener.read(slot_.index, 1);
           begin_batch();
 #pragma unroll
@@ -119,16 +121,20 @@ class MainLoop {
     for (int slab = 0; slab < S::slabs; ++slab) pin<Width / 2>(sums[slab]);
   }
 
-  // The FP8 accumulator keeps about 14 bits, so each stage's product is added up in float32 instead.
+  // The FP8 accumulator keeps about 14 bits, so each stage's product is added up in float32 instead. Block
+  // scales are applied as it is.
   template <int Width>
-  GS_DEVICE void run_promoted(typename S::Sums& sums, int blocks) {
-    constexpr bool kReadsAhead = C::blockwise && !C::swap, kKeepsStage = C::blockwise && C::swap;
-    std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<C, Width>> adder;
+  GS_DEVICE void run_promoted(typename S::Sums& sums, const Tile& tile, int blocks) {
+    constexpr bool kKeepsStage = C::blockwise && C::swap;  // it reads scales from the stage as it adds
+    // Where multiplying is the limit, it awaits the next stage during this one's last batch.
+    constexpr bool kReadsAhead = !kKeepsStage && (C::blockwise || Width >= 96);
+    std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<C, Width>> adder(p_, tile, first_slab_);
     const auto acquire = [&] {
       shared_.stage_ring.wait_full(slot_);
-      adder.read(shared_, slot_.index, first_slab_);
+      adder.read(shared_.scales(slot_.index));
     };
     float part[Width / 2];
+    Operands operands = this->operands();
     if constexpr (kReadsAhead) acquire();
 #pragma unroll 1
     for (; blocks > 0; --blocks) {
@@ -139,14 +145,14 @@ class MainLoop {
         const bool last = slab == S::slabs - 1;
         pin<Width / 2>(part);
         begin_batch();
-        multiply<Width>(part, slab, false);
+        multiply<Width>(part, operands, slab, false);
         commit_batch();
-        if (slab == 0) adder.prepare();
-        if (last) slot_.next();
+        if (slab == 0) adder.prepare(blocks > 1);
+        if (last) slot_.next(), operands = this->operands();
         if (last && kReadsAhead && blocks > 1) acquire();
         wait_for_batches<0>();
         pin<Width / 2>(part);
-        if (last && C::blockwise && !kKeepsStage) __syncwarp();
+        if (last && C::stages_scales && !kKeepsStage) __syncwarp();
         if (last && !kKeepsStage) release(current);
         adder.add(sums[slab], part, slab);
         if (last && kKeepsStage) __syncwarp(), release(current);
@@ -157,11 +163,19 @@ class MainLoop {
   // The current stage's address over 16. Within a cluster the high bits of an address hold the block's rank.
   GS_DEVICE uint32_t stage() const { return (shared_.stage(0) & 0x3FFFF) / 16 + slot_.index * (S::stage_bytes / 16); }
 
+  // Where this consumer's A and B lie in the current stage, over 16.
+  struct Operands {
+    uint32_t a, b;
+  };
+
+  GS_DEVICE Operands operands() const {
+    return {stage() + first_slab_ * kSlabSize, stage() + S::a_rows / kSlab * kSlabSize};
+  }
+
   template <int Width>
-  GS_DEVICE void multiply(typename S::Sum* sums, int slab, int add) {
+  GS_DEVICE static void multiply(typename S::Sum* sums, Operands from, int slab, int add) {
     constexpr bool kAMajor = C::swap ? C::w_k_major : C::x_k_major, kBMajor = C::swap ? C::x_k_major : C::w_k_major;
-    const uint32_t a = stage() + (first_slab_ + slab) * (kSlab * kRowBytes / 16),
-                   b = stage() + S::a_rows * kRowBytes / 16;
+    const uint32_t a = from.a + slab * kSlabSize, b = from.b;
 #pragma unroll
     for (int step = 0; step < 4; ++step)
       Mma<Width>::template run<C>(sums, describe<kAMajor>(a, step), describe<kBMajor>(b, step), step ? 1 : add);

@@ -1,6 +1,7 @@
 // How an instance divides its tile among warp groups and lays out shared memory.
 #pragma once
 
+#include "common/blocks.cuh"
 #include "common/scheduler.h"
 #include "wgmma/tma.cuh"
 
@@ -20,7 +21,6 @@ constexpr int kSlab = 64;       // rows of one instruction; results leave in chu
 constexpr int kChunkBytes = kSlab * kSlab * 2;
 constexpr int kTileSlots = 8;
 constexpr int kFeederWarps = 2;
-constexpr int kSmallestGroup = 32;
 
 GS_DEVICE int warp_in_group() { return threadIdx.x / kWarp % 4; }
 GS_DEVICE int fragment_row() { return warp_in_group() * 16 + warp::lane() / 4; }
@@ -34,7 +34,7 @@ struct Shape {
   static constexpr int tile_groups = pingpong ? 1 : C::consumers;  // warp groups that work on one tile
   static constexpr int slabs = a_rows / kSlab / tile_groups;       // for each of them
   static constexpr int chunks = (b_rows + kSlab - 1) / kSlab;      // in a slab
-  static constexpr bool packed = kIsPacked<C::w_type>, scaled = C::blockwise || packed, fed = C::gather || scaled;
+  static constexpr bool packed = kIsPacked<C::w_type>, fed = C::gather || C::stages_scales;
   static constexpr bool widens = kBits<C::w_type> < kBits<C::x_type>;
   static constexpr int cluster = C::cluster_m * C::cluster_n;
   // Beside narrower weights a stage has more K than one row of the swizzle holds of x, so x comes in planes.
@@ -58,12 +58,13 @@ struct alignas(16) Factors {
 };
 
 // The block scales of one stage. Each of w's serves `scale_run` rows, which never straddle two blocks.
-template <class C, bool Packed = Shape<C>::packed>
+template <class C, bool IsPacked = Shape<C>::packed>
 struct alignas(16) StageScales {
   float x[C::tile_m], w[C::tile_n / C::scale_run];
 };
 
-// Or the scale and offset of each packed row, for each plane and run that begins a group or the stage.
+// Or the scale and offset of each packed row, for each plane and run. Only a run that begins the stage or a group has
+// its words written.
 template <class C>
 struct StageScales<C, true> {
   uint2 w[Shape<C>::x_planes][C::tile_n];
@@ -74,7 +75,7 @@ struct Shared {
   // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then the
   // stages' scales, if any.
   static constexpr int kScales = C::stages * Shape<C>::stage_bytes + Shape<C>::staging_bytes;
-  uint8_t buffers[kScales + Shape<C>::scaled * C::stages * sizeof(StageScales<C>)];
+  uint8_t buffers[kScales + C::stages_scales * C::stages * sizeof(StageScales<C>)];
   Factors<C> factors[C::factor_slots];
   Tile tiles[kTileSlots];
   Ring<C::stages> stage_ring;

@@ -6,10 +6,6 @@
 
 namespace gemmsmith::wgmma {
 
-GS_DEVICE void copy_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 // One thread's share of a tile's block scales: a few rows of x, and perhaps one run of w.
 template <class C>
 class BlockScaleLoader {
@@ -67,7 +63,7 @@ class GroupScaleLoader {
   GS_DEVICE void load(StageScales<C>& to) {
 #pragma unroll 1
     for (uint32_t k = 0; k < C::tile_k; k += 1u << blocks_.group_shift) {
-      const uint32_t run = k / kSmallestGroup, group = lesser(k_ + k, last_) >> blocks_.group_shift;
+      const uint32_t run = k / kLeastGroup, group = lesser(k_ + k, last_) >> blocks_.group_shift;
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i)
         copy_word(&to.w[run / 2][i * kSlab + thread_].x + run % 2,

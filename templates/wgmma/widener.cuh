@@ -7,9 +7,9 @@
 
 namespace gemmsmith::wgmma {
 
-// A widener reads one plane's worth of K, and widens it in two runs of kSmallestGroup elements. Each instruction of a
+// A widener reads one plane's worth of K, and widens it in two runs of kLeastGroup elements. Each instruction of a
 // run takes from a thread two pairs of each of two rows, with the rows taking turns.
-constexpr int kRunSteps = kSmallestGroup / 16;
+constexpr int kRunSteps = kLeastGroup / 16;
 
 template <class C>
 using Fragments = uint32_t[Shape<C>::slabs][kRunSteps][4];
@@ -18,7 +18,7 @@ template <class C, bool IsPacked = Shape<C>::packed>
 class Widener {
   using S = Shape<C>;
   using Format = Packed<C::x_type, C::w_type>;
-  static constexpr int kPieces = kSmallestGroup * kBits<C::w_type> / 128;  // of 16 bytes, in a run
+  static constexpr int kPieces = kLeastGroup * kBits<C::w_type> / 128;  // of 16 bytes, in a run
 
  public:
   GS_DEVICE Widener(const WgmmaParams& p, Shared<C>& shared, int first_slab)
@@ -43,7 +43,7 @@ class Widener {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         groups_[slab][row] =
-            shared_.scales(stage).w[plane * 2 * kSmallestGroup >> group_shift_ != 0][row_ + slab * kSlab + 8 * row];
+            shared_.scales(stage).w[(plane * 2 * kLeastGroup >> group_shift_) != 0][row_ + slab * kSlab + 8 * row];
     }
   }
 
@@ -54,7 +54,7 @@ class Widener {
       for (int i = 0; i < 4 * kRunSteps; ++i) {
         const int row = i % 2, pair = i / 2 + run * 2 * kRunSteps;
         const uint2 groups = groups_[slab][row];
-        const Format format(run * kSmallestGroup >> group_shift_ ? groups.y : groups.x);
+        const Format format(run * kLeastGroup >> group_shift_ ? groups.y : groups.x);
         to[slab][i / 4][i % 4] = format.pair(words_[slab][pair / Format::kPairs * 2 + row], pair % Format::kPairs);
       }
   }

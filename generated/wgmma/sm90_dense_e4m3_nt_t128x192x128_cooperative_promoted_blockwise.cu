@@ -10,29 +10,30 @@ struct Config {
   static constexpr auto w_type = Type::E4M3;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 256;
-  static constexpr auto tile_n = 112;
+  static constexpr auto tile_m = 128;
+  static constexpr auto tile_n = 192;
   static constexpr auto cluster_m = 1;
-  static constexpr auto cluster_n = 2;
+  static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = false;
   static constexpr auto promote = true;
   static constexpr auto blockwise = true;
-  static constexpr auto scale_run = 16;
+  static constexpr auto scale_run = 64;
+  static constexpr auto stages_scales = true;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 112;
-  static constexpr auto row_step = 256;
+  static constexpr auto tile_cols = 192;
+  static constexpr auto row_step = 128;
   static constexpr auto x_box = 128;
-  static constexpr auto w_box = 112;
+  static constexpr auto w_box = 192;
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
-  static constexpr auto store_buffers = 2;
+  static constexpr auto store_buffers = 3;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 229744;
+  static constexpr auto shared_bytes = 219696;
   static constexpr auto producer_registers = 40;
   static constexpr auto consumer_registers = 232;
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
@@ -40,6 +41,6 @@ struct Config {
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_dense_e4m3_nt_t256x112x128_c1x2_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
+    sm90_dense_e4m3_nt_t128x192x128_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
