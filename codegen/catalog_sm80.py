@@ -89,9 +89,7 @@ def weight_only() -> Iterator[Instance]:
     small = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=4)
     middle = partial(t64x128, warps=(1, 4))
     formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
-    yield from direct(tile=(8, 16), **formats)
-    yield from direct(tile=(8, 16), groups="stacked", dtype=HALVES, weights="pi4")
-    yield from direct(tile=(8, 16), groups="stacked", dtype=HALVES, weights=["pi8", "pe4m3"], unroll=4)
+    yield from direct(tile=(8, 16), groups=["dense", "stacked"], **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from t128x256(dtype=HALVES, weights="pi4", row_bytes=128, stages=3)
     yield from t128x256(dtype=HALVES, weights=["pi8", "pe4m3"])

@@ -11,12 +11,12 @@ struct Config {
   static constexpr auto tile_m = 8;
   static constexpr auto tile_n = 16;
   static constexpr auto one_token = false;
-  static constexpr auto unroll = 4;
+  static constexpr auto unroll = 2;
   static constexpr auto blockwise = false;
   static constexpr auto warp_shared_bytes = 640;
 };
 
 extern "C" __global__ void __launch_bounds__(512, 1)
-    sm80_stacked_f16_pi8_nt_t8x16x256_direct(const __grid_constant__ DirectParams params) {
+    sm80_stacked_f16_pi8_nt_t8x16x128_direct(const __grid_constant__ DirectParams params) {
   direct::run<Config>(params);
 }
