@@ -108,9 +108,10 @@ def guarded(shape, dtype, device, pad=0, offset=0):
     rows = buffer[start : start + size].view(*leading, width + pad)
 
     def check_guards():
-        assert untouched(buffer[:start]), "written before the output"
-        assert untouched(buffer[start + size :]), "written after the output"
-        assert untouched(rows[..., width:]), "written between the output's rows"
+        bands = {"before": buffer[:start], "after": buffer[start + size :], "between the rows of": rows[..., width:]}
+        intact = torch.stack([(bits(band) == -1).all() for band in bands.values()]).tolist()  # in one wait for the GPU
+        for place, is_intact in zip(bands, intact, strict=True):
+            assert is_intact, f"written {place} the output"
 
     return rows[..., :width], check_guards
 

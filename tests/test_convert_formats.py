@@ -35,7 +35,12 @@ def test_a_network_converts_saves_and_loads(device, scheme, dtype, tmp_path):
         loaded = gs.nn.load(target, tmp_path / "model", device=device)
         assert loaded[0] is loaded[2]
         assert_same_bits(loaded(x), y)
-    assert relative_error(copy.deepcopy(model).half()(x.half()), expected) < ERRORS[scheme]
+    halved = copy.deepcopy(model).half()
+    assert relative_error(halved(x.half()), expected) < ERRORS[scheme]
+    gs.nn.save(halved, tmp_path / "model")
+    assert_same_bits(gs.nn.load(network(), tmp_path / "model", device=device)(x.half()), halved(x.half()))
+    with torch.autocast(device, F16):
+        assert relative_error(model(x.float()), expected) < ERRORS[scheme]
     assert relative_error(model.type(torch.float32)(x.float()), expected) < ERRORS[scheme]
 
 
@@ -66,6 +71,19 @@ def test_any_module_that_holds_packed_weights_saves_and_loads(tmp_path):
     with pytest.raises(ValueError, match=r"w must be shaped \[9, 40\]"):
         gs.nn.load(other, tmp_path / "model")
     assert torch.equal(other.experts.down.dequantize(), other.experts.down.expected)
+
+
+def test_layers_of_another_scheme_are_named():
+    model = gs.convert(network(), progress=False)
+    with pytest.warns(UserWarning, match="layers in fp8 stay so"):
+        gs.convert(model, scheme="int4_weights", progress=False)
+
+
+def test_a_layer_without_memory_loads_later():
+    source = gs.nn.Linear(packed((8, 40), "int8", BF16, "cpu"))
+    layer = gs.nn.Linear(gs.PackedWeight.quantize(torch.empty(8, 40, device="meta"), "int8"))
+    layer.load_state_dict(source.state_dict(), assign=True)
+    assert torch.equal(layer.weight.dequantize(), source.weight.expected)
 
 
 def test_refusals():

@@ -274,7 +274,7 @@ def test_a_module_compiles_and_exports(device, format):
 
 @pytest.mark.packed
 def test_autocast_narrows_x(device):
-    w, x = packed((8, 64), "int4", BF16, device, 32).half(), torch.randn(3, 64, device=device)
+    w, x = packed((8, 64), "int4", BF16, device, 32), torch.randn(3, 64, device=device)
     for dtype in (BF16, F16):
         with torch.autocast(device, dtype):
             y = gs.linear(x, w)
@@ -329,6 +329,6 @@ def test_packed_layers_refuse_what_they_cannot_honour():
     ]:
         assert_refused(gs.Experts, w, changes, error, name)
         assert_refused(moe.experts, w | {"x": x, "ids": ids, "weights": weights}, changes, error, name)
-    assert_refused(gs.Experts(**w), {"x": x, "ids": ids, "weights": weights}, {"x": x.half()}, TypeError, "x")
+    assert_refused(gs.Experts(**w), {"x": x, "ids": ids, "weights": weights}, {"x": x.float()}, TypeError, "x")
     for name in ("w_scale", "scale_ub", "input_scale"):
         assert_refused(gs.linear, problem("int4", (4, 64), (8, 64), "cpu"), {name: one}, ValueError, name)

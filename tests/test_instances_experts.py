@@ -83,8 +83,10 @@ def check_decode(instance, *sizes, gated=True, weight_input=False, top_k=3, coun
 @pytest.mark.parametrize(("gated", "weight_input", "top_k"), [(True, False, 3), (False, True, 1), (True, True, 19)])
 def test_decode_layer(instance, gated, weight_input, top_k):
     step = 8 if instance.w_dtype in PACKED else 16
-    for sizes in itertools.product([(1, 2048 + step, 48), (5, 80, 4096 + step), (2, 384, 640)], group_sizes(instance)):
-        check_decode(instance, *sizes[0], sizes[1], gated=gated, weight_input=weight_input, top_k=top_k)
+    cases = [(1, 2048 + step, 48), (5, 80, 4096 + step), (2, 384, 640), (3, 1152, 192 + step)]
+    turn = (gated + weight_input * 2) % len(group_sizes(instance))  # so that each size meets several shapes
+    for sizes, group_size in zip(cases, (group_sizes(instance) * 5)[turn:], strict=False):
+        check_decode(instance, *sizes, group_size, gated=gated, weight_input=weight_input, top_k=top_k)
 
 
 @instances(lambda each: each.family == "decode" and each.stage == "up" and is_quantized(each))

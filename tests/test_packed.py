@@ -99,6 +99,8 @@ def test_a_scale_per_channel_keeps_float32():
     scale = torch.tensor([1e-9, 1 + 2**-20, 1e9])
     w = PackedWeight(torch.full((3, 1), 255, dtype=U8), scale, torch.ones(3), format="int8", dtype=F16)
     assert torch.equal(w.dequantize()[:, 0], 254 * scale)
+    w = PackedWeight.from_fbgemm(torch.full((3, 1), 5, dtype=I8), scale[None], group_size=None)
+    assert torch.equal(w.dequantize()[:, 0], 5 * scale)
 
 
 def test_the_scales_of_groups_round_to_nearest():
@@ -115,7 +117,8 @@ def test_scales_that_float16_would_lose_are_refused(device, scale, loss):
         lambda: PackedWeight(codes, scales, format="int4", group_size=32, dtype=F16),
         lambda: PackedWeight.quantize(codes * scale, "int4", group_size=32, dtype=F16),
         lambda: PackedWeight.from_fbgemm(codes[:, :32], scales, group_size=32, dtype=F16),
-        held.half,
+        lambda: gs.gemm(codes.half(), held),
+        lambda: gs.gemm(codes.half(), held.half()),
     ):
         with pytest.raises(ValueError, match=rf"{loss}.*float16; use torch.bfloat16"):
             attempt()
@@ -220,7 +223,6 @@ SPOILT = {
     "cast": (lambda s: s | {"w.scale": s["w.scale"].float()}, "w.scale must be"),
     "format": (lambda _: holder("int8", 32).state_dict(), "format=int8"),
     "group": (lambda _: holder("int4", 64).state_dict(), "group_size=64"),
-    "type": (lambda _: holder("int4", 32, dtype=F16).state_dict(), "torch.float16"),
 }
 
 
@@ -234,12 +236,13 @@ def test_a_state_that_does_not_fit_changes_nothing(case):
 
 @formats
 def test_pickles_and_copies_hold_the_plain_form(device, format):
-    w, file = packed((2, 9, 75), format, BF16, device, 32), io.BytesIO()
+    w, file = packed((2, 9, 75), format, BF16, device, 32).eval(), io.BytesIO()
     torch.save(w, file)
     with torch.serialization.safe_globals([PackedWeight]):
         loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert torch.load(io.BytesIO(file.getvalue()), "meta", weights_only=False).shape == w.shape
     for each in (loaded, pickle.loads(pickle.dumps(w)), copy.deepcopy(w)):
-        assert torch.equal(each.dequantize(), w.expected)
+        assert torch.equal(each.dequantize(), w.expected) and not each.training
     assert b"_packed" not in pickle.dumps(w) and b"_pairs" not in pickle.dumps(w)
 
 
@@ -293,13 +296,31 @@ def test_casts_change_nothing(cast, size):
 
 
 @pytest.mark.parametrize(("own", "other"), [(BF16, F16), (F16, BF16)], ids=label)
-def test_a_cast_admits_the_other_activations_and_follows_a_load(device, own, other):
-    module, loaded = holder("int4", 32, dtype=own), holder("int4", 32, dtype=own)
-    x = torch.randn(30, 75).to(device, other)
-    with pytest.raises(TypeError, match=rf"w.to\({other}\)"):
-        gs.gemm(x.cpu(), module.w)
-    module.to(other).to(device).load_state_dict(loaded.state_dict())
-    assert relative_error(gs.gemm(x, module.w).cpu(), x.cpu().double() @ loaded.w.expected.double().T) < 2 * ACCURATE
+def test_activations_of_the_other_type(device, own, other):
+    module, x = holder("int4", 32, device, own), torch.randn(30, 75).to(device, other)
+    y = gs.gemm(x, module.w)
+    assert y.dtype == other and relative_error(y, x.double() @ module.w.expected.double().T) < 2 * ACCURATE
+    assert_same_bits(gs.gemm(x, module.to(other).w), y)
+    for dtype in (own, other):
+        loaded, addresses = holder("int4", 32, device, dtype), {each.data_ptr() for each in module.buffers()}
+        module.load_state_dict(loaded.state_dict())
+        assert {each.data_ptr() for each in module.buffers()} == addresses
+        assert_same_state(module.state_dict(), loaded.state_dict())
+        for each in (BF16, F16):
+            assert_same_bits(gs.gemm(x.to(each), module.w), gs.gemm(x.to(each), loaded.w))
+
+
+def test_a_state_of_the_other_type_loads_exactly():
+    for assign in (False, True):
+        module, loaded = holder("int4", 32), holder("int4", 32, dtype=F16)
+        module.load_state_dict(loaded.state_dict(), assign=assign)
+        assert_same_state(module.state_dict(), loaded.state_dict())
+
+
+def test_a_functional_call_cannot_pass_for_a_load():
+    layer, other = (gs.nn.Linear(packed((8, 64), "int4", BF16, "cpu")) for _ in range(2))
+    with pytest.raises(AttributeError, match="load_state_dict"):
+        torch.func.functional_call(layer, other.state_dict(), torch.ones(1, 64))
 
 
 CODES, SCALE = torch.zeros(4, 64, dtype=I8), torch.ones(4)

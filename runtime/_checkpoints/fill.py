@@ -85,11 +85,7 @@ def fill(
 
     for names, build in builds:
         old = model.get_submodule(names[0])
-        first = next(chain(old.parameters(), old.buffers()))
-        new = build(target or _home(first))
-        for each in new.modules():
-            if cast and isinstance(each, PackedWeight):
-                each.to(first.dtype)
+        new = build(target or _home(next(chain(old.parameters(), old.buffers()))))
         if new is not old:
             model = tree.replace(model, names, new)
     for names in groups:
@@ -99,5 +95,9 @@ def fill(
             value = torch.nn.Parameter(value, own.requires_grad)
         for name in names:
             setattr(tree.parent_of(model, name), name.rpartition(".")[2], value)
+    for dtype in {each.dtype for each in model.parameters()}:  # or every call would convert the scales
+        for each in model.modules():
+            if isinstance(each, PackedWeight):
+                each.to(dtype)
     record.mark_config(model)
     return model if target is None else model.to(target)

@@ -87,7 +87,8 @@ class Gradient:
             if name not in found:
                 message = (
                     f"{self._operator} has no gradient for {name}: gradients need bfloat16 or float16 operands, and "
-                    f"do not pass through quantization or reach its scales. Detach {name} or use torch.no_grad()"
+                    "do not pass through quantization or a PackedWeight, or reach their scales. "
+                    f"Detach {name} or use torch.no_grad()"
                 )
                 found[name] = _no_gradient(upstream[0], shape, dtype, message)
         return tuple(found[name] if name in ctx.needs else None for name in self._names[: len(ctx.needs_input_grad)])

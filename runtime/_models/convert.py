@@ -82,6 +82,12 @@ def convert(
         chosen = _choose(model, places, patterns)
         if not chosen and not any(each.dtype in (*checks.QUANTIZED, torch.uint8) for each in model.buffers()):
             warnings.warn("nothing was quantized: model has no torch.nn.Linear or experts to convert", stacklevel=2)
+        if others := {
+            _scheme_of(model.get_submodule(names[0])) for names in places if not _ignored(names, patterns)
+        } - {None, scheme}:
+            warnings.warn(
+                f"layers in {', '.join(sorted(map(str, others)))} stay so, and do not become {scheme}", stacklevel=2
+            )
         for names in chosen:
             _check(model, names[0], scheme)
         try:
@@ -97,6 +103,20 @@ def convert(
 
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _ignored(names: list[str], patterns: list[str]) -> bool:
+    return any(_matches(name, pattern) for name in names for pattern in patterns)
+
+
+def _scheme_of(layer: Module) -> str | None:
+    """Of a layer that is quantized already."""
+    if not isinstance(layer, Linear | QuantizedExperts):
+        return None
+    weight: Any = layer.weight if isinstance(layer, Linear) else layer.down
+    if isinstance(weight, PackedWeight):
+        return f"{weight.format}_weights"
+    return "int8" if weight.dtype == torch.int8 else "fp8"
 
 
 def _patterns(ignore: str | Iterable[str], names: list[str]) -> list[str]:
@@ -138,7 +158,7 @@ def _choose(model: Any, places: list[list[str]], patterns: list[str]) -> list[li
 
     def wanted(names: list[str]) -> bool:
         layer = model.get_submodule(names[0])
-        if layer in kept or any(_matches(name, pattern) for name in names for pattern in patterns):
+        if layer in kept or _ignored(names, patterns):
             return False
         if type(layer) is torch.nn.Linear:
             # A weight that a hook computes, as in pruning, is no parameter and has no owner.

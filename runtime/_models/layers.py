@@ -85,7 +85,9 @@ class Linear(_Quantized):
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
         if isinstance(weight, PackedWeight):
             packed.refuse(weight_scale=weight_scale, input_scale=input_scale, scale_ub=scale_ub)
-            w, scale, offset, static = views_of(list(tensors), [weight._codes, None, bias, None])
+            w, scale, offset, static = views_of(
+                list(tensors), [weight._codes, None, bias, None], ("cpu", "cuda", "meta")
+            )
             checks.required("weight", replace(w, shape=tuple(weight.shape)), (w.dtype,), "[N, K]")
         else:
             w, scale, offset, static = views_of(list(tensors), list(tensors.values()))

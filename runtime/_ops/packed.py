@@ -49,8 +49,7 @@ def check(name: str, dims: str, codes: View, pairs: View, row_scale: View | None
 
 def check_activations(x: View, name: str, packing: Packing) -> None:
     if x.dtype != packing.dtype:
-        advice = f"; {name}.to({x.dtype}) lets it take both" * (x.dtype in checks.HALVES)
-        raise TypeError(f"x is {x.dtype}, but {name} is a PackedWeight for {packing.dtype}{advice}")
+        raise TypeError(f"x must have 16 bits beside a PackedWeight, but is {x.dtype} while {name} has {packing.dtype}")
 
 
 def widened(codes: Tensor, pairs: Tensor, packing: Packing) -> Tensor:

@@ -50,10 +50,10 @@ class Scheme(NamedTuple):
 class Rows(NamedTuple):
     """Some rows in plain order: `(codes * scale + offset) * row_scale`."""
 
-    codes: Tensor  # [rows, K]
-    scale: Tensor  # [rows, groups] in 16 bits
+    codes: Tensor  # [..., rows, K]
+    scale: Tensor  # [..., rows, groups] in 16 bits
     offset: Tensor  # likewise
-    row_scale: Tensor | None  # [rows] in float32, for a scale per channel
+    row_scale: Tensor | None  # [..., rows] in float32, for a scale per channel
 
 
 class Arranged(NamedTuple):
@@ -65,10 +65,11 @@ class Arranged(NamedTuple):
 
 
 def slabs(rows: Sequence[int], k: int) -> Iterator[Index]:
-    """Indices that cut `[*rows, k]` into runs of rows of one matrix."""
+    """Indices that cut `[*rows, k]` into a few whole matrices, or into runs of rows of one."""
     step = max(SLAB // max(k, 1), 1)
-    for *matrix, start in itertools.product(*map(range, rows[:-1]), range(0, rows[-1], step)):
-        yield (*matrix, slice(start, start + step))
+    steps = (max(step // max(rows[-1], 1), 1), step)[-len(rows) :]
+    cuts = ([slice(at, at + each) for at in range(0, size, each)] for size, each in zip(rows, steps, strict=True))
+    return itertools.product(*cuts)
 
 
 def join_nibbles(codes: Tensor) -> Tensor:
@@ -85,14 +86,16 @@ def split_nibbles(packed: Tensor) -> Tensor:
 def _shuffled(codes: Tensor, scheme: Scheme) -> Tensor:
     bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
     padded = torch.nn.functional.pad(codes.view(torch.uint8), (0, scheme.row_bytes * 8 // bits - scheme.k))
-    ordered = torch.unflatten(padded, 1, (pieces, 16 // bits, 8)).mT.flatten(1)
+    ordered = torch.unflatten(padded, -1, (pieces, 16 // bits, 8)).mT.flatten(-3)
     return join_nibbles(ordered) if bits == 4 else ordered
 
 
 def _unshuffled(packed: Tensor, scheme: Scheme) -> Tensor:
     bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
     ordered = split_nibbles(packed.view(torch.int8)) if bits == 4 else packed
-    return torch.unflatten(ordered, 1, (pieces, 8, 16 // bits)).mT.flatten(1)[:, : scheme.k].view(scheme.format.dtype)
+    return (
+        torch.unflatten(ordered, -1, (pieces, 8, 16 // bits)).mT.flatten(-3)[..., : scheme.k].view(scheme.format.dtype)
+    )
 
 
 def by_row(pairs: Tensor) -> Tensor:
@@ -101,10 +104,10 @@ def by_row(pairs: Tensor) -> Tensor:
 
 
 def in_groups(values: Tensor, scheme: Scheme) -> Tensor:
-    """`[rows, K]` as `[rows, groups, size]`, filled up with zeros."""
+    """`[..., K]` as `[..., groups, size]`, filled up with zeros."""
     size = scheme.group_size or max(scheme.k, 1)
     return torch.unflatten(
-        torch.nn.functional.pad(values, (0, scheme.groups * size - scheme.k)), 1, (scheme.groups, size)
+        torch.nn.functional.pad(values, (0, scheme.groups * size - scheme.k)), -1, (scheme.groups, size)
     )
 
 
@@ -125,15 +128,15 @@ def fill(weights: Arranged, scheme: Scheme, source: Callable[[Index], Rows]) -> 
         if codes.is_floating_point():  # kernels read no NaN code, so its group's scale carries the NaN
             is_nan = codes.view(torch.uint8) & 0x7F == 0x7F
             codes = codes.view(torch.uint8).masked_fill(is_nan, 0)
-            scale = scale.masked_fill(in_groups(is_nan, scheme).any(2), torch.nan)
+            scale = scale.masked_fill(in_groups(is_nan, scheme).any(-1), torch.nan)
         weights.codes[index] = _shuffled(codes, scheme)
-        by_row(weights.pairs)[index] = torch.stack((scale, offset), 2)
+        by_row(weights.pairs)[index] = torch.stack((scale, offset), -1)
         if weights.row_scale is not None:
             weights.row_scale[index] = 1 if row_scale is None else row_scale
 
 
 def read(weights: Arranged, scheme: Scheme, index: Index) -> Rows:
-    scale, offset = by_row(weights.pairs)[index].unbind(2)
+    scale, offset = by_row(weights.pairs)[index].unbind(-1)
     row_scale = None if weights.row_scale is None else weights.row_scale[index]
     return Rows(_unshuffled(weights.codes[index], scheme), scale, offset, row_scale)
 
@@ -145,6 +148,6 @@ def dequantize(weights: Arranged, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     for index in slabs(rows, scheme.k):
         codes, scale, offset, row_scale = read(weights, scheme, index)
         values = in_groups(codes.float(), scheme).mul_(scale[..., None]).add_(offset[..., None]).to(scale.dtype)
-        values = values.flatten(1)[:, : scheme.k]
-        result[index] = values if row_scale is None else values * row_scale[:, None]
+        values = values.flatten(-2)[..., : scheme.k]
+        result[index] = values if row_scale is None else values * row_scale[..., None]
     return result

@@ -16,7 +16,7 @@ def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 def quantize(w: Tensor, scheme: Scheme, zero_points: bool, dtype: torch.dtype) -> Rows:
     format, values = scheme.format, in_groups(w.float(), scheme)
-    low, high = values.amin(2).clamp(max=0), values.amax(2).clamp(min=0)
+    low, high = values.amin(-1).clamp(max=0), values.amax(-1).clamp(min=0)
     # Divided by a tensor, because CUDA turns a division by a number into a product with its reciprocal.
     steps = torch.full_like(low, format.most - format.least * zero_points)
     scale = high / steps - low / steps if zero_points else torch.maximum(high, 0 - low) / steps
@@ -30,5 +30,5 @@ def quantize(w: Tensor, scheme: Scheme, zero_points: bool, dtype: torch.dtype) -
         codes = (values - rows.offset[..., None]).div_(scale[..., None])
     else:
         codes = (values / scale[..., None]).add_(zero_point[..., None])
-    codes = codes.nan_to_num_(0).clamp_(format.least, format.most).flatten(1)[:, : scheme.k]
+    codes = codes.nan_to_num_(0).clamp_(format.least, format.most).flatten(-2)[..., : scheme.k]
     return rows._replace(codes=(codes if format.dtype.is_floating_point else codes.round_()).to(format.dtype))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import layout
 from .layout import Format, Rows, Scheme
 
 # Float16 is spaced 2^-24 at its small end. From here on that rounds no worse than bfloat16 does.
@@ -36,8 +37,22 @@ def narrowed(scale: Tensor, offset: Tensor, format: Format, dtype: torch.dtype) 
 
 
 def with_zero_points(codes: Tensor, scale: Tensor, zero_point: Tensor, scheme: Scheme, dtype: torch.dtype) -> Rows:
-    """`(codes - zero_point) * scale`, of which the last two are `[rows, groups]` in float32."""
+    """`(codes - zero_point) * scale`, of which the last two are `[..., groups]` in float32."""
     if not scheme.group_size:
-        return Rows(codes, *narrowed(torch.ones_like(scale), 0 - zero_point, scheme.format, dtype), scale[:, 0])
-    rounded = narrowed(scale, torch.zeros_like(scale), scheme.format, dtype)[0].float()
-    return Rows(codes, *narrowed(rounded, 0 - zero_point * rounded, scheme.format, dtype), None)
+        return Rows(codes, *narrowed(torch.ones_like(scale), 0 - zero_point, scheme.format, dtype), scale[..., 0])
+    rounded = scale.to(dtype).float().nan_to_num(0, 0, 0)  # one that overflows is refused by its own value
+    return Rows(codes, *narrowed(scale, 0 - zero_point * rounded, scheme.format, dtype), None)
+
+
+def float16_objection(pairs: Tensor, format: Format) -> str | None:
+    """Why bfloat16 pairs cannot serve float16 activations, if they cannot."""
+    if pairs.dtype == torch.float16 or pairs.is_meta or not pairs.numel():
+        return None
+    matrices = pairs if pairs.dim() == 3 else pairs[None]
+    try:
+        for some in matrices.split(max(layout.SLAB // matrices[0].numel(), 1)):
+            check_underflow(some[..., ::2], torch.float16)
+            narrowed(some[..., ::2], some[..., 1::2], format, torch.float16)
+    except ValueError as error:
+        return str(error)
+    return None

@@ -153,12 +153,16 @@ def of_fbgemm(wq: Tensor, scale: Tensor, zero: Tensor | None, group_size: Any, d
     for name, tensor in (("scale", scale), ("zero", zero)):
         if tensor is not None:
             check_tensor(name, tensor, checks.FLOATS, (*rows[:-1], scheme.groups, rows[-1]))
+
+    def codes(index: Index) -> Tensor:
+        return layout.split_nibbles(wq[index].view(torch.int8))
+
+    if zero is None:
+        return _scaled(rows, scheme, scale.mT, dtype, lambda index: (codes(index), 0))
     scales.check_underflow(scale, dtype)
 
     def read(index: Index) -> Rows:
-        own = scale.mT[index].float()
-        offset = torch.zeros_like(own) if zero is None else zero.mT[index].float()
-        codes = layout.split_nibbles(wq[index].view(torch.int8))
-        return Rows(codes, *scales.narrowed(own, offset, scheme.format, dtype), None)
+        factors = scale.mT[index].float(), zero.mT[index].float()
+        return Rows(codes(index), *scales.narrowed(*factors, scheme.format, dtype), None)
 
     return Source(rows, scheme, dtype, wq.device, read)

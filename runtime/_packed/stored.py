@@ -64,7 +64,7 @@ def read(state: Mapping[str, Any], prefix: str) -> Source:
         check_tensor(f"{prefix}row_scale", take("row_scale"), (torch.float32,), rows)
 
     def some(index: Index) -> Rows:
-        plain = layout.split_nibbles(codes[index].view(torch.int8))[:, :k] if format.bits == 4 else codes[index]
+        plain = layout.split_nibbles(codes[index].view(torch.int8))[..., :k] if format.bits == 4 else codes[index]
         return Rows(plain, scale[index], offset[index], None if group_size else take("row_scale")[index])
 
     return Source(rows, scheme, scale.dtype, codes.device, some)

@@ -1,5 +1,6 @@
 """Weights of 4 or 8 bits that are multiplied by 16-bit activations."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,17 +13,12 @@ from .._ops.kinds import require_kernels
 from . import layout, scales, sources, stored
 from .layout import Arranged, Scheme
 
+OTHER = {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}
+
 
 def _check_device(device: torch.device, scheme: Scheme) -> None:
     if device.type == "cuda" and torch.version.hip:
         require_kernels(card(device.index), "PackedWeight", scheme.format.kernel)
-
-
-def _recast(pairs: Tensor, scheme: Scheme) -> Tensor:
-    """The pairs in the other 16-bit type."""
-    dtype = torch.float16 if pairs.dtype == torch.bfloat16 else torch.bfloat16
-    scales.check_underflow(pairs[..., ::2], dtype)
-    return torch.stack(scales.narrowed(pairs[..., ::2], pairs[..., 1::2], scheme.format, dtype), -1).flatten(-2)
 
 
 class PackedWeight(torch.nn.Module):
@@ -121,7 +117,8 @@ class PackedWeight(torch.nn.Module):
             raise ValueError(f"parts may differ only in N, not as {[(each, each.device) for each in parts]}")
         codes, pairs, row_scales = zip(*(each._arranged() for each in parts), strict=True)
         row_scale = None if parts[0].group_size else torch.cat(row_scales, -1)
-        return cls._blank()._hold(Arranged(torch.cat(codes, -2), torch.cat(pairs, -1), row_scale), parts[0]._scheme)
+        joined = Arranged(torch.cat(codes, -2), torch.cat(pairs, -1), row_scale)
+        return cls._blank()._hold(joined, parts[0]._scheme, any(each._cast_pairs is not None for each in parts))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that activations of `self.dtype` are multiplied by."""
@@ -155,7 +152,7 @@ class PackedWeight(torch.nn.Module):
     _codes: Tensor
     _pairs: Tensor
     _row_scale: Tensor | None
-    _cast_pairs: Tensor | None  # made by a cast to the other 16-bit type
+    _cast_pairs: Tensor | None  # in the other 16-bit type, kept since a cast to it
 
     @classmethod
     def _blank(cls) -> Self:
@@ -170,8 +167,9 @@ class PackedWeight(torch.nn.Module):
         return self._hold(weights, source.scheme)
 
     def _hold(self, weights: Arranged, scheme: Scheme, cast: bool = False) -> Self:
-        cast_pairs = _recast(weights.pairs, scheme) if cast else None
         self._scheme, self._options = scheme, (scheme.format.kernel, scheme.k, scheme.group_size)
+        self._float16_objection = scales.float16_objection(weights.pairs, scheme.format)  # a call may not wait for it
+        cast_pairs = weights.pairs.to(OTHER[weights.pairs.dtype]) if cast else None
         for name, tensor in zip(("_codes", "_pairs", "_row_scale", "_cast_pairs"), (*weights, cast_pairs), strict=True):
             self.register_buffer(name, tensor, persistent=False)
         return self
@@ -181,12 +179,20 @@ class PackedWeight(torch.nn.Module):
 
     def _operands(self, x: Any) -> tuple[Any, Any, Any]:
         """The codes, pairs and row scales for a product with `x`. Every call passes here, and attributes are slow."""
-        held = self._buffers
-        pairs, cast = held["_pairs"], held["_cast_pairs"]
-        if cast is not None and isinstance(x, Tensor):
-            dtype = torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu") if x.dtype == torch.float32 else x.dtype
-            pairs = cast if dtype == cast.dtype else pairs
+        held: Any = self._buffers
+        pairs = held["_pairs"]
+        if isinstance(x, Tensor) and x.dtype != pairs.dtype:
+            pairs = self._pairs_for(x)
         return held["_codes"], pairs, held["_row_scale"]
+
+    def _pairs_for(self, x: Tensor) -> Tensor:
+        kind = "cuda" if x.is_cuda else "cpu"
+        narrowed = x.dtype == torch.float32 and torch.is_autocast_enabled(kind)
+        if (dtype := torch.get_autocast_dtype(kind) if narrowed else x.dtype) != OTHER[self.dtype]:
+            return self._pairs
+        if self._float16_objection:
+            raise ValueError(f"x is {dtype}, which its PackedWeight cannot take: {self._float16_objection}")
+        return self._pairs.to(dtype) if self._cast_pairs is None else self._cast_pairs
 
     def _experts(self, some: slice) -> Self:
         """A copy of some of the matrices."""
@@ -197,8 +203,8 @@ class PackedWeight(torch.nn.Module):
         """Moves, but never casts. A cast to the other 16-bit type adds scales of that type beside the exact ones."""
         probe = fn(self._pairs.new_empty(0))
         _check_device(probe.device, self._scheme)
-        if probe.dtype in checks.HALVES and probe.dtype != self.dtype and self._cast_pairs is None:
-            self._cast_pairs = _recast(self._pairs, self._scheme)
+        if probe.dtype == OTHER[self.dtype] and self._cast_pairs is None:
+            self._cast_pairs = self._pairs.to(probe.dtype)
         casts_integers = fn(self._codes.new_empty(0)).dtype != torch.uint8  # as Module.type does
         for name, tensor in self._buffers.items():
             if tensor is not None:
@@ -223,25 +229,45 @@ class PackedWeight(torch.nn.Module):
 
     def _load(self, source: sources.Source, prefix: str, assign: bool) -> None:
         new = self._blank()._take(source)
-        if (new.shape, new._scheme, new.dtype) != (self.shape, self._scheme, self.dtype):
+        if (new.shape, new._scheme) != (self.shape, self._scheme):
             raise ValueError(f"{prefix}codes and its scales hold a {new}, but the module has a {self}")
-        if self._cast_pairs is not None:
-            new._cast_pairs = _recast(new._pairs, new._scheme)
+        # The saved type becomes its own, and the types that it had stay where captured graphs read them.
+        pairs = {each.dtype: each for each in (self._pairs, self._cast_pairs) if each is not None}
         if assign:
-            self._buffers.update(new._buffers)
-        elif self._codes.is_meta:
+            self._hold(new._arranged(), new._scheme, OTHER[new.dtype] in pairs)
+            return
+        if self._codes.is_meta:
             raise ValueError(f"{prefix}codes cannot be copied to the meta device; load with assign=True")
-        else:
-            for own, loaded in zip(self.buffers(), new.buffers(), strict=True):
+        pairs.setdefault(new.dtype, torch.empty_like(self._pairs, dtype=new.dtype))
+        copies = [(self._codes, new._codes), *((each, new._pairs) for each in pairs.values())]
+        for own, loaded in (*copies, (self._row_scale, new._row_scale)):
+            if own is not None and loaded is not None:
                 own.copy_(loaded)
+        self._pairs, self._cast_pairs = pairs[new.dtype], pairs.get(OTHER[new.dtype])
+        self._float16_objection = new._float16_objection
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in stored.NAMES:  # as torch.func.functional_call would, with no effect
+            raise AttributeError(f"a PackedWeight holds its {name} in another form; change it with load_state_dict")
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Without the way through the saved form."""
+        memo[id(self)] = twin = self._blank()
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         tensors = stored.write(self._arranged(), self._scheme)
+        header = tensors.pop("header").tolist()  # which then survives map_location="meta"
         tensors["codes"] = tensors["codes"].view(torch.uint8)  # pickle.loads cannot read FP8 tensors
-        return {"tensors": tensors, "format": self.format, "cast": self._cast_pairs is not None}
+        cast = self._cast_pairs is not None
+        return {"header": header, "format": self.format, "tensors": tensors, "cast": cast, "training": self.training}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__init__(self)
         codes = state["tensors"]["codes"].view(stored.CODE_TYPES[state["format"]])
-        self._take(stored.read(state["tensors"] | {"codes": codes}, ""))
-        self._hold(self._arranged(), self._scheme, state["cast"])
+        header = torch.tensor(state["header"], device="cpu")
+        self._take(stored.read(state["tensors"] | {"header": header, "codes": codes}, "")).train(state["training"])
+        if state["cast"]:
+            self.to(OTHER[self.dtype])
