@@ -72,7 +72,7 @@ SUITES: dict[str, Suite[Any]] = {
     ),
     "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
     "moe-block": Suite(partial(moe.layer, dtype=FP8, blocks=True), ours.moe, {"vllm-triton": vllm.triton_moe}),
-    "moe-int4": Suite(int4.layer, ours.int4_moe, {"vllm-triton": vllm.int4_moe}),
+    "moe-int4": Suite(int4.layer, ours.int4_moe, {"vllm": vllm.int4_moe}),
     "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),
     "gather": Suite(partial(stages.problems, make=stages.gather), ours.gather, {"mslk": mslk.gather}),
     "gather-fp8": Suite(

@@ -89,6 +89,7 @@ def _unsigned(w: Int4) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 
 def int4_moe(p: Int4Moe) -> Call:
+    """Up to six pairs an expert it runs a CUDA kernel, and Triton beyond."""
     codes, scales, points = zip(p.gate_up.prepared(_unsigned), p.down.prepared(_unsigned), strict=True)
     config = _module(f"{FUSED_MOE}.config").int4_w4a16_moe_quant_config(
         w1_scale=scales[0], w2_scale=scales[1], w1_zp=points[0], w2_zp=points[1], block_shape=[0, GROUP]
