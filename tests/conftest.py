@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 
+from gemmsmith._core import settings
 from gemmsmith._core.device import held
 
 pytest.register_assert_rewrite("support")
@@ -52,6 +53,14 @@ def emulate(tmp_path_factory):
     if locate_clang() is None:
         pytest.skip("needs clang")
     return functools.partial(emulated, folder=tmp_path_factory.getbasetemp() / "wave64")
+
+
+@pytest.fixture
+def unconfigured(monkeypatch):
+    """The settings of a new process, which are forgotten after the test."""
+    monkeypatch.setattr(settings, "_changes", [])
+    monkeypatch.setattr(settings, "_given", None)
+    monkeypatch.setattr(settings, "_from_environment", settings._from_environment.__wrapped__)
 
 
 @pytest.fixture

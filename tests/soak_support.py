@@ -32,13 +32,12 @@ def on_cpu(value):
 
 def by_row(name, operator, per_row, shared, limit=ROUNDED):
     """`operator` takes the tensors that have a row each, then the others."""
-    place = per_row[0].device
-    answer = operator(*map(on_cpu, (*per_row, *shared))).float().to(place)
+    answer = operator(*map(on_cpu, (*per_row, *shared))).float()
 
     def call(rows):
         return operator(*(None if each is None else each[rows] for each in per_row), *shared)
 
-    return Case(name, call, answer.__getitem__, limit * float(answer.abs().max()))
+    return Case(name, call, answer.to(per_row[0].device).__getitem__, limit * float(answer.abs().max()))
 
 
 def products(stored, m, n, k, place):

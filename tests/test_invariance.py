@@ -91,15 +91,28 @@ def test_plans_do_not_leak_between_modes(pretended, columns, usual):
 
 def test_a_plan_keeps_its_mode_while_another_thread_changes_it():
     def planner(x):
-        other = threading.Thread(target=lambda: gs.configure(batch_invariant=False))
+        other = threading.Thread(target=block.__exit__)
         other.start()
         other.join()
         held = settings.active().batch_invariant
         return lambda *_: held
 
-    with gs.configure(batch_invariant=True):
-        assert plan.call(planner, [torch.ones(1)], ()) is True
-        assert plan.call(planner, [torch.ones(1)], ()) is False
+    block = gs.configure(batch_invariant=True)
+    assert plan.call(planner, [torch.ones(1)], ()) is True
+    assert plan.call(planner, [torch.ones(1)], ()) is False
+
+
+def test_a_block_undoes_only_its_own_change(unconfigured, tmp_path):
+    first, second = (gs.configure(batch_invariant=True) for _ in range(2))
+    first.__exit__()
+    assert settings.current().batch_invariant
+    second.__exit__()
+    assert not settings.current().batch_invariant
+    with gs.configure(record=tmp_path / "run.csv"):
+        for _ in range(100):
+            gs.configure(batch_invariant=True)
+        assert settings.current().record and len(settings._changes) < 5
+    assert settings.current() == settings.Settings(batch_invariant=True)
 
 
 def test_an_instance_that_would_change_bits_is_refused(mode):
@@ -111,13 +124,13 @@ def test_an_instance_that_would_change_bits_is_refused(mode):
 
 
 @pytest.mark.parametrize(("text", "expected"), [("1", True), ("True", True), ("0", False), ("", False), ("2", None)])
-def test_the_environment_sets_the_mode(monkeypatch, text, expected):
+def test_the_environment_sets_the_mode(unconfigured, monkeypatch, text, expected):
     monkeypatch.setenv("GEMMSMITH_BATCH_INVARIANT", text)
     if expected is None:
         with pytest.raises(ValueError, match="GEMMSMITH_BATCH_INVARIANT must be 0 or 1"):
-            settings._from_environment.__wrapped__()
+            settings.current()
     else:
-        assert settings._from_environment.__wrapped__() == settings.Settings(expected)
+        assert settings.current() == settings.Settings(expected)
 
 
 @pytest.mark.parametrize("keywords", [{"batch_invariant": 1}, {"table": 3}, {"record": True}])

@@ -16,7 +16,7 @@ from soak_support import cases
 from target import INSTANCES
 
 import gemmsmith as gs
-from gemmsmith._core import plan
+from gemmsmith._core import plan, settings
 from gemmsmith._core.memo import once
 from gemmsmith._select.formats import WEIGHTS
 
@@ -58,9 +58,8 @@ def soak_round(all_cases, rows, calls, streams, seed):
         for _ in range(calls // THREADS):
             which, turn, count = (generator.choice(each) for each in (range(len(all_cases)), range(2), counts))
             start = generator.randrange(0, rows - count + 1, 4)
-            if generator.random() < 0.005:
-                gs.configure(batch_invariant=generator.random() < 0.25)
-            with torch.cuda.stream(streams[turn]) if streams[turn] else contextlib.nullcontext():
+            mode = gs.configure(batch_invariant=generator.random() < 0.2)  # which the other thread sees too
+            with mode, torch.cuda.stream(streams[turn]) if streams[turn] else contextlib.nullcontext():
                 case, part, slot = all_cases[which], slice(start, start + count), worst[thread, turn, which]
                 torch.maximum(slot, (case.call(part) - case.expected(part)).abs().max().float(), out=slot)
         for stream in filter(None, streams):
@@ -88,12 +87,12 @@ def test_soak(device, monkeypatch):
     monkeypatch.setattr(plan, "MAX_PLANS", calls // 10)  # so that plans are dropped while others run
 
     used = []
-    with gs.configure():
-        for seed in range(ROUNDS):
-            errors = soak_round(all_cases, rows, calls // ROUNDS, streams, seed)
-            wrong = zip(all_cases, errors, strict=True)
-            assert not [(case.name, error, case.limit) for case, error in wrong if not error <= case.limit]
-            used.append(memory(device))
+    for seed in range(ROUNDS):
+        errors = soak_round(all_cases, rows, calls // ROUNDS, streams, seed)
+        wrong = zip(all_cases, errors, strict=True)
+        assert not [(case.name, error, case.limit) for case, error in wrong if not error <= case.limit]
+        used.append(memory(device))
+    assert settings.current() == settings.Settings()
     assert len(plan._plans) == plan.MAX_PLANS
     assert used[-1][0] == used[1][0] and used[-1][1] - used[1][1] < MOST_GROWTH
 
@@ -101,8 +100,7 @@ def test_soak(device, monkeypatch):
 def test_the_soak_notices_a_wrong_call():
     case = cases([], 8, [(8, 16)], torch.device("cpu"))[1]
     broken = case._replace(call=lambda rows: case.call(rows) * (math.nan if rows.start == 4 else 1))
-    with gs.configure():
-        right, wrong = soak_round([case, broken], 8, 200, [None, None], 0)
+    right, wrong = soak_round([case, broken], 8, 200, [None, None], 0)
     assert right == 0 and math.isnan(wrong)
 
 

@@ -75,6 +75,20 @@ def test_a_tie_leaves_the_cost_models_choice(bench, table):
     assert ran(bench, table, m=200, n=512, k=256) == [usual]
 
 
+def test_a_winner_must_win_twice(bench, table):
+    (usual,) = bench.gemms(work_of(m=200, n=512, k=256).calls[0])
+    honest = bench.race
+
+    def race(work, entrants):
+        lucky = not bench.timed
+        bench.micros = lambda name: 10 if name == usual else 5 if lucky else 20
+        return honest(work, entrants)
+
+    bench.race = race
+    tune(bench, "200x512x256", "--table", table)
+    assert ran(bench, table, m=200, n=512, k=256) == [usual]
+
+
 def test_a_wrong_candidate_is_never_timed(bench, table, capsys):
     (usual,) = bench.gemms(work_of(m=200, n=512, k=256).calls[0])
     bench.micros, bench.is_wrong = lambda name: 10 - 9 * (name == usual), usual.__eq__
@@ -258,10 +272,12 @@ def test_tuning_a_recording(tmp_path, table, columns, capsys, caplog):
 
 
 @pytest.mark.gpu
-@pytest.mark.hopper
+@pytest.mark.skipif(TARGET.arch != HOPPER, reason="the tile is Hopper's")
 def test_a_further_tile_runs_beside_the_shipped_kernels(table, installed, monkeypatch):
-    assert TARGET.arch == HOPPER
-    monkeypatch.setattr(search, "_winner", lambda times, _: min(times, key=lambda name: "t64x24" not in name))
+    def winner(times, _):
+        return min(times, key=lambda name: "t64x24" not in name and name != "quantized")
+
+    monkeypatch.setattr(search, "_winner", winner)
     main(["tune", "300x1024x1024", "--operator=linear", "--weights=block", "--tile=64x24", "--table", str(table)])
     assert any("t64x24" in each["choice"] and each["library"] for each in stored_entries(table))
     assert_follows(table, {"m": 300, "n": 1024, "k": 1024, "operator": "linear", "weights": "block"})

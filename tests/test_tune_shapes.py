@@ -58,6 +58,7 @@ SAVED = {
     "thousands": CLEAN.replace("14336", '"14,336"').replace("2048", '"2,048.00"').encode(),
     "german": CLEAN.replace(",", ";").replace("14336", "14.336").replace("128", "128,0").encode(),
     "numpy": ("# " + CLEAN.replace("14336", "1.433600e+04") + "# a note").encode(),
+    "notes": b'name,m,n,k,groups,dtype,type\n# 1,16,4096,14336,,,"a\nb"\n#2\n,2048,768,2048,128,torch.bfloat16,2" tall',
     "joined": (CLEAN + "k,n,m\n14336,4096,16").encode(),
 }
 
@@ -80,7 +81,9 @@ def test_a_file_as_spreadsheets_save_it(tmp_path, content):
         ("m,n,k\n1,4,096,3", "line 2: it has 4 cells"),
         ("m,n,k\n1,2", "line 2: gemm needs k"),
         ("m,n,k\n,2,3", "line 2: m is empty"),
-        ("m,n,k,weigths\n1,2,3,int8", "line 1: there is no column 'weigths'; call it weights"),
+        ("m,n,k,weigths\n1,2,3,int8", "line 2: there is no column 'weigths'; call it weights"),
+        ('m,n,k,note\n1,2,3,"big\n4,5,6,x\n', "the quotation mark in line 2 is never closed"),
+        ("m,n,k\n16.384,2,3", "line 2: m must be a whole"),
         ("m,n,k,N\n1,2,3,4", "line 1: there are two columns n"),
         ("m,n,k,weights\n1,2,3,fp4", "line 2: weights must be one of"),
         ("m,n,k,fast_accum\n1,2,3,maybe", "line 2: fast_accum must be true or false"),
@@ -135,6 +138,20 @@ def test_a_recording_is_short_and_outlasts_its_process(tmp_path):
     *first, last = read(path)
     assert (last.m, last.n) == (300, 2) and {each.n for each in first} == {8}
     assert len(first) < 35 and all(any(each.m <= m < 1.2 * each.m for each in first) for m in range(1, 300))
+
+
+def test_a_recording_may_be_taken_away_or_saved_again(tmp_path):
+    x, path = torch.ones(9, 16, dtype=BF16), tmp_path / "run.csv"
+    with gs.configure(record=path):
+        gs.gemm(x, x)
+        path.unlink()
+        gs.gemm(x[:2], x)
+    path.write_text(path.read_text().replace(",max_sms", "").replace(",\n", "\r\n").strip(), encoding="utf-8-sig")
+    with gs.configure(record=path):
+        gs.gemm(x[:3], x, max_sms=2)
+    assert [(each.m, each.max_sms) for each in read(path)] == [(2, None), (3, 2)]
+    with pytest.raises(ValueError, match="--weights applies to shapes that do not say"):
+        read(path, "--weights", "int8")
 
 
 def test_recording_leaves_another_file_alone(tmp_path):

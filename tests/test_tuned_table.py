@@ -150,14 +150,14 @@ def test_a_bad_table_is_refused_and_changes_nothing(tmp_path, change, message):
     assert settings.current() == settings.Settings()
 
 
-def test_the_environment_names_the_table(pretended, tmp_path, monkeypatch):
+def test_the_environment_names_the_table(unconfigured, tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMSMITH_TABLE", str(path := tmp_path / "table.json"))
-    monkeypatch.setattr(settings, "_from_environment", settings._from_environment.__wrapped__)
-    with settings.use(None):
-        with pytest.raises(ValueError, match="cannot read the tuned table"):
-            gs.quantize_rowwise(torch.ones(2, 2))
-        path.write_text(VERSION_1.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
-        assert pretended.gemms(call_of(m=16)) == [WIDE]
+    with pytest.raises(ValueError, match="cannot read the tuned table"):
+        gs.quantize_rowwise(torch.ones(2, 2))
+    with gs.configure(table=None):
+        assert gs.explain(16, 512, 256, device="h100").instance != WIDE
+    path.write_text(VERSION_1.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert gs.explain(16, 512, 256, device="h100").instance == WIDE
 
 
 def test_the_log_names_each_new_choice_once(pretended, caplog):

@@ -1,8 +1,10 @@
 """What a process may set that changes how calls are planned."""
 
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import EllipsisType
@@ -28,7 +30,9 @@ class Settings(NamedTuple):
     observer: "Callable[[Decision], None] | None" = None  # the tuner's
 
 
-_given: Settings | None = None
+_changes: list[tuple["weakref.ref[_Change]", dict[str, Any]]] = []  # in force, the latest last
+_given: Settings | None = None  # what they add up to
+_lock = threading.RLock()
 _pinned: ContextVar[Settings | None] = ContextVar("pinned", default=None)
 
 
@@ -59,19 +63,25 @@ def invariant_by_environment() -> bool:
     return flag
 
 
-@once(1)
-def _from_environment() -> Settings:
-    """Read at the first call and not on import, so that a bad table cannot stop the commands that would mend it."""
-    table, record = (os.environ.get(f"GEMMSMITH_{name}") or None for name in ("TABLE", "RECORD"))
-    return Settings(invariant_by_environment(), _table(table), _recording(record))
+@once(len(Settings._fields))
+def _from_environment(name: str) -> Any:
+    """Read when a call needs it and not on import, so that a bad table cannot stop what would replace or mend it."""
+    if name == "batch_invariant":
+        return invariant_by_environment()
+    reader = {"table": _table, "record": _recording}.get(name)
+    return reader and reader(os.environ.get(f"GEMMSMITH_{name.upper()}") or None)
+
+
+def _add_up() -> Settings:
+    global _given
+    with _lock:
+        values = {name: value for _, fields in _changes for name, value in fields.items()}
+        _given = Settings(*(values[name] if name in values else _from_environment(name) for name in Settings._fields))
+        return _given
 
 
 def current() -> Settings:
-    global _given
-    if _given is None:
-        first = _from_environment()
-        _given = _given or first
-    return _given
+    return _given or _add_up()
 
 
 def active() -> Settings:
@@ -88,17 +98,31 @@ def pinned(settings: Settings) -> Iterator[None]:
         _pinned.reset(token)
 
 
-def _assign(settings: Settings | None) -> None:
-    global _given
-    _given = settings
+class _Change(AbstractContextManager[object]):
+    """Takes effect at once. The end of a `with` block undoes this change alone, as blocks of threads may overlap."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        global _given
+        with _lock:
+            # A change that nobody holds can never be undone, so it buries earlier values for good.
+            buried: set[str] = set()
+            for holder, own in reversed(_changes):
+                for name in buried & own.keys():
+                    del own[name]
+                if holder() is None:
+                    buried |= own.keys()
+            _changes[:] = [*(each for each in _changes if each[1]), (weakref.ref(self), fields)]
+            _given = None
+
+    def __exit__(self, *_: object) -> None:
+        global _given
+        with _lock:
+            _changes[:] = [each for each in _changes if each[0]() is not self]
+            _given = None
 
 
 def use(settings: Settings) -> AbstractContextManager[object]:
-    """Takes effect at once. The result restores the earlier settings at the end of a `with` block."""
-    restore = ExitStack()
-    restore.callback(_assign, _given)
-    _assign(settings)
-    return restore
+    return _Change(settings._asdict())
 
 
 def configure(
@@ -126,4 +150,4 @@ def configure(
         changes["table"] = _table(table)
     if record is not ...:
         changes["record"] = _recording(record)
-    return use(current()._replace(**changes))
+    return _Change(changes)

@@ -66,7 +66,7 @@ def _say(level: int, text: str) -> None:
     log.log(level, "%s", text)
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
     if log.isEnabledFor(logging.WARNING):
         _say(logging.WARNING, text)
 
@@ -77,7 +77,7 @@ def tuned(problem: Problem, m: int, device: Device) -> Entry | None:
         return None
     if gpu not in table.gpus:
         others = " and ".join(map(str, table.gpus)) or "no GPU"
-        _warn(f"{table.path} was tuned for {others}, not for {gpu}, where the cost model chooses instead")
+        warn(f"{table.path} was tuned for {others}, not for {gpu}, where the cost model chooses instead")
     return table.find(gpu, problem, m)
 
 
@@ -88,7 +88,7 @@ def table_name() -> str:
 
 
 def skip(entry: Entry, reason: object) -> None:
-    _warn(f"skipping the entry of {table_name()} for m={entry.m} {spell(entry.problem)}: {reason}")
+    warn(f"skipping the entry of {table_name()} for m={entry.m} {spell(entry.problem)}: {reason}")
 
 
 def is_heard() -> bool:

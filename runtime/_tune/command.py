@@ -23,7 +23,10 @@ from .tiles import Tiles
 
 ROWS = [2**power for power in range(14)]
 SIZES = re.compile(r"(?:(-?\d+)[x,\u00d7])?(-?\d+)[x,\u00d7](-?\d+)", re.IGNORECASE)
-DEFAULTS = ("operator", "weights", "dtype", "groups", "top_k", "fast_accum")
+DEFAULTS = {  # the columns that have a flag
+    **{name: f"--{name.replace('_', '-')}" for name in ("operator", "weights", "dtype", "groups", "top_k")},
+    "fast_accum": "--no-fast-accum",
+}
 
 
 def _count(text: str) -> int:
@@ -58,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=WORDS["dtype"], help="of x")
     add("--groups", type=_count, help="or experts")
     add("--top-k", type=_count)
-    add("--no-fast-accum", dest="fast_accum", action="store_false", help="sum in float32")
+    add("--no-fast-accum", dest="fast_accum", action="store_false", default=None, help="sum in float32")
 
 
 def _is_model(source: str) -> bool:
@@ -89,7 +92,10 @@ def read_shapes(a: argparse.Namespace) -> list[Shape]:
         raise ValueError(f"there are no shapes in {', '.join(a.sources)}")
     if a.m and all("m" in values for values, _ in given):
         raise ValueError("--m applies to shapes without an M, such as 4096x4096, and none is given")
-    defaults = {name: getattr(a, name) for name in DEFAULTS}
+    defaults = {name: value for name in DEFAULTS if (value := getattr(a, name)) is not None}
+    for name in defaults:
+        if all(name in values for values, _ in given) and not any(map(_is_model, a.sources)):
+            raise ValueError(f"{DEFAULTS[name]} applies to shapes that do not say, and every one has its own {name}")
     return list(dict.fromkeys(s for values, origin in given for s in shapes(defaults | values, a.m or ROWS, origin)))
 
 

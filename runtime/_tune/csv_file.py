@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import charset_normalizer
+import torch
 
+from .._select.formats import DTYPES
 from .shape import COLUMNS, FLAGS, WORDS
 
 DELIMITERS = ",;\t|"
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-SYNONYMS = {"bfloat16": "bf16", "float16": "f16", "fp16": "f16", "float32": "f32", "fp32": "f32", "fp8": "e4m3"}
+SYNONYMS = {"fp16": "f16", "fp32": "f32", "fp8": "e4m3"} | {
+    str(dtype).removeprefix("torch."): name for name, dtype in {**DTYPES, "f32": torch.float32}.items()
+}
 COLUMN_OF = {name.replace("_", ""): name for name in COLUMNS}
 
 
@@ -30,20 +34,22 @@ def _whole(name: str, text: str, delimiter: str) -> int:
     decimal = re.fullmatch(r"([+-]?\d+)(?:[.,]0*)?", text)
     if grouped and decimal and not (grouped[1] == delimiter == ","):
         raise ValueError(f"{name} is {text!r}, which may be {decimal[1]} or {decimal[1]}000; write it in digits alone")
-    if grouped:
+    if grouped and (grouped[1], delimiter) != (".", ","):  # where commas part the cells, a point is a decimal one
         return int(re.split(r"[.,]", text.replace(grouped[1], ""))[0])
     if decimal:
         return int(decimal[1])
     # An exponent must leave no digit to guess, as a narrow column's 1.64E+04 does.
-    if (short := re.fullmatch(r"(\d)[.,](\d+)e\+?(\d+)", text.lower())) and not short[2][int(short[3]) :].strip("0"):
-        if len(short[2]) >= int(short[3]):
-            return int(short[1] + short[2][: int(short[3])])
-        raise ValueError(f"{name} is {text!r}, which may have been rounded; write it in digits alone")
+    if short := re.fullmatch(r"(\d)(?:[.,](\d+))?e\+?(\d+)", text.lower()):
+        digits, power = short[1] + (short[2] or ""), int(short[3])
+        if len(digits) <= power:
+            raise ValueError(f"{name} is {text!r}, which may have been rounded; write it in digits alone")
+        if not digits[power + 1 :].strip("0"):
+            return int(digits[: power + 1])
     raise ValueError(f"{name} must be a whole number in digits, not {text!r}")
 
 
 def _value(name: str, text: str, delimiter: str) -> Any:
-    word = text.lower()
+    word = text.lower().removeprefix("torch.")
     if name in FLAGS:
         if word not in TRUTHS:
             raise ValueError(f"{name} must be true or false, not {text!r}")
@@ -51,54 +57,71 @@ def _value(name: str, text: str, delimiter: str) -> Any:
     return SYNONYMS.get(word, word) if name in WORDS else _whole(name, text, delimiter)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that has anything in it, with its line."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells) and (not cells[0].startswith("# ") or _is_header(cells)):  # "#REF!" is no comment
-            yield reader.line_num, cells
-
-
 def _is_header(cells: list[str]) -> bool:
     return {"n", "k"} <= set(map(_column, cells))
 
 
-def _header(cells: list[str]) -> list[str]:
-    names = list(map(_column, cells))
-    for title, name in zip(cells, names, strict=True):
-        if name in COLUMNS and names.count(name) > 1:
-            raise ValueError(f"there are two columns {name}")
-        if name not in COLUMNS and (close := difflib.get_close_matches(name, COLUMN_OF, 1, 0.8)):
-            raise ValueError(f"there is no column {title!r}; call it {COLUMN_OF[close[0]]}, or something less like it")
-    return names
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with the line that it starts on."""
+    lines, line = io.StringIO(text, newline="").readlines(), 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        # Such a cell has taken in the rows below it.
+        if reader.line_num > line and "".join(lines[line - 1 : reader.line_num]).count('"') % 2:
+            raise csv.Error(f"the quotation mark in line {line} is never closed")
+        yield line, [cell.strip() for cell in row]
+        line = reader.line_num + 1
+
+
+def _is_value(name: str, text: str, delimiter: str) -> bool:
+    try:
+        value = _value(name, text, delimiter)
+    except ValueError:
+        return False
+    return name not in WORDS or value in WORDS[name]
+
+
+def _shape(titles: list[str], cells: list[str], delimiter: str) -> dict[str, Any]:
+    if any(cells[len(titles) :]):
+        raise ValueError(f"it has {len(cells)} cells, and the header has {len(titles)}")
+    values = {}
+    for title, cell in zip(titles, cells, strict=False):
+        if cell and (name := _column(title)) in COLUMNS:
+            values[name] = _value(name, cell, delimiter)
+        elif cell and (close := difflib.get_close_matches(name, COLUMN_OF, 1, 0.8)):
+            meant = COLUMN_OF[close[0]]
+            if meant not in map(_column, titles) and _is_value(meant, cell, delimiter):
+                raise ValueError(f"there is no column {title!r}; call it {meant}, or something less like it")
+    if values and "m" not in values and "m" in map(_column, titles):
+        raise ValueError("m is empty")
+    return values
+
+
+def _check_header(titles: list[str], origin: str) -> None:
+    if twice := [name for name in COLUMNS if list(map(_column, titles)).count(name) > 1]:
+        raise ValueError(f"there are two columns {twice[0]}")
+    if others := [title for title in titles if title and _column(title) not in COLUMNS]:
+        print(f"{origin}: not reading the columns {', '.join(others)}", file=sys.stderr)
 
 
 def read(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """The filled cells of each row below a header, and where the row is."""
-    text = str(charset_normalizer.from_bytes(path.read_bytes()).best())
-    try:
-        delimiter = next((each for each in DELIMITERS if any(_is_header(row) for _, row in _rows(text, each))), None)
-        rows = list(_rows(text, delimiter or ","))
-    except csv.Error as error:
-        raise ValueError(f"{path} is no CSV file: {error}") from None
+    text = str(charset_normalizer.from_bytes(path.read_bytes()).best() or "")
+    lines = text.splitlines()
+    delimiter = next((each for line in lines for each in DELIMITERS if _is_header(line.split(each))), None)
     if delimiter is None:
         raise ValueError(f"{path} has no header with the columns n and k; save it as CSV, with a line such as m,n,k")
-    names: list[str] = []
+    try:
+        rows = list(_rows(text, delimiter))
+    except csv.Error as error:
+        raise ValueError(f"{path} cannot be read as CSV: {error}") from None
+    titles: list[str] = []
     for line, cells in rows:
-        origin = f"{path}, line {line}"
+        origin, is_comment = f"{path}, line {line}", "".join(cells[:1]).startswith("#") and not any(cells[1:])
         try:
             if _is_header(cells):  # again, where files were joined
-                names = _header(cells)
-                if others := [title for title in cells if title and _column(title) not in COLUMNS]:
-                    print(f"{origin}: not reading the columns {', '.join(others)}", file=sys.stderr)
-            elif names:
-                if any(cells[len(names) :]):
-                    raise ValueError(f"it has {len(cells)} cells, and the header has {len(names)}")
-                filled = {name: cell for name, cell in zip(names, cells, strict=False) if cell and name in COLUMNS}
-                if "m" in names and "m" not in filled and filled:
-                    raise ValueError("m is empty")
-                if filled:
-                    yield {name: _value(name, cell, delimiter) for name, cell in filled.items()}, origin
+                _check_header(titles := cells, origin)
+            elif titles and not is_comment and (values := _shape(titles, cells, delimiter)):
+                yield values, origin
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None

@@ -16,7 +16,7 @@ from .._ops import checks
 from .._ops.experts import EXPERTS, PACKED_EXPERTS
 from .._ops.gemm import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
 from .._ops.linear import LINEAR
-from .._select.decision import log
+from .._select.decision import warn
 from .._select.formats import WEIGHTS, dtype_name
 from .shape import HEADER, Shape, shapes
 
@@ -24,6 +24,7 @@ OPERATORS = {
     each.planner: each
     for each in (DENSE, GROUPED, WGRAD, LINEAR, EXPERTS, PACKED_DENSE, PACKED_GROUPED, PACKED_EXPERTS)
 }
+SIGNATURE = "operator,m,n,k,"  # of a header, whatever columns its release has
 STEPS = 4  # values of M that are kept, from one power of two to the next
 MAX_REMEMBERED = 65536
 
@@ -81,14 +82,13 @@ class Recording:
         self.path = path
         self._seen: set[Shape] = set()
         try:
-            with path.open("a+b") as file:
+            with path.open("a+", encoding="utf-8", errors="replace") as file:
                 file.seek(0)
-                if not (content := file.read()):
-                    file.write(f"{HEADER}\n".encode())
-                elif not content.startswith(HEADER.encode()):
+                lines = file.read().removeprefix("\ufeff").split("\n")
+                if any(lines) and not lines[0].startswith(SIGNATURE):
                     raise ValueError(f"{path} exists and is no recording; record to another file")
-                elif not content.endswith(b"\n"):
-                    file.write(b"\n")
+                headers = [line for line in lines if line.startswith(SIGNATURE)]
+                file.write("\n" * bool(lines[-1]) + f"{HEADER}\n" * (headers[-1:] != [HEADER]))
         except OSError as error:
             raise ValueError(f"cannot record to {path}: {error.strerror}") from None
 
@@ -109,9 +109,11 @@ class Recording:
             return
         if len(self._seen) >= MAX_REMEMBERED:
             self._seen.clear()
-        self._seen.add(rounded)  # two threads may both write it, and `tune` reads it once
         try:
             with self.path.open("a") as file:
-                file.write(f"{shape.line()}\n")
+                if is_new := not file.tell():  # it was taken away meanwhile
+                    self._seen.clear()
+                self._seen.add(rounded)  # two threads may both write it, and `tune` reads it once
+                file.write(f"{HEADER}\n" * is_new + f"{shape.line()}\n")
         except OSError as error:  # which must not stop the program
-            log.warning("cannot record to %s: %s", self.path, error.strerror)
+            warn(f"cannot record to {self.path}: {error.strerror}")

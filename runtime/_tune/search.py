@@ -112,14 +112,15 @@ class Search:
 
     def tune(self, work: Workload) -> Outcome:
         with settings.use(Settings(self.batch_invariant)):
-            fork = next((each for each in self._decisions(work, self._settings([])) if not each.query), None)
-            paths = {path: [self._entry(fork, path)] for path in _plausible(fork, PATH_MARGIN)} if fork else {"": []}
-            tuned = {path: self._instances(work, fixed) for path, fixed in paths.items()}
-            times = self._race(work, {UNTUNED: [], **tuned})
-            untuned = times.pop(UNTUNED, math.inf)
-            path = _winner(times, next(iter(paths)))
-            # The other path's GEMMs are kept too: options such as scale_ub force a call onto it.
-            entries = [entry for own in tuned.values() for entry in own[bool(fork) :]]
-            if fork:
-                entries.append(self._widened(tuned[path][0], fork))
-        return Outcome(entries, [entry.choice for entry in tuned[path]], untuned, times[path])
+            usual = self._decisions(work, self._settings([]))
+            fork = next((each for each in usual if not each.query), None)
+            ways = {UNTUNED: [self._widened(self._entry(each, each.choice), each) for each in usual]}
+            for path in _plausible(fork, PATH_MARGIN) if fork else ["tuned"]:
+                ways[path] = self._instances(work, [self._widened(self._entry(fork, path), fork)] if fork else [])
+            # A last race, so that a lucky measurement of one part cannot make the whole slower.
+            times = self._race(work, ways)
+        winner = _winner(times, UNTUNED)
+        # The other path's GEMMs are kept too: options such as scale_ub force a call onto it.
+        entries = {entry[:2]: entry for name in (*ways, winner) for entry in ways[name]}
+        choices = [entry.choice for entry in ways[winner]]
+        return Outcome(list(entries.values()), choices, times.get(UNTUNED, math.inf), times[winner])
