@@ -49,7 +49,7 @@ def build(
     The libraries and the binding replace those in `dest` only after everything has compiled. The compiler's report on
     each kernel, with its register count, is left in `build_dir`/cubins.
     """
-    manifest = _select(Path(generated), archs, names)
+    manifest = select_built(Path(generated), archs, names)
     targets = sorted({arch for instance in manifest["instances"] for arch in instance["archs"]})
     vendors = sorted(set(map(vendor_of, targets)))
     compilers = {vendor: find_nvcc(targets) if vendor == "cuda" else find_clang(targets) for vendor in vendors}
@@ -57,7 +57,7 @@ def build(
     with open_graph(Path(build_dir or _ROOT / "build")) as graph:
         graph.link("generated", Path(generated))
         binding, binding_name = _add_binding(graph, cxx, sys.executable)
-        libraries = {vendor: _add_library(graph, vendor, compilers[vendor], cxx, manifest) for vendor in vendors}
+        libraries = {vendor: add_library(graph, vendor, compilers[vendor], cxx, manifest) for vendor in vendors}
         graph.run(jobs)
         _publish(graph.directory / binding, Path(dest or _RUNTIME) / binding_name)
         return [
@@ -85,7 +85,7 @@ def _built_for(manifest: dict[str, Any], archs: Sequence[str]) -> list[dict[str,
     ]
 
 
-def _select(generated: Path, archs: Sequence[str] | None, names: Collection[str] | None) -> dict[str, Any]:
+def select_built(generated: Path, archs: Sequence[str] | None, names: Collection[str] | None) -> dict[str, Any]:
     """The manifest, cut down to the instances and architectures to build."""
     path = generated / "manifest.json"
     try:
@@ -120,7 +120,7 @@ def _add_binding(graph: Graph, cxx: Compiler, executable: str | Path) -> tuple[P
     return output, name
 
 
-def _add_library(graph: Graph, vendor: str, compiler: Compiler, cxx: Compiler, manifest: dict[str, Any]) -> Path:
+def add_library(graph: Graph, vendor: str, compiler: Compiler, cxx: Compiler, manifest: dict[str, Any]) -> Path:
     archs = [arch for arch in manifest["archs"] if vendor_of(arch) == vendor]
     instances = [instance for instance in manifest["instances"] if vendor_of(instance["archs"][0]) == vendor]
     images = [

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .build import _add_library, _select
+from .build import add_library, select_built
 from .build_graph import open_graph
 from .catalog import shipped
 from .generate import TEMPLATES, generate
@@ -40,7 +40,7 @@ def _compile(instances: Sequence[Instance], arch: str, folder: Path) -> Path:
     with open_graph(folder / "objects") as graph:
         graph.link("generated", folder / "sources")
         graph.link("templates", TEMPLATES)
-        library = _add_library(graph, vendor, compiler, cxx, _select(folder / "sources", [arch], None))
+        library = add_library(graph, vendor, compiler, cxx, select_built(folder / "sources", [arch], None))
         graph.run(None)
         return graph.directory / library
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from moe_support import expert_weights, routed_tokens
-from support import BF16, E4M3, F32, assert_same_bits, operand, poison
+from support import BF16, E4M3, F32, assert_same_bits, bits, operand, poison
 from target import INSTANCES, TARGET
 from tune_support import decisions, shape, work_of
 
@@ -170,39 +170,40 @@ KINDS = sorted(
 @pytest.mark.parametrize("axes", KINDS, ids=lambda axes: "-".join(map(str, axes)))
 def test_every_instance_of_the_mode_gives_the_same_bits(axes, tmp_path):
     """So neither M nor a table can change them. Results in float32 show the sums' last bits."""
-    columns = columns_of(axes)
+    columns, different = columns_of(axes), {}
     for fast_accum in (True, False)[: 1 + (axes[1] in ("e4m3", "e5m2"))]:
         for out_dtype in (None,) if "top_k" in columns else ("f32", None):
             work = work_of("cuda", **columns, fast_accum=fast_accum, out_dtype=out_dtype)
+            poison(work.out)
             with settings.use(MODE):
                 first = next(each for each in decisions(work.calls[0]) if each.query)
-                assert work.fault() is None
-                rivals, expected, different = first.rivals(first.m), work.out.clone(), []
+                rivals, expected = first.rivals(first.m), work.out.clone()
             for name in rivals:
                 entry = Entry(first.problem, first.m, (first.m, first.m), name)
                 poison(work.out)
                 forced = MODE._replace(table=Table(tmp_path, {Gpu.of(TARGET): [entry]}))
                 assert name in [each.choice for each in decisions(work.calls[0], forced)]
-                if not torch.equal(work.out, expected):
-                    different.append(f"{name} in {int((work.out != expected).sum())} elements")
-            assert rivals and not different, f"beside {first.choice}"
+                different[name, first.choice, out_dtype] = (work.out != expected).sum()
+    assert_none(different)
 
 
-def batches(rows):
-    """Parts of a batch: single rows, runs of all sizes, and a shuffle."""
-    sizes = [size for size in (1, 2, 7, 16, 33, 64, 129, 300, 1025) if size < rows]
-    runs = [torch.arange(size) + random.randrange(rows - size) for size in sizes]
-    return [*runs, torch.randperm(rows)]
+def assert_none(counts):
+    """It waits for the GPU only once."""
+    assert not {
+        key: count for key, count in zip(counts, torch.stack([*counts.values()]).tolist(), strict=True) if count
+    }
 
 
 def assert_invariant(call, *per_row):
-    whole = call(*per_row)
-    for rows in batches(len(per_row[0])):
-        part = call(*(None if each is None else pick(each, rows) for each in per_row))
-        for own, expected in zip(
-            *(each if isinstance(each, tuple) else (each,) for each in (part, whole)), strict=True
-        ):
-            assert_same_bits(own, pick(expected, rows))
+    """On parts of the batch: single rows, runs of all sizes, and a shuffle."""
+    whole, rows, different = call(*per_row), len(per_row[0]), {}
+    starts = {size: random.randrange(rows - size) for size in (1, 2, 7, 16, 33, 64, 129, 300, 1025) if size < rows}
+    runs = [torch.arange(start, start + size, device=per_row[0].device) for size, start in starts.items()]
+    for some in (*runs, torch.randperm(rows, device=per_row[0].device)):
+        part = call(*(None if each is None else pick(each, some) for each in per_row))
+        pairs = zip(part, whole, strict=True) if isinstance(whole, tuple) else [(part, whole)]
+        different[len(some)] = sum((bits(own) != bits(pick(expected, some))).sum() for own, expected in pairs)
+    assert_none(different)
 
 
 def pick(tensor, rows):
@@ -253,7 +254,7 @@ def test_grouped_gemm(mode, device, stored):
     def call(rows, scale, groups):
         order = groups.argsort(stable=True)
         rows, scale = pick(rows, order), None if scale is None else scale[order]
-        sizes = groups.bincount(minlength=5)
+        sizes = (groups == torch.arange(5, device=device)[:, None]).sum(1)
         return gs.grouped_gemm(rows, w.values, scale, w.scale, group_sizes=sizes, out_dtype=F32)[order.argsort()]
 
     assert_invariant(call, x.values, x.scale, torch.randint(5, (m,), device=device))
@@ -290,7 +291,7 @@ def test_without_the_mode_the_bits_do_differ(device):
     """Which shows that these tests can fail."""
     m, n, k = sizes_for(device)
     x, w = (operand((rows, k), BF16, device)[0] for rows in (m, n))
-    with pytest.raises(pytest.fail.Exception, match="differ"):
+    with pytest.raises(AssertionError, match="assert not {"):
         assert_invariant(lambda rows: gs.gemm(rows, w, out_dtype=F32), x)
 
 

@@ -12,6 +12,7 @@ from target import INSTANCES, TARGET
 from tune_support import MadeUpBench, decisions, stored_entries, tune, work_of
 
 import gemmsmith as gs
+from gemmsmith import _timing
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._core.device import HOPPER
@@ -250,6 +251,14 @@ REAL = [
 ]
 
 
+@pytest.fixture
+def brief(monkeypatch):
+    """Short races, as the times themselves are not tested."""
+    for name, value in {"_timing.GRAPH_US": 20, "_timing.MAX_COPIES": 2, "_tune.search.MOST_RIVALS": 3}.items():
+        monkeypatch.setattr(f"gemmsmith.{name}", value)
+    monkeypatch.setattr(_timing, "race", lambda graphs, *more, race=_timing.race: race(graphs, *more[:2], rounds=1))
+
+
 def assert_follows(path, columns):
     work = work_of("cuda", **columns)
     with gs.configure(table=path):
@@ -261,7 +270,7 @@ def assert_follows(path, columns):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", REAL, ids=lambda columns: "-".join(map(str, columns.values())))
-def test_tuning_a_recording(tmp_path, table, columns, capsys, caplog):
+def test_tuning_a_recording(brief, tmp_path, table, columns, capsys, caplog):
     if not any(getattr(each, "w_dtype", "") == WEIGHTS[columns.get("weights", "e4m3")].w_dtype for each in INSTANCES):
         pytest.skip("this GPU lacks the format")
     with gs.configure(record=tmp_path / "run.csv"):
@@ -273,7 +282,7 @@ def test_tuning_a_recording(tmp_path, table, columns, capsys, caplog):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(TARGET.arch != HOPPER, reason="the tile is Hopper's")
-def test_a_further_tile_runs_beside_the_shipped_kernels(table, installed, monkeypatch):
+def test_a_further_tile_runs_beside_the_shipped_kernels(brief, table, installed, monkeypatch):
     def winner(times, _):
         return min(times, key=lambda name: "t64x24" not in name and name != "quantized")
 
