@@ -12,6 +12,7 @@ from target import INSTANCES, TARGET
 from tune_support import MadeUpBench, decisions, stored_entries, tune, work_of
 
 import gemmsmith as gs
+from gemmsmith import _timing
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._core.device import HOPPER
@@ -71,6 +72,20 @@ def test_paths_are_tuned_with_their_gemms(bench, table, flags, columns, slow):
 def test_a_tie_leaves_the_cost_models_choice(bench, table):
     (usual,) = bench.gemms(work_of(m=200, n=512, k=256).calls[0])
     bench.micros = lambda name: 10 + 0.05 * (name == usual)
+    tune(bench, "200x512x256", "--table", table)
+    assert ran(bench, table, m=200, n=512, k=256) == [usual]
+
+
+def test_a_winner_must_win_twice(bench, table):
+    (usual,) = bench.gemms(work_of(m=200, n=512, k=256).calls[0])
+    honest = bench.race
+
+    def race(work, entrants):
+        lucky = not bench.timed
+        bench.micros = lambda name: 10 if name == usual else 5 if lucky else 20
+        return honest(work, entrants)
+
+    bench.race = race
     tune(bench, "200x512x256", "--table", table)
     assert ran(bench, table, m=200, n=512, k=256) == [usual]
 
@@ -236,6 +251,14 @@ REAL = [
 ]
 
 
+@pytest.fixture
+def brief(monkeypatch):
+    """Short races, as the times themselves are not tested."""
+    for name, value in {"_timing.GRAPH_US": 20, "_timing.MAX_COPIES": 2, "_tune.search.MOST_RIVALS": 3}.items():
+        monkeypatch.setattr(f"gemmsmith.{name}", value)
+    monkeypatch.setattr(_timing, "race", lambda graphs, *more, race=_timing.race: race(graphs, *more[:2], rounds=1))
+
+
 def assert_follows(path, columns):
     work = work_of("cuda", **columns)
     with gs.configure(table=path):
@@ -247,7 +270,7 @@ def assert_follows(path, columns):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", REAL, ids=lambda columns: "-".join(map(str, columns.values())))
-def test_tuning_a_recording(tmp_path, table, columns, capsys, caplog):
+def test_tuning_a_recording(brief, tmp_path, table, columns, capsys, caplog):
     if not any(getattr(each, "w_dtype", "") == WEIGHTS[columns.get("weights", "e4m3")].w_dtype for each in INSTANCES):
         pytest.skip("this GPU lacks the format")
     with gs.configure(record=tmp_path / "run.csv"):
@@ -258,10 +281,12 @@ def test_tuning_a_recording(tmp_path, table, columns, capsys, caplog):
 
 
 @pytest.mark.gpu
-@pytest.mark.hopper
-def test_a_further_tile_runs_beside_the_shipped_kernels(table, installed, monkeypatch):
-    assert TARGET.arch == HOPPER
-    monkeypatch.setattr(search, "_winner", lambda times, _: min(times, key=lambda name: "t64x24" not in name))
+@pytest.mark.skipif(TARGET.arch != HOPPER, reason="the tile is Hopper's")
+def test_a_further_tile_runs_beside_the_shipped_kernels(brief, table, installed, monkeypatch):
+    def winner(times, _):
+        return min(times, key=lambda name: "t64x24" not in name and name != "quantized")
+
+    monkeypatch.setattr(search, "_winner", winner)
     main(["tune", "300x1024x1024", "--operator=linear", "--weights=block", "--tile=64x24", "--table", str(table)])
     assert any("t64x24" in each["choice"] and each["library"] for each in stored_entries(table))
     assert_follows(table, {"m": 300, "n": 1024, "k": 1024, "operator": "linear", "weights": "block"})
