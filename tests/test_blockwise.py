@@ -32,9 +32,11 @@ from support import (
     poison,
     relative_error,
 )
+from target import INSTANCES
 
 import gemmsmith as gs
 from gemmsmith import moe
+from gemmsmith._core.device import profile
 
 
 def problem(x_shape, w_shape, device):
@@ -164,13 +166,18 @@ REFUSALS = {
     "w_scale-transposed": ({"w_scale": lambda a: a["w_scale"].T}, ValueError, "w_scale|x_scale"),
     "w_scale-integers": ({"w_scale": lambda a: a["w_scale"].int()}, TypeError, "w_scale"),
     "x-e5m2": ({"x": lambda a: a["x"].view(E5M2)}, TypeError, "x"),
-    "instance": ({"instance": "sm90_dense_e4m3_nt_t128x128x128_pingpong"}, ValueError, "block scales"),
 }
 
 
 @pytest.mark.parametrize("case", REFUSALS)
 def test_wrong_arguments(device, case):
     assert_refused(gs.gemm, problem((4, 384), (256, 384), device), *REFUSALS[case])
+
+
+def test_an_instance_for_row_scales_is_refused(device):
+    instances = profile("h100").instances if device == "cpu" else INSTANCES
+    name = next(each.name for each in instances if "_dense_e4m3_nt_" in each.name and not each.blockwise)
+    assert_refused(gs.gemm, problem((4, 384), (256, 384), device), {"instance": name}, ValueError, "block scales")
 
 
 def test_no_rows_with_a_scale_each_are_no_blocks(device):
