@@ -291,7 +291,7 @@ def test_without_the_mode_the_bits_do_differ(device):
     """Which shows that these tests can fail."""
     m, n, k = sizes_for(device)
     x, w = (operand((rows, k), BF16, device)[0] for rows in (m, n))
-    with pytest.raises(AssertionError, match="assert not {"):
+    with pytest.raises(AssertionError, match="assert not"):
         assert_invariant(lambda rows: gs.gemm(rows, w, out_dtype=F32), x)
 
 
