@@ -24,7 +24,8 @@ FOLDS = 5
 HIDDEN = 48
 BATCH = 200  # shapes
 NEAR = 0.075  # a time this far behind the best, in log terms, counts half as much
-DOUBT = 0.02  # a way that is predicted this much slower is taken to be chosen e times less often
+JITTER = 0.1  # of what the hidden units see of a shape, which keeps them from learning it by heart
+DOUBT = 0.025  # a way that is predicted this much slower is taken to be chosen e times less often
 
 _instance_factors = functools.cache(work.instance_factors)
 
@@ -75,7 +76,11 @@ class Batch:
 
     def totals(self, values: torch.Tensor) -> torch.Tensor:
         """Over each way's shape."""
-        return values.new_zeros(*values.shape[:-1], self.count).index_add(-1, self.shape, values)[..., self.shape]
+        return (
+            values.new_zeros(*values.shape[:-1], self.count)
+            .index_add(-1, self.shape, values)
+            .index_select(-1, self.shape)
+        )
 
     def shares(self, values: torch.Tensor) -> torch.Tensor:
         return values / self.totals(values)
@@ -87,7 +92,7 @@ class Batch:
         apart = (error - 0.8 * common).square()  # only the order within a shape decides between instances
         chosen = self.shares(((common - error - self.behind) / DOUBT).clamp(-40, 40).exp() * self.legal)
         lost = (chosen * (self.behind + 10 * self.behind.square())).mean(0)
-        return (((apart + DOUBT**2).sqrt() + 10 * apart) * self.weights + lost / 2).sum() / self.count
+        return (((apart + DOUBT**2).sqrt() + 10 * apart) * self.weights + lost / 3).sum() / self.count
 
 
 def _rounded(values: torch.Tensor) -> Any:
@@ -122,13 +127,14 @@ def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
         {"params": parameters[:2], "lr": 0.02, "weight_decay": 0},
         {"params": parameters[2:]},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
         batch, weights = batches[step % len(batches)], inputs * scale
+        shifts = bias[:, None] + inputs @ (JITTER * torch.randn(len(mean), batch.count)) - (weights @ mean)[:, None]
         predicted = cost.micros(
-            torch.addmm(batch.products, own_powers, own[:, batch.instance]),
-            torch.addmm((bias - weights @ mean)[:, None], weights, batch.logs),
+            torch.addmm(batch.products, own_powers, own.index_select(1, batch.instance)),
+            torch.addmm(shifts.index_select(1, batch.shape), weights, batch.logs),
             torch.zeros(len(cost.LIMITS), len(cost.PRODUCTS)).index_put(places, guesses * rates.exp()),
             outputs,
             torch,

@@ -1,4 +1,4 @@
-"""Adds new races to the stored sweep. Races of one shape are averaged when it is read."""
+"""Adds new races to the stored sweep. Of several races of one shape, the medians count."""
 
 import argparse
 from pathlib import Path

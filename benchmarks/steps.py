@@ -56,7 +56,7 @@ def main() -> None:
             parser.error("measuring needs an H100, and a file of plain JSON lines")
         queries = dict.fromkeys(query for layer in LAYERS for query in risky(layer, card(0)))
         with arguments.results.open("a") as output:
-            races = measure((query, plausible(query, MARGIN, RIVALS)) for query in queries)
+            races = measure((query, dict(list(plausible(query, MARGIN, RIVALS).items())[:RIVALS])) for query in queries)
             output.writelines(records.line(*race) for race in races)
     sweep = records.read([arguments.results])
     found = excesses(sweep)
@@ -64,7 +64,7 @@ def main() -> None:
         own = [query for query in found if query._replace(m=0) == layer]
         worst = max(own, key=found.__getitem__)
         print(f"{len(own):3} steps, at worst {found[worst]:5.1%} for one row more than {regret.spell(worst)}")
-    print(regret.summary(regret.regrets(sweep)))
+    print(regret.summary(each for each in regret.regrets(sweep) if each.query in sweep))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from benchmarks import fit, steps
 from benchmarks.selector import calls, gaps, records, regret, shapes
 from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
-from gemmsmith._select import choose, rank
+from gemmsmith._select import choose, cost, rank
 from gemmsmith._select.legal import by_kind, has_kind, objection, wanted
 from gemmsmith._select.query import Query
 from gemmsmith._select.ways import Ways
@@ -37,6 +37,11 @@ def test_the_shipped_calibration_chooses_well_on_every_kind(sweep):
         losses.setdefault(regret.kind_name(each.query), []).append(each.loss)
     assert len(losses) >= 12
     assert max(map(statistics.mean, losses.values())) < 0.03
+
+
+def test_the_calibration_names_only_instances_that_ship():
+    stale = set(cost.calibration()["instances"]) - {cost.twin(each.name) for each in H100.instances}
+    assert not stale, "run `python -m benchmarks.fit`"
 
 
 def test_a_short_fit_chooses_well_on_layers_left_out(sweep):
@@ -101,6 +106,14 @@ def test_expected_strips_are_those_of_random_routing(monkeypatch, groups, m):
     assert tiling.strips[0] == pytest.approx(drawn, rel=0.05)
 
 
+def test_the_model_bounds_strips_as_the_launch_does():
+    for kind in ("dense", "grouped", "padded", "wgrad"):
+        for query in itertools.islice(shapes.queries(kind), 20):
+            ways, _ = regret.ways_of_kind(wanted(query, H100))
+            launched = [query.most_strips(int(rows)) for rows in ways.tile_m * ways.cluster_m]
+            assert ways.tiling(query).most_strips.tolist() == launched
+
+
 def test_what_selection_remembers_is_bounded():
     memos = [each for module in (rank, choose) for each in vars(module).values() if hasattr(each, "cache_info")]
     assert all(each.cache_info().maxsize for each in memos if each is not by_kind)  # which has an entry for each GPU
@@ -124,11 +137,11 @@ def test_the_sweep_makes_the_calls_that_its_queries_describe(monkeypatch, kind):
             assert first(instance=choose.name_of(rank.fastest(query, H100))).shape[-2:] == (16, 64)
 
 
-def test_races_of_one_shape_are_scaled_to_each_other_and_averaged(tmp_path):
+def test_races_of_one_shape_are_scaled_to_each_other_and_give_medians(tmp_path):
     path = written(
         tmp_path / "new", (LAYER, {A: 10, B: 20, "gone/1": 1}), (LAYER, {A: 20, C: 30}), (LAYER, {A: 9, B: 72})
     )
-    assert records.read([path]) == {LAYER: pytest.approx({A: 500 ** (1 / 3), B: 800**0.5, C: 15})}
+    assert records.read([path]) == {LAYER: pytest.approx({A: 10, B: 800**0.5, C: 15})}
 
 
 def test_merging_drops_only_stale_times_and_adds_a_race_once(tmp_path):

@@ -76,7 +76,10 @@ class Race:
                 end.record()
                 self._spans[name].append((start, end))
         torch.cuda.synchronize()
-        spans = {name: statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in self._spans.items()}
+        # A host that stalls can only lengthen a span, so of two the shorter counts.
+        spans = {
+            name: statistics.median_low(a.elapsed_time(b) for a, b in pairs) for name, pairs in self._spans.items()
+        }
         spacer = spans.pop(SPACER)
         return {name: round(1e3 * (span - spacer) / self.launches, 2) for name, span in spans.items()}
 

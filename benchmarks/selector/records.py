@@ -34,16 +34,16 @@ def races(paths: Iterable[Path], stale: str | None = None) -> Iterator[tuple[Que
 
 
 def read(paths: Iterable[Path]) -> Sweep:
-    """Averages the races of each query. Clocks differ between races, so each is first scaled to those before it."""
+    """The medians over the races of each query. Clocks differ, so each race is first scaled to those before it."""
     logs: dict[Query, dict[str, list[float]]] = defaultdict(dict)
     for query, times in races(paths):
         seen = logs[query]
-        shifts = [statistics.fmean(seen[way]) - math.log(time) for way, time in times.items() if way in seen]
-        shift = statistics.fmean(shifts or [0])
+        shifts = [statistics.median(seen[way]) - math.log(time) for way, time in times.items() if way in seen]
+        shift = statistics.median(shifts or [0])
         for way, time in times.items():
             seen.setdefault(way, []).append(math.log(time) + shift)
     return {
-        query: {way: math.exp(statistics.fmean(each)) for way, each in ways.items()} for query, ways in logs.items()
+        query: {way: math.exp(statistics.median(each)) for way, each in ways.items()} for query, ways in logs.items()
     }
 
 

@@ -16,7 +16,12 @@ SOME = 0.03  # keeps a factor that is no flag above zero, so that its logarithm 
 
 # By family and limit: the products, and a first guess at the microseconds that each costs, where the fit starts.
 # A time is the fixed part plus a soft maximum of the other limits.
-_BETWEEN_TILES = {"waves serial": 0.3, "later_rounds width tile_n serial store": 2.5e-5}
+_BETWEEN_TILES = {
+    "waves serial": 0.3,
+    "later_rounds width tile_n serial store": 2.5e-5,
+    "later_rounds split_k": 1.5,  # each of its tiles is a new block
+    "later_rounds width tile_n split_k": 1.5e-4,
+}
 LIMITS: dict[str, dict[str, dict[str, float]]] = {
     "wgmma": {
         "fixed": {
@@ -31,6 +36,7 @@ LIMITS: dict[str, dict[str, dict[str, float]]] = {
         "multipliers": {
             "speed waves steps width tile_n x_row": 1.7e-5,
             "speed waves steps width tile_n promoting": 4e-6,
+            "speed waves steps tile_n widens": 1e-3,
             **_BETWEEN_TILES,
         },
         "issue": {
@@ -85,6 +91,8 @@ LIMITS: dict[str, dict[str, dict[str, float]]] = {
         "latency": {
             "speed rounds steps": 0.4,
             "speed waves steps / resident": 0.4,
+            "speed rounds steps blockwise": 0.1,
+            "speed rounds steps x_row tile_m": 0.005,
             "speed rounds": 0.25,
             "rounds rows tile_n / splits": 0.003,
             "most_strips columns grouped windows / resident": 1e-3,
@@ -96,7 +104,11 @@ LIMITS: dict[str, dict[str, dict[str, float]]] = {
             "most_strips columns splits": 7e-5,
             "most_strips columns splits grouped": 1.4e-4,
         },
-        "fill": {"waves steps splits w_row tile_n": 1.8e-3, "waves steps splits x_row rows": 2.7e-4},
+        "fill": {
+            "waves steps splits w_row tile_n": 1.8e-3,
+            "waves steps splits x_row rows": 2.7e-4,
+            "waves steps splits w_row tile_n w_straddles": 5e-4,
+        },
         "l2": {"w strips / groups": 0.12, "x columns": 0.01},
         "memory": {
             "x": 0.3,
