@@ -29,7 +29,6 @@ def dense_fp8() -> Iterator[Instance]:
     yield from direct(tile=(8, 16), unroll=4)
     yield from direct(tile=[(8, 16), (16, 16), (16, 32)], dtype=HALVES, fp8_weights=True)
     yield from direct(tile=(16, 16), dtype=HALVES, fp8_weights=True, unroll=1)
-    yield from direct(tile=(16, 16), dtype="e4m3", unroll=1)
 
     widened = {"dtype": HALVES, "weights": "e4m3", "swap": True}
     yield from split_k(tile=[(16, 64), (64, 64), (64, 128)], max_stages=8, **widened)
@@ -46,9 +45,8 @@ def dense_fp8() -> Iterator[Instance]:
     yield from split_k(tile=[*tiles(64, 32, 64), (128, 64)])
     yield from split_k(tile=(160, 64), swap=True)
     yield from cooperative(tile=tiles(64, 16, 32, 48, 64, 80, 96, 128))
-    yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 112, 144, 160))
+    yield from cooperative(tile=tiles(128, 48, 64, 80, 96, 144, 160))
     yield from cooperative(tile=[*tiles(64, 80, 128), *tiles(128, 64, 112, 128, 208, 224, 256)], cluster=SHARE_W)
-    yield from cooperative(tile=(256, 128), cluster=SHARE_X, swap=True)
     yield from pingpong(tile=(128, 128))
     yield from pingpong(tile=tiles(128, 128, 144, 160, 176, 192), cluster=SHARE_W)
     yield from pingpong(tile=(128, 128), swap=True)
@@ -61,7 +59,7 @@ def dense_fp8() -> Iterator[Instance]:
 
 def dense_16_bit() -> Iterator[Instance]:
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES)
-    yield from split_k(tile=(64, 64), dtype=HALVES, layout=["nt", "nn"])
+    yield from split_k(tile=(64, 64), dtype=HALVES, layout=["nt", "nn", "tn"])
     yield from cooperative(tile=[(64, 64), (128, 64)], dtype=HALVES, layout=["nt", "nn", "tn"])
     yield from cooperative(tile=[(64, 32), (128, 96)], dtype=HALVES)
     yield from cooperative(tile=(128, 256), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
@@ -74,10 +72,10 @@ def stacked() -> Iterator[Instance]:
     yield from direct(groups="stacked", tile=(8, 16), unroll=4, dtype=["e4m3", *HALVES])
     yield from direct(groups="stacked", tile=(8, 16))
     yield from narrowing(tile=[(32, 64), (32, 128), (128, 128), (128, 256)], promote=True)
-    yield from narrowing(tile=[(64, 128), (128, 128), (192, 128)], schedule="pingpong")
+    yield from narrowing(tile=[(64, 128), (128, 128)], schedule="pingpong")
     yield from narrowing(tile=(192, 128), cluster=SHARE_X, schedule="pingpong")
     yield from narrowing(tile=(128, 256), cluster=[(1, 1), SHARE_W])
-    yield from narrowing(tile=(256, 128), cluster=[(1, 1), SHARE_X])
+    yield from narrowing(tile=(256, 128))
     yield from narrowing(tile=(128, 128), dtype="e5m2", promote=True)
 
     halves = partial(narrowing, dtype=HALVES, layout=["nt", "nn"])
@@ -184,7 +182,7 @@ def weight_only() -> Iterator[Instance]:
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from each(Decode, stage=["up", "down"], unroll=1, **formats)
     wide = partial(each, Wgmma, swap=True, **formats)
-    yield from wide(tile=(32, 128), schedule="split_k")
+    yield from wide(tile=[(32, 128), (128, 128)], schedule="split_k")
     yield from wide(tile=(32, 128), groups="stacked")
     yield from wide(tile=(128, 128), groups=["dense", "stacked", "padded"])
     yield from wide(tile=(96, 256), groups="stacked", activation="silu", gated=True)
@@ -192,7 +190,7 @@ def weight_only() -> Iterator[Instance]:
     yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
     yield from int4(tile=[(64, 64), (128, 64), (64, 128)])
     yield from int4(tile=(192, 128), cluster=SHARE_X)
-    yield from int4(tile=(128, 128), schedule="split_k")
+
     yield from int4(tile=(32, 256), groups="stacked", activation="silu", gated=True)
 
 

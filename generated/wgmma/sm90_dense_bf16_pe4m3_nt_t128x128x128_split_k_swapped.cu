@@ -5,21 +5,21 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Stacked;
-  static constexpr auto x_type = Type::E4M3;
-  static constexpr auto w_type = Type::E4M3;
+  static constexpr auto groups = Groups::Dense;
+  static constexpr auto x_type = Type::BF16;
+  static constexpr auto w_type = Type::PE4M3;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 256;
+  static constexpr auto tile_m = 128;
   static constexpr auto tile_n = 128;
   static constexpr auto cluster_m = 1;
-  static constexpr auto cluster_n = 2;
-  static constexpr auto schedule = Schedule::Cooperative;
+  static constexpr auto cluster_n = 1;
+  static constexpr auto schedule = Schedule::SplitK;
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
   static constexpr auto scale_run = 64;
-  static constexpr auto stages_scales = false;
+  static constexpr auto stages_scales = true;
   static constexpr auto activation = Activation::None;
   static constexpr auto gated = false;
   static constexpr auto gather = false;
@@ -28,19 +28,19 @@ struct Config {
   static constexpr auto row_step = 32;
   static constexpr auto x_box = 32;
   static constexpr auto w_box = 128;
-  static constexpr auto stages = 4;
+  static constexpr auto stages = 3;
   static constexpr auto consumers = 2;
-  static constexpr auto store_buffers = 2;
+  static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 231904;
-  static constexpr auto producer_registers = 88;
-  static constexpr auto consumer_registers = 208;
-  static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
-  static constexpr char mma_flags[] = ", 1, 1";
+  static constexpr auto shared_bytes = 227408;
+  static constexpr auto producer_registers = 40;
+  static constexpr auto consumer_registers = 0;
+  static constexpr char mma_types[] = "k16.f32.bf16.bf16";
+  static constexpr char mma_flags[] = ", 1, 1, 0";
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_stacked_e4m3_nt_t256x128x128_c1x2_cooperative_swapped(const __grid_constant__ WgmmaParams params) {
+    sm90_dense_bf16_pe4m3_nt_t128x128x128_split_k_swapped(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
