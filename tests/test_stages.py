@@ -74,10 +74,10 @@ def check_gather(device, count, width, dtype, out_dtype):
     x, (index, scale) = normal((11, width), dtype, device), indices((count,), 11, device)
     for factor in (None, scale * 0.37):
         answer = weighted_rows(x, index, factor).float()
-        if out_dtype == E4M3:
+        if out_dtype in (E4M3, torch.int8):
             limit = None if factor is None else 2.0
-            q, q_scale = both_ways(moe.gather, x, index, factor, out_dtype=E4M3, scale_ub=limit)
-            expected, expected_scale = expected_quantized(answer, scale_ub=limit or math.inf)
+            q, q_scale = both_ways(moe.gather, x, index, factor, out_dtype=out_dtype, scale_ub=limit)
+            expected, expected_scale = expected_quantized(answer, out_dtype, limit or math.inf)
             assert_exact(q.float(), expected.float())
             assert_exact(q_scale, expected_scale)
         else:
@@ -97,7 +97,10 @@ def check_activate(device, count, width, dtype, out_dtype, gated=True, **options
     if out_dtype == E4M3:
         torch.testing.assert_close(result[1], expected_quantized(answer)[1], rtol=1e-5, atol=floor / 448)
         result, floor = dequantize(*result), floor + result[1][:, None] / 1024
-    rounding = torch.finfo(out_dtype or dtype).eps / 2 + 1e-5
+    if out_dtype == torch.int8:
+        torch.testing.assert_close(result[1], expected_quantized(answer, out_dtype)[1], rtol=1e-5, atol=floor / 127)
+        result, floor = dequantize(*result), floor + result[1][:, None] / 2
+    rounding = 1e-5 + (0 if out_dtype == torch.int8 else torch.finfo(out_dtype or dtype).eps / 2)
     assert result.shape == answer.shape
     assert ((result - answer).abs() <= rounding * answer.abs() + floor).all()
 
@@ -276,12 +279,17 @@ def test_every_instance(instance, monkeypatch):
     for dtype, count, width in ((BF16, 301, 136 + odd), (F16, 3, 8 * instance.packs * instance.threads + 1040 + odd)):
         if instance.family == "rows":
             check = check_gather if instance.source == "gather" else check_activate
-            for out_dtype in [E4M3] if instance.out_dtype == "e4m3" else [None, F32]:
+            for out_dtype in {"e4m3": [E4M3], "i8": [torch.int8]}.get(instance.out_dtype, [None, F32]):
                 check("cuda", count, width, dtype, out_dtype)
         elif instance.scatter:
             check_scatter_add("cuda", 40 * count, count, width, dtype, F32 if dtype == F16 else dtype)
         else:
             check_combine("cuda", count, 35, width, dtype, F32 if dtype == F16 else dtype)
+
+
+@pytest.mark.parametrize("check", [check_gather, check_activate])
+def test_int8_results(device, check):
+    check(device, 37, 139, BF16, torch.int8)
 
 
 REFUSALS = {
@@ -291,7 +299,7 @@ REFUSALS = {
         ({"index": lambda a: a["index"][None]}, ValueError, "index"),
         ({"scale": lambda a: a["x"][0]}, ValueError, "scale"),
         ({"scale_ub": 1.0}, ValueError, "scale_ub"),
-        ({"out_dtype": torch.int8}, TypeError, "out_dtype"),
+        ({"out_dtype": torch.uint8}, TypeError, "out_dtype"),
         ({"out": lambda a: a["x"].to(E4M3)}, TypeError, "out"),
         ({"out": lambda a: a["x"].clone(), "out_dtype": E4M3}, ValueError, "out_dtype"),
         ({"valid_rows": lambda a: a["index"]}, ValueError, "valid_rows"),

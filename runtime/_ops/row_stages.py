@@ -15,7 +15,7 @@ from .._kernels import rows
 from .._library.operator import Layout, Operator
 from . import checks, moe_checks, moe_reference, reference
 
-OUTPUTS = (*checks.FLOATS, *checks.E4M3S)
+OUTPUTS = (*checks.FLOATS, *checks.QUANTIZED)
 
 
 def gather(
@@ -34,7 +34,7 @@ def gather(
         x: `[T, H]` in bfloat16, float16 or float32.
         index: `[R]` in int32 or int64.
         scale: `[R]`.
-        out_dtype: x's by default. With `torch.float8_e4m3fn` the result is `(q, scale)`, as from `quantize_rowwise`.
+        out_dtype: x's by default. With e4m3 or int8 the result is `(q, scale)`, as from `quantize_rowwise`.
         scale_ub: if quantizing, a cap on each row's largest magnitude.
         valid_rows: how many rows count, on the device. The others are zero in a new result and untouched in `out`.
         out: a tensor, or a `(q, scale)` pair, to write to.
@@ -93,7 +93,7 @@ class _Sink:
         if self.out_dtype is not None:
             checks.dtype_in("out_dtype", self.out_dtype, OUTPUTS)
         if self.out and self.out_scale:
-            checks.output("out[0]", self.out, self.shape, checks.E4M3S)
+            checks.output("out[0]", self.out, self.shape, checks.QUANTIZED)
             checks.output("out[1]", self.out_scale, self.shape[:1], (torch.float32,))
         elif self.out:
             checks.output("out", self.out, self.shape, checks.FLOATS)
@@ -101,15 +101,15 @@ class _Sink:
             raise ValueError(f"out_dtype is {self.out_dtype}, but out is {self.out.dtype}")
         self.dtype = self.out.dtype if self.out else self.out_dtype or self.default
         self.limit = checks.amax_limit(self.scale_ub, self.number)
-        if self.dtype not in checks.E4M3S and (self.scale_ub or self.number is not None):
-            raise ValueError(f"scale_ub applies only to a result in {checks.E4M3}, not in {self.dtype}")
+        if self.dtype not in checks.QUANTIZED and (self.scale_ub or self.number is not None):
+            raise ValueError(f"scale_ub applies only to a result in e4m3 or int8, not in {self.dtype}")
         checks.one_count("valid_rows", self.valid_rows)
 
     def cpu_plan(self, source: Callable[..., Tensor]) -> Plan:
         def compute(*tensors: Any) -> Any:
             *inputs, limit, valid, out, out_scale = tensors
             values, used = source(*inputs), moe_reference.used_rows(self.shape[0], valid)
-            if self.dtype not in checks.E4M3S:
+            if self.dtype not in checks.QUANTIZED:
                 return reference.deliver(values, used, out, self.dtype)
             q, scale = reference.quantize_rowwise(values, self.dtype, self.number if limit is None else limit)
             return reference.deliver(q, used, out, self.dtype), reference.deliver(scale, used, out_scale, torch.float32)
@@ -118,7 +118,7 @@ class _Sink:
 
     def gpu_plan(self, builder: Builder, launch: Callable[..., Launch]) -> Plan:
         results = [self.out or builder.allocate(self.shape, self.dtype)]
-        if self.dtype in checks.E4M3S:
+        if self.dtype in checks.QUANTIZED:
             results.append(self.out_scale or builder.allocate(self.shape[:1], torch.float32))
         if self.shape[0]:
             builder.launches.append(
