@@ -322,5 +322,5 @@ class Wgmma(Instance):
             return "k32.s32.s8.s8", ""
         if self.fp8:
             return "k32.f32." + ".".join((self.dtype, self.w_dtype)[order]), ", 1, 1"
-        transposed = (not self.x_k_major, not self.w_k_major)[order][self.widens :]  # registers have no such flag
+        transposed = [not self.x_k_major, not self.w_k_major][order][self.widens :]  # registers have no such flag
         return f"k16.f32.{self.dtype}.{self.dtype}", ", 1, 1" + "".join(f", {flag:d}" for flag in transposed)
