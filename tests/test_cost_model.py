@@ -56,6 +56,12 @@ def test_the_layers_of_the_steps_are_outside_the_fit(sweep):
     assert not {(each.n, each.k) for each in steps.LAYERS} & {(each.n, each.k) for each in sweep}
 
 
+def test_no_recorded_step_of_one_row_costs_much_more_than_it_costs_the_best():
+    excesses = steps.excesses(records.read([records.STEPS]))
+    assert len(excesses) > 100
+    assert max(excesses.values()) < 0.15
+
+
 @pytest.mark.parametrize("layer", steps.LAYERS, ids=lambda layer: f"{layer.n}x{layer.k}")
 def test_the_model_has_no_cliff_that_would_make_a_choice_jump(layer):
     """A row more never helps a kernel much, so a prediction that falls is a fault of the model."""
