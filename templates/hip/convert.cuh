@@ -11,7 +11,7 @@ constexpr bool kHasFp8 = false;
 constexpr bool kHasFp8 = true;
 #endif
 
-using HalfPair = Packed<_Float16, 2>;
+using HalfPair = VectorOf<_Float16, 2>;
 
 template <Type type>
 GS_DEVICE float unpack(uint32_t pair, int half) {

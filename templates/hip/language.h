@@ -35,11 +35,11 @@ constexpr bool kFnuz = false;
 #endif
 
 template <class T, int Size>
-using Packed = T __attribute__((ext_vector_type(Size)));
+using VectorOf = T __attribute__((ext_vector_type(Size)));
 
-using uint2 = Packed<uint32_t, 2>;
-using uint4 = Packed<uint32_t, 4>;
-using float4 = Packed<float, 4>;
+using uint2 = VectorOf<uint32_t, 2>;
+using uint4 = VectorOf<uint32_t, 4>;
+using float4 = VectorOf<float, 4>;
 
 GS_DEVICE void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -61,7 +61,7 @@ GS_DEVICE uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t digits) {
 }
 
 GS_DEVICE uint32_t __vmaxu2(uint32_t a, uint32_t b) {
-  using Pair = Packed<uint16_t, 2>;
+  using Pair = VectorOf<uint16_t, 2>;
   return __builtin_bit_cast(uint32_t,
                             __builtin_elementwise_max(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b)));
 }

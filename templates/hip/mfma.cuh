@@ -17,7 +17,7 @@ constexpr bool kHasLongMfma = false;
 
 template <Type x_type, Type w_type>
 struct Mfma {
-  using Sums = Packed<SumOf<x_type>, 4>;
+  using Sums = VectorOf<SumOf<x_type>, 4>;
   // An MI200 has no FP8 instruction, and its int8 one takes no more elements than a 16-bit one.
   static constexpr bool kByQuads = kBytes<w_type> == 1 && (kBytes<x_type> == 2 || !kHasFp8);
   static constexpr int kParts = kByQuads ? 4 : !kIsFp8<w_type> && kHasLongMfma ? 1 : 2;  // instructions
@@ -44,19 +44,19 @@ struct Mfma {
     } else if constexpr (kParts == 1) {
 #ifdef __gfx950__  // older compilers do not know these names
       if constexpr (x_type == Type::F16) {
-        using Eight = Packed<_Float16, 8>;
+        using Eight = VectorOf<_Float16, 8>;
         return __builtin_amdgcn_mfma_f32_16x16x32_f16(as<Eight>(*w), as<Eight>(*x), sums, 0, 0, 0);
       } else {
-        using Eight = Packed<__bf16, 8>;
+        using Eight = VectorOf<__bf16, 8>;
         return __builtin_amdgcn_mfma_f32_16x16x32_bf16(as<Eight>(*w), as<Eight>(*x), sums, 0, 0, 0);
       }
 #endif
     } else if constexpr (kType == Type::F16) {
-      using Four = Packed<_Float16, 4>;
+      using Four = VectorOf<_Float16, 4>;
       const Four a = as<Four>(quad<w_type>(w, part)), b = as<Four>(quad<x_type>(x, part));
       return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, sums, 0, 0, 0);
     } else {
-      using Four = Packed<int16_t, 4>;
+      using Four = VectorOf<int16_t, 4>;
       const Four a = as<Four>(quad<w_type>(w, part)), b = as<Four>(quad<x_type>(x, part));
       return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, sums, 0, 0, 0);
     }

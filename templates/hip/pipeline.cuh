@@ -54,7 +54,7 @@ class Carrier {
   GS_DEVICE static void store_transposed(uint8_t* to, uint32_t k, const uint4* lines) {
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
-      Packed<uint32_t, kRun / 2> run;
+      VectorOf<uint32_t, kRun / 2> run;
 #pragma unroll
       for (int j = 0; j < kRun / 2; ++j)
         run[j] = __byte_perm(lines[2 * j][row / 2], lines[2 * j + 1][row / 2], row % 2 ? 0x7632 : 0x5410);

@@ -11,7 +11,7 @@
 namespace wave64 {
 
 template <class T, int Size>
-using Packed = T __attribute__((ext_vector_type(Size)));
+using VectorOf = T __attribute__((ext_vector_type(Size)));
 
 inline int lane() { return place.thread % kLanes; }
 
@@ -68,7 +68,7 @@ inline float flushed(float value, [[maybe_unused]] float least_normal) {
 
 // tests/test_wave64.py checks which lane holds what. The few products of a part are exact in float32 for int8 too.
 template <int Count, class A, class B, class Sum>
-__attribute__((noinline)) Packed<Sum, 4> mfma(A a, B b, Packed<Sum, 4> sums) {
+__attribute__((noinline)) VectorOf<Sum, 4> mfma(A a, B b, VectorOf<Sum, 4> sums) {
   Post& own = post();
   for (int e = 0; e < Count; ++e) own.a[e] = a(e), own.b[e] = b(e);
   const Post* posts = meet(Meeting::Mfma);
@@ -83,13 +83,13 @@ __attribute__((noinline)) Packed<Sum, 4> mfma(A a, B b, Packed<Sum, 4> sums) {
 }
 
 template <int Count>
-auto halves(Packed<_Float16, Count> values) {
+auto halves(VectorOf<_Float16, Count> values) {
   return [=](int e) { return flushed(values[e], 0x1p-14f); };
 }
 
 template <int Count, class Values>
 auto bfloats(Values values) {
-  const auto bits = __builtin_bit_cast(Packed<uint16_t, Count>, values);
+  const auto bits = __builtin_bit_cast(VectorOf<uint16_t, Count>, values);
   return [=](int e) { return flushed(__builtin_bit_cast(float, uint32_t(bits[e]) << 16), 0x1p-126f); };
 }
 
@@ -100,7 +100,7 @@ auto bytes(int64_t bits) {
 
 template <class Bits>
 auto integers(Bits bits) {
-  const auto values = __builtin_bit_cast(Packed<int8_t, sizeof bits>, bits);
+  const auto values = __builtin_bit_cast(VectorOf<int8_t, sizeof bits>, bits);
   return [=](int e) { return values[e]; };
 }
 
@@ -133,7 +133,7 @@ uint32_t to_fp8(float low, float high, uint32_t old, bool upper) {
   return upper ? pair << 16 | (old & 0xFFFF) : (old & 0xFFFF0000) | pair;
 }
 
-inline Packed<float, 2> from_fp8(uint32_t word, bool upper) {
+inline VectorOf<float, 2> from_fp8(uint32_t word, bool upper) {
   return {kE4M3.values[word >> 16 * upper & 0xFF], kE4M3.values[word >> (16 * upper + 8) & 0xFF]};
 }
 
