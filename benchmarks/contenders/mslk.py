@@ -31,7 +31,7 @@ def int4_gemm(p: Int4Gemm) -> Call:
 
 
 def _shuffled(w: Int4) -> Any:
-    return _operators().preshuffle_i4(w.codes, w.scale)
+    return _operators().preshuffle_i4(w.codes.clone(), w.scale.clone())  # it shuffles in place
 
 
 def shuffled_int4_gemm(p: Int4Gemm) -> Call:
