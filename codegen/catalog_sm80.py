@@ -79,7 +79,7 @@ def block_scaled() -> Iterator[Instance]:
         dense=[t32x32, t64x64, large],
         stacked=[t16x64, t64x64, large],
         padded=[t64x64],
-        gated=[t32x128, partial(t64x128, warps=(2, 4)), large],
+        gated=[t32x128, partial(t64x128, warps=(2, 4))],  # the largest would spill on an A100
         blockwise=True,
     )
 
