@@ -1,6 +1,5 @@
 """Which shapes a run covers, and where their tensors live."""
 
-import math
 import tomllib
 import zlib
 from collections.abc import Iterator
@@ -10,8 +9,7 @@ from typing import Any
 
 import torch
 
-COLD_BYTES = 200e6  # four times the L2 cache of an H100
-MAX_COPIES = 64
+from gemmsmith._timing import COLD_BYTES, cold_copies
 
 
 def read_tables(path: Path | None = None) -> dict[str, Any]:
@@ -43,5 +41,4 @@ class Cases:
             yield rows
 
     def copies(self, size: float) -> int:
-        """How many operands of `size` bytes must take turns for each to have left the cache when its turn comes."""
-        return max(1, min(MAX_COPIES, math.ceil(self.cold_bytes / size)))
+        return cold_copies(size, self.cold_bytes)
