@@ -1,4 +1,4 @@
-"""Operands for any instance of the manifest."""
+"""Operands and calls for any instance of the manifest."""
 
 import random
 
@@ -12,7 +12,13 @@ from support import (
 )
 from target import INSTANCES, TARGET
 
+from gemmsmith._core.device import card
 from gemmsmith._core.manifest import TYPE_NAMES
+from gemmsmith._core.plan import Builder, call
+from gemmsmith._kernels.product import Product
+from gemmsmith._ops import linear
+from gemmsmith._ops.product import add
+from gemmsmith._select.legal import FAMILIES
 
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
 PACKED = {"pi4": "int4", "pi8": "int8", "pe4m3": "fp8"}
@@ -79,3 +85,37 @@ def size_patterns(groups, rows):
         [rows // 2 + 1, -5, *[rows // 3 + 2] * (groups - 2)],
         [1, 15, 17, 33, *ragged[4:]],
     ]
+
+
+def gemms(*groups, only=lambda _: True):
+    def wanted(each):
+        return each.family in FAMILIES and each.groups in groups and getattr(each, "activation", "none") == "none"
+
+    return instances(lambda each: wanted(each) and only(each))
+
+
+def variants(instance):
+    """Its name with the ways of sharing out K, and the keywords that make each block take many tiles."""
+    if instance.family == "direct":
+        return [{"instance": f"{instance.name}/{warps}"} for warps in (1, 3, 16)]
+    if getattr(instance, "schedule", None) == "split_k":
+        return [{"instance": f"{instance.name}/{blocks}"} for blocks in (1, 3, 8)]
+    return [{"instance": instance.name}, {"instance": instance.name, "max_sms": 4}]
+
+
+def fuses_quantizing(instance):
+    return instance.w_dtype in ("e4m3", "i8") and instance.dtype in ("bf16", "f16")
+
+
+def plan_on_few_sms(x, w, w_scale, bias, out, name, max_sms):
+    """The one kernel of `linear`, which has no such keyword."""
+    builder = Builder(card(0), (x, w, w_scale, bias, out), plan_on_few_sms, (name, max_sms))
+    product = Product("dense", 1, *(view and view.with_leading() for view in (x, w, out, None, w_scale, bias)))
+    add(builder, product, product.query(True, max_sms), name)
+    return builder.finish(out)
+
+
+def run_fused(x, w, w_scale, bias, out, instance, max_sms=None):
+    if max_sms:
+        return call(plan_on_few_sms, (x, w, w_scale, bias, out), (instance, max_sms))
+    return call(linear.plan, (x, w, w_scale, bias, None, None, out), (None, True, instance))
