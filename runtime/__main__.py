@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import signal
 import sys
 
 from . import _demo, _info, configure, explain
@@ -56,4 +57,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     main()

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shlex
 import threading
 import zlib
 
@@ -233,6 +234,16 @@ def test_a_further_tile_is_built_stored_and_chosen(bench, table, installed, caps
     assert "no new instance with a tile of 50x50: illegal wgmma" in capsys.readouterr().err
     tune(bench, *words[:-1], moved)
     assert "already" in capsys.readouterr().out
+    for later in ("--again", "--tile=50x70"):
+        tune(bench, *words[:2], later, "--table", moved)
+        assert "t64x24" in ran(bench, moved, m=64, n=512, k=256, dtype="e5m2")[0]
+    assert stored_entries(moved)[0]["tiles"] == ["64x24", "50x50", "50x70"]
+
+
+def test_the_closing_advice_can_be_pasted_into_a_shell(bench, tmp_path, capsys):
+    tune(bench, "8x64x128", "--batch-invariant", "--table", table := tmp_path / "my; $HOME.json")
+    advice = capsys.readouterr().out.splitlines()[-1].removeprefix("Use it with ")
+    assert shlex.split(advice) == ["GEMMSMITH_BATCH_INVARIANT=1", f"GEMMSMITH_TABLE={table}"]
 
 
 # On a card

@@ -13,6 +13,7 @@ from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._select.formats import WEIGHTS
 from gemmsmith._tune.command import read_shapes
+from gemmsmith._tune.workload import workload
 
 CLEAN = "m,n,k,groups,weights,layer\n16,4096,14336,,e4m3,down\n2048,768,2048,128,bf16,experts\n"
 EXPECTED = [shape(m=16, n=4096, k=14336), shape(m=2048, n=768, k=2048, groups=128, weights="bf16")]
@@ -23,7 +24,7 @@ def read(*words):
 
 
 def test_shapes_from_arguments():
-    assert read("16x4096x14336", "16,4096,14336", "16X4096X14336") == EXPECTED[:1]
+    assert read("16x4096x14336", "16X4096X14336") == EXPECTED[:1]
     assert read("768x2048", "--m", "2048", "--groups", "128", "--dtype", "bf16") == EXPECTED[1:]
     assert [each.m for each in read("64x64")] == [2**power for power in range(14)]
     assert read("1x8x8", "--groups=4", "--top-k=2")[0].operator == "experts"
@@ -34,6 +35,7 @@ def test_shapes_from_arguments():
     [
         ("0x8x8", "0x8x8: m must be from 1"),
         ("8x8x8x8", "neither a file nor a shape"),
+        ("4,096x4096", "neither a file nor a shape"),
         ("8x8x8 --tp 2", "--tp applies to a model"),
         ("8x8x8 --m 2", "--m applies to shapes without an M"),
         ("8x8x8 --top-k 2", "experts needs groups"),
@@ -59,6 +61,8 @@ SAVED = {
     "german": CLEAN.replace(",", ";").replace("14336", "14.336").replace("128", "128,0").encode(),
     "numpy": ("# " + CLEAN.replace("14336", "1.433600e+04") + "# a note").encode(),
     "notes": b'name,m,n,k,groups,dtype,type\n# 1,16,4096,14336,,,"a\nb"\n#2\n,2048,768,2048,128,torch.bfloat16,2" tall',
+    "totals": (CLEAN + "Total,4864,16384,128\nlayer,m,n,k\nSum:,2064,4864,16384").encode(),
+    "comments": (CLEAN + "# decode, small\n#32,4096,4096").encode(),
     "joined": (CLEAN + "k,n,m\n14336,4096,16").encode(),
 }
 
@@ -83,6 +87,9 @@ def test_a_file_as_spreadsheets_save_it(tmp_path, content):
         ("m,n,k\n,2,3", "line 2: m is empty"),
         ("m,n,k,weigths\n1,2,3,int8", "line 2: there is no column 'weigths'; call it weights"),
         ('m,n,k,note\n1,2,3,"big\n4,5,6,x\n', "the quotation mark in line 2 is never closed"),
+        ('m,n,k,note\n1,2,3,"big\n4,5,6,"small\n', "the quotation mark in line 2 is never closed"),
+        ("m,n,k,groups,top_k,weights,layout\n1,2,3,4,2,bf16,tn", "line 2: layout must be nt or nn for experts"),
+        ("m,n,k,groups,top_k,gated,interleaved\n1,2,3,4,2,no,yes", "line 2: only gated experts"),
         ("m,n,k\n16.384,2,3", "line 2: m must be a whole"),
         ("m,n,k,N\n1,2,3,4", "line 1: there are two columns n"),
         ("m,n,k,weights\n1,2,3,fp4", "line 2: weights must be one of"),
@@ -109,8 +116,10 @@ def random_columns():
         columns["groups"] = 3
     if operator == "experts":
         columns |= {"top_k": 2, "activation": random.choice(["silu", "relu2"]), "gated": random.random() < 0.7}
-    elif operator != "linear":
-        columns |= {"max_sms": random.choice([None, 4]), "out_dtype": random.choice([None, "f32"])}
+        columns["interleaved"] = columns["gated"] and random.random() < 0.5
+    else:
+        columns["out_dtype"] = random.choice([None, "f32"])
+        columns["max_sms"] = None if operator == "linear" else random.choice([None, 4])
     if operator != "wgrad":
         layouts = ["nt", "nn", "tn"][: 2 + (operator == "gemm")] if halves else [None]
         columns |= {"fast_accum": random.random() < 0.7, "layout": random.choice(layouts)}
@@ -207,8 +216,9 @@ def test_experts_are_cut_as_tensor_parallel_cuts_them(tmp_path):
         ({"weights": {"type": "float", "strategy": "block"}, "input_activations": {}}, "block"),
     ],
 )
-def test_the_format_follows_the_checkpoint(tmp_path, group, expected):
-    config = LLAMA_70B | {"quantization_config": {"config_groups": {"group_0": group}}}
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_the_format_follows_the_checkpoint(tmp_path, key, group, expected):
+    config = LLAMA_70B | {key: {"config_groups": {"group_0": group}}}
     assert {each.weights for each in layers(tmp_path, config)} == {expected}
     assert {each.weights for each in layers(tmp_path, config, "--weights", "bf16")} == {"bf16"}
 
@@ -219,6 +229,12 @@ def test_the_format_follows_the_checkpoint(tmp_path, group, expected):
         (LLAMA_70B, ["--tp", 3], "64 attention heads cannot be shared among 3"),
         (LLAMA_70B | {"hidden_size": "8192"}, [], "hidden_size must be a whole number"),
         (LLAMA_70B | {"quantization_config": {"quant_method": "mxfp4"}}, [], "give --weights"),
+        (
+            LLAMA_70B | {"quantization_config": {"quant_method": "gptq", "bits": 3}},
+            [],
+            "asks for packed-int3 .*--weights",
+        ),
+        (LLAMA_70B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, [], "blocks of"),
         (QWEN3_30B, ["--tp", 8, "--weights", "block"], "768 cannot be shared among 8"),
         ({"text_config": {}}, [], "has no hidden_size"),
         ([], [], "JSON object"),
@@ -264,3 +280,10 @@ def test_a_shape_takes_the_decisions_that_the_modules_take(pretended, m):
     routing = torch.empty(m, 2, dtype=torch.int64), torch.empty(m, 2)
     assert problems(lambda: linear(x[None])) == problems(work_of(operator="linear", m=m, n=512, k=256).calls[0]) != []
     assert problems(lambda: experts(x, *routing)) == problems(work_of(m=m, n=128, k=256, groups=8, top_k=2).calls[0])
+
+
+def test_transposed_and_interleaved_experts_are_tuned_unfused_as_they_run(pretended, tmp_path):
+    config = QWEN3_30B | {"model_type": "gpt_oss", "hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 8}
+    *_, listed = layers(tmp_path, config, "--weights", "bf16", "--m", 500)
+    first, _ = (each.query for each in decisions(workload(listed, torch.device("cpu"), 0).calls[0]) if each.query)
+    assert (first.layout, first.n, first.activation) == ("nn", 256, "none")

@@ -64,6 +64,21 @@ def test_a_dropped_instance_is_skipped_with_one_line(pretended, caplog):
     assert "skipping" in line and "table-v1.json" in line and "_dropped" in line
 
 
+def test_explain_follows_a_table_that_names_the_card_as_its_driver_does(tmp_path):
+    (path := tmp_path / "real.json").write_text(VERSION_1.read_text().replace("H100 SXM", "H100 80GB HBM3"))
+    with gs.configure(table=path):
+        assert gs.explain(16, 512, 256, device="h100").instance == WIDE
+        assert gs.explain(16, 512, 256, device="h200").instance != WIDE
+
+
+def test_one_configuration_serves_several_blocks():
+    change = gs.configure(table=VERSION_1)
+    for _ in range(2):
+        with change:
+            assert gs.explain(16, 512, 256, device="h100").instance == WIDE
+        assert gs.explain(16, 512, 256, device="h100").instance != WIDE
+
+
 def one_entry(folder, call, device, **fields):
     """A table with an entry for the call's first decision."""
     (first, *_), path = decisions(call), folder / "table.json"

@@ -64,7 +64,7 @@ def _through_file(kind: Any, name: str, settings: dict[str, Any], **keywords: An
 
 def _take_scheme(settings: dict[str, Any]) -> schemes.Scheme:
     holders = [settings, *([text] if isinstance(text := settings.get("text_config"), dict) else [])]
-    found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
+    found = [holder.pop(key, None) for holder in holders for key in schemes.CONFIG_KEYS]
     return schemes.parse(next((each for each in found if each is not None), None))
 
 

@@ -8,6 +8,7 @@ from .._models import record
 from .._ops import checks
 
 BLOCKS = [BLOCK, BLOCK]
+CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
 
 
 @dataclass(frozen=True)

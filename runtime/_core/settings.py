@@ -102,6 +102,16 @@ class _Change(AbstractContextManager[object]):
     """Takes effect at once. The end of a `with` block undoes this change alone, as blocks of threads may overlap."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+        self._apply()
+
+    def __enter__(self) -> object:
+        with _lock:
+            if not any(holder() is self for holder, _ in _changes):  # an earlier block has undone it
+                self._apply()
+        return self
+
+    def _apply(self) -> None:
         global _given
         with _lock:
             # A change that nobody holds can never be undone, so it buries earlier values for good.
@@ -111,7 +121,7 @@ class _Change(AbstractContextManager[object]):
                     del own[name]
                 if holder() is None:
                     buried |= own.keys()
-            _changes[:] = [*(each for each in _changes if each[1]), (weakref.ref(self), fields)]
+            _changes[:] = [*(each for each in _changes if each[1]), (weakref.ref(self), dict(self._fields))]
             _given = None
 
     def __exit__(self, *_: object) -> None:

@@ -1,11 +1,13 @@
 """Shows what selection would choose, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from .._core import settings
 from .._core.device import Device, card, profile
 from .._core.manifest import TYPE_NAMES
+from .._core.memo import once
 from .._core.view import ceil_div
 from .._ops import checks, moe_checks
 from .._ops.kinds import require_kernels
@@ -80,6 +82,20 @@ def _linear(fused: Query, device: Device) -> tuple[Query, str]:
     return fused if path == paths.FUSED else chained, f"`linear` {does}, as {decider} decides."
 
 
+@once(64)
+def _renamed(device: Device, name: str) -> Device:
+    return replace(device, name=name)
+
+
+def _profile(key: str) -> Device:
+    """Under the name that the tuned table has for such a card, which is the driver's and not the profile's."""
+    device, table = profile(key), settings.active().table
+    for gpu in table.gpus if table else ():
+        if (gpu.arch, gpu.sms) == (device.arch, device.sms) and key in gpu.name.lower().replace(" ", ""):
+            return _renamed(device, gpu.name)
+    return device
+
+
 def _verdict(decider: str, count: int) -> str:
     if decider == decision.MODEL:
         return f"Of {count} legal instances, the one with the least predicted time is chosen (*):"
@@ -117,7 +133,7 @@ def explain(
     if device is None and torch.cuda.is_available():
         target = card(torch.cuda.current_device())
     else:
-        target = profile("h100" if device is None else str(device))
+        target = _profile("h100" if device is None else str(device))
 
     stored, layout, notes = WEIGHTS[weights], "dense" if groups is None else "stacked", []
     require_kernels(target, "weights", stored.w_dtype, stored.blockwise)

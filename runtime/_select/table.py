@@ -74,7 +74,9 @@ def read_document(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged or is no tuned table, as it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is no tuned table of gemmsmith; `python -m gemmsmith tune` writes one")
-    if type(version := document.get("version")) is not int or not 1 <= version <= VERSION:
+    if type(version := document.get("version")) is not int or version < 1:
+        raise ValueError(f"the tuned table {path} is damaged, as no release writes version {version!r}")
+    if version > VERSION:
         raise ValueError(
             f"the tuned table {path} has version {version!r}, and this release reads up to version {VERSION}; "
             "upgrade gemmsmith, or tune into a new file"

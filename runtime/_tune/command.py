@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,10 +20,10 @@ from .bench import Bench
 from .search import Search
 from .shape import HEADER, WORDS, Shape, shapes
 from .store import Store
-from .tiles import Tiles
+from .tiles import Tiles, sizes_of
 
 ROWS = [2**power for power in range(14)]
-SIZES = re.compile(r"(?:(-?\d+)[x,\u00d7])?(-?\d+)[x,\u00d7](-?\d+)", re.IGNORECASE)
+SIZES = re.compile(r"(?:(-?\d+)[x\u00d7])?(-?\d+)[x\u00d7](-?\d+)", re.IGNORECASE)
 DEFAULTS = {  # the columns that have a flag
     **{name: f"--{name.replace('_', '-')}" for name in ("operator", "weights", "dtype", "groups", "top_k")},
     "fast_accum": "--no-fast-accum",
@@ -39,10 +40,11 @@ def _counts(text: str) -> list[int]:
     return list(map(_count, text.split(",")))
 
 
-def _tile(text: str) -> tuple[int, int]:
-    if not (sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is no tile, such as 128x120")
-    return int(sizes[1]), int(sizes[2])
+def _tile(text: str) -> str:
+    try:
+        return "{}x{}".format(*sizes_of(text.lower()))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,12 +101,12 @@ def read_shapes(a: argparse.Namespace) -> list[Shape]:
     return list(dict.fromkeys(s for values, origin in given for s in shapes(defaults | values, a.m or ROWS, origin)))
 
 
-def _tune(shape: Shape, search: Search, store: Store, again: bool) -> str:
+def _tune(shape: Shape, search: Search, again: bool) -> str:
     work = search.bench.prepare(shape)
-    if not again and search.is_done(work, store.table):
+    if not again and search.is_done(work):
         return "in the table already"
     outcome = search.tune(work)
-    store.add(Gpu.of(search.bench.device), outcome.entries, extra.folder_of(search.tiles.trial_table))
+    search.store.add(Gpu.of(search.bench.device), outcome.entries, extra.folder_of(search.tiles.trial_table))
     return f"{outcome.untuned:.1f} -> {outcome.tuned:.1f} us, {' + '.join(outcome.choices)}"
 
 
@@ -118,10 +120,10 @@ def run(a: argparse.Namespace, make_bench: Callable[[], Bench] = Bench) -> None:
     invariant = a.batch_invariant or settings.invariant_by_environment()
     print(f"Tuning for {Gpu.of(bench.device)}{', batch-invariant' * invariant}", flush=True)
     with tempfile.TemporaryDirectory() as scratch, settings.use(settings.Settings()), torch.no_grad():
-        search = Search(bench, Tiles(a.tile, bench.device, Path(scratch)), invariant)
+        search = Search(bench, Tiles(a.tile, bench.device, Path(scratch)), store, invariant)
         for number, shape in enumerate(wanted, 1):
             try:
-                result = _tune(shape, search, store, a.again)
+                result = _tune(shape, search, a.again)
             except KeyboardInterrupt:
                 print(f"\nInterrupted. What is done is in {store.path}; the same command resumes.", file=sys.stderr)
                 raise SystemExit(130) from None
@@ -132,6 +134,6 @@ def run(a: argparse.Namespace, make_bench: Callable[[], Bench] = Bench) -> None:
                 raise RuntimeError(f"{shape.origin} ({shape}): {error}") from error
             print(f"[{number}/{len(wanted)}] {shape}: {result}", flush=True)
     if len(failures) < len(wanted):
-        print(f"Use it with GEMMSMITH_TABLE={store.path}")
+        print(f"Use it with {'GEMMSMITH_BATCH_INVARIANT=1 ' * invariant}GEMMSMITH_TABLE={shlex.quote(str(store.path))}")
     if failures:
         raise RuntimeError("\n  ".join([f"{len(failures)} of {len(wanted)} shapes were not tuned:", *failures]))

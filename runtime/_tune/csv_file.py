@@ -20,6 +20,8 @@ TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 SYNONYMS = {"fp16": "f16", "fp32": "f32", "fp8": "e4m3"} | {
     str(dtype).removeprefix("torch."): name for name, dtype in {**DTYPES, "f32": torch.float32}.items()
 }
+TOTAL = re.compile(r"((grand |sub)?totals?|sum|average):?", re.IGNORECASE)
+SPREADSHEET_ERROR = re.compile(r"#[A-Z#][A-Z/0#]*[!?]?")
 COLUMN_OF = {name.replace("_", ""): name for name in COLUMNS}
 
 
@@ -66,9 +68,11 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     lines, line = io.StringIO(text, newline="").readlines(), 1
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        # Such a cell has taken in the rows below it.
-        if reader.line_num > line and "".join(lines[line - 1 : reader.line_num]).count('"') % 2:
-            raise csv.Error(f"the quotation mark in line {line} is never closed")
+        if reader.line_num > line:  # a cell of several lines, or one that has taken in the rows below it
+            try:
+                list(csv.reader(lines[line - 1 : reader.line_num], reader.dialect, strict=True))
+            except csv.Error:
+                raise csv.Error(f"the quotation mark in line {line} is never closed") from None
         yield line, [cell.strip() for cell in row]
         line = reader.line_num + 1
 
@@ -104,6 +108,13 @@ def _check_header(titles: list[str], origin: str) -> None:
         print(f"{origin}: not reading the columns {', '.join(others)}", file=sys.stderr)
 
 
+def _is_comment(titles: list[str], cells: list[str]) -> bool:
+    """In a column of names, "#1" may well begin a shape."""
+    first = "".join(cells[:1])
+    is_no_name = _column(titles[0]) in COLUMNS and not SPREADSHEET_ERROR.fullmatch(first)
+    return first.startswith("#") and (is_no_name or not any(cells[1:]))
+
+
 def read(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """The filled cells of each row below a header, and where the row is."""
     text = str(charset_normalizer.from_bytes(path.read_bytes()).best() or "")
@@ -117,11 +128,13 @@ def read(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
         raise ValueError(f"{path} cannot be read as CSV: {error}") from None
     titles: list[str] = []
     for line, cells in rows:
-        origin, is_comment = f"{path}, line {line}", "".join(cells[:1]).startswith("#") and not any(cells[1:])
+        origin = f"{path}, line {line}"
         try:
             if _is_header(cells):  # again, where files were joined
                 _check_header(titles := cells, origin)
-            elif titles and not is_comment and (values := _shape(titles, cells, delimiter)):
+            elif titles and TOTAL.fullmatch(next(filter(None, cells), "")):
+                print(f"{origin}: not reading a row of totals", file=sys.stderr)
+            elif titles and not _is_comment(titles, cells) and (values := _shape(titles, cells, delimiter)):
                 yield values, origin
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._checkpoints.schemes import BLOCKS, CONFIG_KEYS
 from .._kernels.product import BLOCK
-from .._select.formats import HALVES
+from .._select.formats import HALVES, WEIGHTS
 from ..distributed._shards import share
 from ..distributed._tensor_parallel import STEP
 
@@ -86,27 +87,34 @@ def _expert_shares(inner: int, ranks: int, blocks: bool) -> Iterator[int]:
         yield (inner if rank == ranks - 1 else steps.stop * step) - steps.start * step
 
 
-def _stored_weights(quantization: Any) -> str:
-    """An unquantized model gets the format that `convert` gives it."""
-    if not isinstance(quantization, dict):
-        return "e4m3"
+def _stated_format(quantization: dict[str, Any]) -> str:
     method, groups = quantization.get("quant_method"), quantization.get("config_groups")
     group = next(iter(groups.values()), None) if isinstance(groups, dict) else None
+    block = quantization.get("weight_block_size")
     if isinstance(group, dict) and isinstance(spec := group.get("weights"), dict):
-        kind = "e4m3" if spec.get("type") == "float" and spec.get("num_bits", 8) == 8 else None
-        kind = kind or f"{spec.get('type', 'int')}{spec.get('num_bits', 8)}"
+        kind = f"{spec.get('type', 'int')}{spec.get('num_bits', 8)}".replace("float", "fp")
         if group.get("input_activations") is None:
-            return f"packed-{kind.replace('e4m3', 'fp8')}"
-        return "block" if spec.get("strategy") == "block" else kind
-    if method in ("awq", "gptq"):
+            return f"packed-{kind}"
+        if kind != "fp8":
+            return kind
+        block = spec.get("strategy") == "block" and spec.get("block_structure", BLOCKS)
+    elif method in ("awq", "gptq"):
         return f"packed-int{quantization.get('bits', 4)}"
-    if method in ("fp8", "fbgemm_fp8"):
-        return "block" if quantization.get("weight_block_size") else "e4m3"
-    raise ValueError(f"its quant_method {method!r} does not tell the format of the weights; give --weights")
+    elif method not in ("fp8", "fbgemm_fp8"):
+        raise ValueError(f"its quant_method {method!r} does not tell the format of the weights; give --weights")
+    return "block" if block == BLOCKS else f"FP8 in blocks of {block}" if block else "e4m3"
+
+
+def _stored_weights(c: _Config) -> str:
+    """An unquantized model gets the format that `convert` gives it."""
+    key = next((key for key in CONFIG_KEYS if isinstance(c.values.get(key), dict)), None)
+    if (weights := _stated_format(c.values[key]) if key else "e4m3") not in WEIGHTS:
+        raise ValueError(f"its {key} asks for {weights} products, which gemmsmith lacks; give --weights")
+    return weights
 
 
 def _layers(c: _Config, weights: str | None, dtype: str | None) -> Iterator[Layer]:
-    weights = weights or _stored_weights(c.values.get("quantization_config"))
+    weights = weights or _stored_weights(c)
     stored = "f16" if c.values.get("dtype", c.values.get("torch_dtype")) == "float16" else "bf16"
     types = {"weights": weights, "dtype": dtype or (weights if weights in HALVES else stored)}
     hidden, count = c.size("hidden_size"), c.size("num_local_experts", "n_routed_experts", "num_experts", default=0)
@@ -123,6 +131,7 @@ def _layers(c: _Config, weights: str | None, dtype: str | None) -> Iterator[Laye
         "groups": count,
         "top_k": c.size("num_experts_per_tok", "experts_per_token"),
         "activation": "swiglu_clamped" if c.kind == "gpt_oss" else ACTIVATIONS.get(activation, activation),
+        "interleaved": c.kind == "gpt_oss",
         "layout": "nn" if weights in HALVES and c.kind in TRANSPOSED_EXPERTS else None,
     }
     for own in _expert_shares(inner, c.ranks, weights == "block"):

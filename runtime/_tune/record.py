@@ -44,7 +44,7 @@ def _layout(x: View | None, w: View) -> str | None:
 
 
 def _out_dtype(a: dict[str, Any], x: View) -> str | None:
-    dtype = a["out"].dtype if a["out"] else a["out_dtype"]
+    dtype = a["out"].dtype if a["out"] else a.get("out_dtype")
     return None if dtype in (None, x.dtype if x.dtype.itemsize == 2 else torch.bfloat16) else TYPE_NAMES[dtype]
 
 
@@ -58,7 +58,8 @@ def _columns(name: str, a: dict[str, Any]) -> dict[str, Any]:
             _weights(w, a.get("gate_up_scale"), a.get("down_packing")),
         )
         sizes = {"m": tokens, "n": inner, "k": hidden, "groups": w.shape[0], "top_k": top_k}
-        layer = {"activation": a["activation"], "gated": w.shape[1] != inner, "layout": _layout(None, w)}
+        layer = {name: a[name] for name in ("activation", "interleaved")}
+        layer |= {"gated": w.shape[1] != inner, "layout": _layout(None, w)}
         return {"operator": name, "weights": weights} | common | sizes | layer
     if name == "grouped_gemm_wgrad":
         (m, n), groups = a["dy"].shape, (a["group_sizes"] or a["group_ends"]).shape[0]
@@ -68,7 +69,7 @@ def _columns(name: str, a: dict[str, Any]) -> dict[str, Any]:
     weights = _weights(w, a.get("w_scale"), a.get("packing"))
     common |= {"m": math.prod(x.shape[:-1]), "n": w.shape[-2], "k": x.shape[-1], "weights": weights}
     if name == "linear":
-        return {"operator": name} | common
+        return {"operator": name, "out_dtype": _out_dtype(a, x)} | common
     common |= {"layout": _layout(x, w), "out_dtype": _out_dtype(a, x)}
     if name == "gemm":
         return {"operator": name} | common
@@ -82,9 +83,8 @@ class Recording:
         self.path = path
         self._seen: set[Shape] = set()
         try:
-            with path.open("a+", encoding="utf-8", errors="replace") as file:
-                file.seek(0)
-                lines = file.read().removeprefix("\ufeff").split("\n")
+            with path.open("a") as file:
+                lines = path.read_text("utf-8-sig", "replace").split("\n")
                 if any(lines) and not lines[0].startswith(SIGNATURE):
                     raise ValueError(f"{path} exists and is no recording; record to another file")
                 headers = [line for line in lines if line.startswith(SIGNATURE)]

@@ -15,6 +15,7 @@ from .._core.settings import Settings
 from .._select.decision import Decision
 from .._select.table import Entry, Gpu, Table
 from .bench import Bench
+from .store import Store
 from .tiles import Tiles
 from .workload import Workload
 
@@ -57,6 +58,7 @@ def _winner(times: dict[str, float], present: str) -> str:
 class Search:
     bench: Bench
     tiles: Tiles
+    store: Store
     batch_invariant: bool
 
     def _settings(self, entries: Iterable[Entry]) -> Settings:
@@ -68,9 +70,9 @@ class Search:
             work.calls[0]()
         return list({(each.problem, each.m): each for each in heard}.values())
 
-    def is_done(self, work: Workload, table: Table) -> bool:
+    def is_done(self, work: Workload) -> bool:
         """Whether the table has measured each decision of this very call, and the call follows it."""
-        gpu = Gpu.of(self.bench.device)
+        gpu, table = Gpu.of(self.bench.device), self.store.table
         return gpu in table.gpus and all(
             (entry := table.find(gpu, each.problem, each.m))
             and (entry.m, entry.choice) == (each.m, each.choice)
@@ -89,8 +91,14 @@ class Search:
             raise ArithmeticError("no candidate gave the right result")
         return self.bench.race(work, right)
 
+    def _tile_names(self, decision: Decision) -> tuple[str, ...]:
+        """With those of the entry that this run replaces, so that an earlier winner is beaten and not dropped."""
+        old = self.store.table.find(Gpu.of(self.bench.device), decision.problem, decision.m)
+        return tuple(dict.fromkeys([*(old.tiles if old and old.m == decision.m else ()), *self.tiles.names]))
+
     def _entry(self, decision: Decision, choice: str, library: str | None = None) -> Entry:
-        return Entry(decision.problem, decision.m, (decision.m, decision.m), choice, library, self.tiles.names)
+        m = decision.m
+        return Entry(decision.problem, m, (m, m), choice, library, self._tile_names(decision))
 
     def _widened(self, entry: Entry, decision: Decision) -> Entry:
         def regret(rows: int) -> float:
@@ -105,7 +113,8 @@ class Search:
         for decision in self._decisions(work, self._settings(fixed)):
             if decision.query:
                 rivals = {name: self._entry(decision, name) for name in _plausible(decision, INSTANCE_MARGIN)}
-                rivals |= {name: self._entry(decision, name, library) for name, library in self.tiles.rivals(decision)}
+                built = self.tiles.rivals(decision, self._tile_names(decision))
+                rivals |= {name: self._entry(decision, name, library) for name, library in built}
                 times = self._race(work, {name: [*fixed, entry] for name, entry in rivals.items()})
                 fixed = [*fixed, self._widened(rivals[_winner(times, decision.choice)], decision)]
         return fixed

@@ -16,7 +16,8 @@ WORDS: dict[str, Collection[str]] = {
     "layout": ("nt", "nn", "tn", "tt"),
     "activation": ACTIVATIONS,
 }
-FLAGS = ("gated", "fast_accum")
+FLAGS = ("gated", "interleaved", "fast_accum")
+USUAL = {"layout": "nt", "gated": True, "interleaved": False, "activation": "silu"}
 MAX_SIZE = 2**31 - 1
 
 # The operators that take each column which not all do.
@@ -25,8 +26,9 @@ TAKERS = {
     "top_k": ("experts",),
     "activation": ("experts",),
     "gated": ("experts",),
+    "interleaved": ("experts",),
     "layout": ("gemm", "grouped", "padded", "experts"),
-    "out_dtype": ("gemm", "grouped", "padded", "wgrad"),
+    "out_dtype": ("gemm", "linear", "grouped", "padded", "wgrad"),
     "max_sms": ("gemm", "grouped", "padded", "wgrad"),
 }
 
@@ -45,6 +47,7 @@ class Shape:
     top_k: int | None = None
     activation: str | None = None
     gated: bool | None = None
+    interleaved: bool | None = None
     layout: str | None = None
     out_dtype: str | None = None
     fast_accum: bool = True
@@ -96,11 +99,15 @@ def _checked(given: Mapping[str, Any], origin: str) -> Shape:
     values["weights"], values["dtype"] = _types(operator, values.get("weights"), values.get("dtype"))
     if operator == "linear" and not WEIGHTS[values["weights"]].quantizes:
         values["operator"] = "gemm"  # which is all that `linear` does with a PackedWeight
-    for name, default in (("layout", "nt"), ("gated", True), ("activation", "silu")):  # so that equal calls are equal
+    for name, default in USUAL.items():  # so that equal calls are equal
         if values.get(name) == default:
             del values[name]
     if "layout" in values and values["weights"] not in HALVES:
         raise ValueError(f"layout must be nt for {values['weights']} weights, not {values['layout']}")
+    if operator == "experts" and values.get("layout", "nn") != "nn":
+        raise ValueError(f"layout must be nt or nn for experts, not {values['layout']}")
+    if "interleaved" in values and "gated" in values:
+        raise ValueError("only gated experts can be interleaved")
     return Shape(**values, origin=origin)
 
 

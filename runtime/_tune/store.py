@@ -49,8 +49,9 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self._locked():  # so that a bad or unwritable table is refused before any work
-            self.table = Table.parse(self.path, self._document())
+        self.table = Table.parse(self.path, self._document())
+        with self._locked():  # so that an unwritable folder is refused before any work
+            pass
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,18 +16,24 @@ from .._select.rank import choices_of
 from .._select.table import Entry
 
 
+def sizes_of(name: str) -> tuple[int, int]:
+    if not (sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", str(name))):
+        raise ValueError(f"{name!r} is no tile, such as 128x120")
+    return int(sizes[1]), int(sizes[2])
+
+
 class Tiles:
-    def __init__(self, tiles: Sequence[tuple[int, int]], device: Device, scratch: Path) -> None:
-        self.names = tuple(f"{rows}x{cols}" for rows, cols in tiles)
+    def __init__(self, names: Sequence[str], device: Device, scratch: Path) -> None:
+        self.names = tuple(names)
         self.trial_table = scratch / "trial"  # never written, but its libraries lie where a table's would
-        self._tiles, self._device, self._scratch = tiles, device, scratch
+        self._device, self._scratch = device, scratch
         self._libraries: dict[tuple[object, ...], str | None] = {}
 
-    def _build(self, kind: tuple[object, ...]) -> str | None:
+    def _build(self, kind: tuple[object, ...], names: Sequence[str]) -> str | None:
         """The tiles, in each schedule and cluster that this kind of product ships with."""
         codegen = importlib.import_module("gemmsmith.codegen.extra")  # which only an installed package has here
         models = [each.name for each in by_kind(self._device).get(kind, ())]
-        instances, notes = codegen.variants(models, self._tiles, self._device.arch)
+        instances, notes = codegen.variants(models, list(map(sizes_of, names)), self._device.arch)
         for note in notes:
             print(note, file=sys.stderr)
         built = codegen.build_library(instances, self._device.arch, self._scratch / "build")
@@ -37,14 +44,14 @@ class Tiles:
         (folder / extra.name_of(content)).write_bytes(content)
         return extra.name_of(content)
 
-    def rivals(self, decision: Decision) -> Iterator[tuple[str, str]]:
+    def rivals(self, decision: Decision, names: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         """Each legal use of a new instance, and its library."""
         assert decision.query
         query, device = unasked(decision.query), self._device
         kind = wanted(query, device)
-        if self._tiles and kind not in self._libraries:
-            self._libraries[kind] = self._build(kind)
-        if not (library := self._libraries.get(kind)):
+        if names and (kind, names) not in self._libraries:
+            self._libraries[kind, names] = self._build(kind, names)
+        if not (library := self._libraries.get((kind, names))):
             return
         for instance in extra.load(self.trial_table, library).values():
             try:

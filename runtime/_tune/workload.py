@@ -120,7 +120,9 @@ def _layer(s: Shape, place: torch.device, cold_bytes: float) -> Workload:
     x, out, share = activations(s, (s.m,), place), _result(s, (s.m, s.k), place), min(s.m * s.top_k / s.groups, 1)
     turns, shares = _turns([first, down], share, cold_bytes), torch.rand(s.m, s.top_k, device=place).softmax(1)
     ids = [_popularity(s.m, s.groups, place).topk(s.top_k).indices.int() for _ in turns]
-    run = functools.partial(experts, activation=activation, fast_accum=s.fast_accum, out=out)
+    run = functools.partial(
+        experts, activation=activation, interleaved=bool(s.interleaved), fast_accum=s.fast_accum, out=out
+    )
     calls: list[_timing.Call] = [
         functools.partial(run, x.values, own, shares, a.values, b.values, a.scale, b.scale)
         for (a, b), own in zip(turns, ids, strict=True)
@@ -131,7 +133,8 @@ def _layer(s: Shape, place: torch.device, cold_bytes: float) -> Workload:
         for expert in ids[0].unique().tolist():
             token, slot = (ids[0] == expert).nonzero(as_tuple=True)
             both = rows[token] @ first.exact(expert).T
-            hidden = moe_reference.activate(both[:, : s.n], both[:, s.n :] if gated else None, activation, 1.702, 7.0)
+            gate, up = (both[:, ::2], both[:, 1::2]) if s.interleaved else (both[:, : s.n], both[:, s.n :])
+            hidden = moe_reference.activate(gate, up if gated else None, activation, 1.702, 7.0)
             answer.index_add_(0, token, hidden @ down.exact(expert).T * shares[token, slot, None])
         return answer
 
