@@ -31,7 +31,8 @@ def test_a_network_converts_saves_and_loads(device, scheme, dtype, tmp_path):
     assert y.dtype == dtype and 0.004 < relative_error(y, expected) < ERRORS[scheme]
     assert_same_bits(gs.convert(model, scheme=scheme, progress=False)(x), y)
     gs.nn.save(model, tmp_path / "model")
-    for target in (network().to("meta"), gs.convert(network(), scheme="int4_weights", progress=False)):
+    other = gs.convert(network(), scheme="int4_weights", progress=False)
+    for target in (network().to("meta"), copy.deepcopy(other).to("meta"), other):
         loaded = gs.nn.load(target, tmp_path / "model", device=device)
         assert loaded[0] is loaded[2]
         assert_same_bits(loaded(x), y)
@@ -99,3 +100,50 @@ def test_refusals():
     with pytest.raises(ValueError, match="131071"):
         gs.convert(model, scheme="int8")
     assert type(model[0]) is nn.Linear
+
+
+def rowwise(kind, dtype):
+    (w, w_scale), (down, down_scale) = (gs.quantize_rowwise(torch.randn(2, 8, k), dtype=dtype) for k in (8, 4))
+    return gs.nn.Linear(w[0], w_scale[0]) if kind == "linear" else gs.Experts(w, down, w_scale, down_scale)
+
+
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_int8_and_fp8_codes_are_never_cast_to_each_other(kind, step):
+    layer, other = (rowwise(kind, dtype) for dtype in (torch.int8, torch.float8_e4m3fn)[::step])
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(RuntimeError, match=r"is torch\.\w+, but the layer holds torch"):
+        layer.load_state_dict(other.state_dict())
+    for name, tensor in layer.state_dict().items():
+        assert_same_bits(tensor, before[name])
+    layer.load_state_dict(other.state_dict(), assign=True)
+    for name, tensor in layer.state_dict().items():
+        assert_same_bits(tensor, other.state_dict()[name])
+
+
+def test_packed_experts_and_bare_weights_load_from_the_meta_device(tmp_path):
+    gate_up, down = (gs.PackedWeight.quantize(torch.randn(2, 8, k), "int4") for k in (8, 4))
+    for module in (gs.Experts(gate_up, down), nn.Sequential(down)):
+        gs.nn.save(module, tmp_path / "model")
+        loaded = gs.nn.load(copy.deepcopy(module).to("meta"), tmp_path / "model")
+        for name, tensor in module.state_dict().items():
+            assert_same_bits(loaded.state_dict()[name], tensor)
+
+
+def test_a_layer_of_no_experts_loads(tmp_path):
+    gate_up, down = (torch.empty(0, n, 8, dtype=torch.float8_e4m3fn) for n in (16, 8))
+    layer = gs.Experts(gate_up, down, torch.empty(0, 1, 1), torch.empty(0, 1, 1))
+    gs.nn.save(layer, tmp_path / "model")
+    assert gs.nn.load(layer, tmp_path / "model").down.shape == (0, 8, 8)
+
+
+def test_wrong_arguments_beside_packed_weights_are_named():
+    weight = gs.PackedWeight.quantize(torch.randn(8, 8), "int4")
+    with pytest.raises(TypeError, match=r"state must be a dict .* not PackedWeight"):
+        gs.PackedWeight.from_state_dict(weight)
+    with pytest.raises(TypeError, match="prefix must be a string"):
+        gs.PackedWeight.from_state_dict(weight.state_dict(), None)
+    with pytest.raises(ValueError, match="header is on the meta device"):
+        gs.PackedWeight.from_state_dict({name: each.to("meta") for name, each in weight.state_dict().items()})
+    with pytest.raises(TypeError, match="x must have 16 bits"):
+        gs.linear(torch.ones(1, 8), weight)

@@ -44,9 +44,9 @@ def _plain(model: Module, stored: Stored, built: Collection[str]) -> list[list[s
         apart = [name for name in others if not torch.equal(values[name], values[first])]
         groups += [[first, *(name for name in names if name not in (first, *apart))], *([name] for name in apart)]
 
-    if empty := [
-        name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta and name not in state
-    ]:
+    replaced = {name for name in built if isinstance(model.get_submodule(name), PackedWeight)}
+    on_meta = (name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta)
+    if empty := [name for name in on_meta if name not in state and name.rpartition(".")[0] not in replaced]:
         raise ValueError(f"no checkpoint holds these buffers, so they cannot be on the meta device: {listed(empty)}")
     return groups
 

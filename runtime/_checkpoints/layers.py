@@ -1,7 +1,6 @@
 """Finds and checks the stored tensors of a layer. Each reader returns a function that then does the copying."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from .._packed.weight import PackedWeight
 from . import matrix, packed
 from .files import Stored
 from .matrix import Matrix
+from .packed import Build
 from .schemes import Scheme, refuse
 
-Build = Callable[[torch.device], Module]
 Stacks = dict[str, list[list[Matrix]]]  # for gate_up and down: each expert's matrices, or one list of whole stacks
 
 SPLIT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

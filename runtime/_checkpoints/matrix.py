@@ -48,7 +48,7 @@ def _for_each_row(name: str, scale: Tensor, shape: tuple[int, ...], halves: int,
                 )
             return scale.reshape(*stack, n)
         if stack and own in ([], [1], [1, 1], [halves], [halves, 1]):
-            each = scale.reshape(*stack, -1)
+            each = scale.reshape(*stack, own[0] if own else 1)
             repeats = n // each.shape[-1]
             return each.repeat(1, repeats) if interleaved else each.repeat_interleave(repeats, -1)
         if len(own) == 2 and 0 < own[0] < n and 0 < own[1] <= k:

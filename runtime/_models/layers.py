@@ -12,7 +12,7 @@ from .._core.device import own_e4m3
 from .._core.plan import views_of
 from .._ops import checks, packed
 from .._ops.linear import linear
-from .._ops.module import Experts
+from .._ops.module import CheckedLoading, Experts
 from .._packed.weight import PackedWeight
 
 
@@ -27,7 +27,7 @@ def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor, weight: Any) -> Te
     return layer(x.to(dtype)) if dtype else layer(x.to(own)).float()
 
 
-class _Quantized(torch.nn.Module):
+class _Quantized(CheckedLoading):
     """Keeps `model.half()` and its like from widening the weights and rounding their scales."""
 
     _input_scales: ClassVar[dict[str, str]]  # by the name of the weight that reads the input

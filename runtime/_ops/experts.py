@@ -9,7 +9,7 @@ from .._packed.weight import PackedWeight
 from . import packed
 from .experts_plan import OPTIONS, plan, plan_packed
 
-__all__ = ["EXPERTS", "OPTIONS", "experts", "packed_arguments", "plan"]
+__all__ = ["EXPERTS", "OPTIONS", "experts", "packed_arguments"]
 
 
 def experts(

@@ -28,7 +28,7 @@ class _Call(NamedTuple):
 
 def _check_operands(x: View, w: View, dims: str, packing: Packing | None) -> torch.dtype:
     """Returns the result's default type."""
-    checks.required("x", x, OPERANDS, "[..., K]")
+    checks.required("x", x, (x.dtype,) if packing else OPERANDS, "[..., K]")
     if packing:
         packed.check_activations(x, "w", packing)
     elif w and w.dtype in checks.QUANTIZED and x.dtype in checks.HALVES:

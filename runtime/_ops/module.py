@@ -38,7 +38,24 @@ def _check(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
     check_weights(packings, *views, *options)
 
 
-class Experts(torch.nn.Module):
+class CheckedLoading(torch.nn.Module):
+    """Int8 and FP8 layers have the same names and shapes, so loading would cast one's codes to the other's."""
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: Any, errors: Any
+    ) -> None:
+        copies = not metadata.get("assign_to_params_buffers")
+        for name in ("weight", "gate_up", "down"):
+            own, given = getattr(self, name, None), state.get(prefix + name)
+            if not (copies and isinstance(own, Tensor) and isinstance(given, Tensor)):
+                continue
+            if (own.dtype == torch.int8) != (given.dtype == torch.int8):
+                errors.append(f"{prefix}{name} is {given.dtype}, but the layer holds {own.dtype}")
+                return
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+
+class Experts(CheckedLoading):
     """A mixture-of-experts layer. `gemmsmith.moe.experts` describes the arguments.
 
     It aliases the tensors and never changes or repacks them, so writing to them, as `load_state_dict` does, takes

@@ -39,12 +39,18 @@ def write(weights: Arranged, scheme: Scheme) -> dict[str, Tensor]:
 
 
 def read(state: Mapping[str, Any], prefix: str) -> Source:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict of tensors, as state_dict gives, not {type(state).__name__}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
+
     def take(name: str) -> Tensor:
         if not isinstance(tensor := state.get(prefix + name), Tensor):
             raise ValueError(f"the saved packed weights lack the tensor {prefix}{name}")
         return tensor
 
-    header = take("header")
+    if (header := take("header")).is_meta:
+        raise ValueError(f"{prefix}header is on the meta device, so the weights' sizes cannot be read")
     checks.dtype_in(f"{prefix}header", header.dtype, (torch.int64,))
     if (version := header.flatten()[:1].tolist()) != [VERSION]:
         raise ValueError(f"{prefix}header gives the version {version}, and this gemmsmith reads only {VERSION}")
