@@ -162,7 +162,7 @@ def no_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "CPU")
     monkeypatch.setattr(timing, "capture", EagerGraph)
-    monkeypatch.setattr(timing, "replay_us", lambda graph: 2000.0)
+    monkeypatch.setattr("gemmsmith._timing.replay_us", lambda graph: 2000.0)
     monkeypatch.setattr(timing, "spacer", lambda: timing.NO_SPACER)
     monkeypatch.setattr(timing, "reclaim_memory", lambda: None)
     monkeypatch.setattr(timing, "extra_bytes", lambda call: 0)
