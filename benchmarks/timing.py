@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gemmsmith._timing import NO_SPACER, Call, Spacer, capture, launch_count, race, reclaim_memory, replay_us, spacer
+from gemmsmith._timing import NO_SPACER, Call, Spacer, capture, launch_count, race, reclaim_memory, spacer
 
-__all__ = ["NO_SPACER", "Call", "Spacer", "capture", "launch_count", "race", "reclaim_memory", "replay_us", "spacer"]
+__all__ = ["NO_SPACER", "Call", "Spacer", "capture", "launch_count", "race", "reclaim_memory", "spacer"]
 
 
 def host_us(call: Call, repeats: int = 20) -> float:

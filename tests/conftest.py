@@ -85,7 +85,7 @@ def _fresh_state(request):
     with contextlib.ExitStack() as stack:
         if request.node.get_closest_marker("gpu") and (arch := request.config.getoption("emulate")):
             stack.enter_context(request.getfixturevalue("emulate")(arch))
-        elif request.node.get_closest_marker("gpu") and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ:
+        elif request.node.get_closest_marker("gpu"):
             from support import poison_freed_memory
 
             poison_freed_memory("cuda")

@@ -79,9 +79,13 @@ def untouched(tensor):
     return bool((bits(tensor) == -1).all())
 
 
+def caches_memory():
+    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+
+
 def poison_freed_memory(device):
     """Make the allocator's next blocks hold NaN, rather than zeros or an earlier answer."""
-    if torch.device(device).type != "cuda":
+    if torch.device(device).type != "cuda" or not caches_memory():
         return
     spare = [torch.empty(size, dtype=torch.int8, device=device) for size in (32 * MIB, *[MIB] * 4)]
     del spare
@@ -150,7 +154,7 @@ def capture(call):
 
 
 def require_caching_allocator():
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+    if not caches_memory():
         pytest.skip("needs the caching allocator")
 
 

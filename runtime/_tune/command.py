@@ -42,9 +42,10 @@ def _counts(text: str) -> list[int]:
 
 def _tile(text: str) -> str:
     try:
-        return "{}x{}".format(*sizes_of(text.lower()))
+        sizes_of(name := text.lower())
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+    return name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -58,7 +58,7 @@ def _columns(name: str, a: dict[str, Any]) -> dict[str, Any]:
             _weights(w, a.get("gate_up_scale"), a.get("down_packing")),
         )
         sizes = {"m": tokens, "n": inner, "k": hidden, "groups": w.shape[0], "top_k": top_k}
-        layer = {name: a[name] for name in ("activation", "interleaved")}
+        layer = {"activation": a["activation"], "interleaved": a["interleaved"]}
         layer |= {"gated": w.shape[1] != inner, "layout": _layout(None, w)}
         return {"operator": name, "weights": weights} | common | sizes | layer
     if name == "grouped_gemm_wgrad":
