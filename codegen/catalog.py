@@ -38,8 +38,8 @@ def dense_fp8() -> Iterator[Instance]:
     yield from split_k(tile=(32, 64), swap=True, promote=True, max_stages=8)
     yield from split_k(tile=[(64, 64), *tiles(128, 64, 128)], promote=True)
     yield from cooperative(tile=tiles(64, 64, 128), swap=True, promote=True)
-    yield from cooperative(tile=[(64, 32), *tiles(128, 48, 64, 80, 112)], promote=True)
-    yield from cooperative(tile=tiles(128, 96, 128, 160, 192), cluster=SHARE_W, promote=True)
+    yield from cooperative(tile=[(64, 32), *tiles(128, 48, 64, 80)], promote=True)
+    yield from cooperative(tile=tiles(128, 96, 112, 128, 160, 192), cluster=SHARE_W, promote=True)
     yield from cooperative(tile=tiles(256, 112, 128), cluster=SHARE_X, promote=True)
 
     yield from split_k(tile=[*tiles(64, 32, 64), (128, 64)])

@@ -1,19 +1,17 @@
 """A first look: Llama 70B's layers, as one of eight GPUs holds them."""
 
-import itertools
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import explain, gemm, quantize_rowwise
+from ._timing import capture, cold_copies, race, spacer
 
 LAYERS = {"qkv": (1280, 8192), "attention out": (8192, 1024), "gate and up": (7168, 8192), "down": (8192, 3584)}
 TOKENS = (1, 16, 128, 2048)
 TOLERANCE = 0.005
-COLD_BYTES = 200_000_000  # weights rotate through this much, so that they come from memory as in a model
 
 
 def _operand(rows: int, k: int, device: str) -> tuple[Tensor, Tensor]:
@@ -25,18 +23,12 @@ def _error(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> float:
     return float((gemm(x, w, x_scale, w_scale) - answer).norm() / answer.norm())
 
 
-def _micros(multiply: Callable[[Tensor], Tensor], weights: list[Tensor]) -> float:
-    multiply(weights[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for w in weights:
-            multiply(w)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(float(a.elapsed_time(b)) for a, b in itertools.pairwise(marks)) / len(weights)
+def _micros(multipliers: Sequence[Callable[[Tensor], Tensor]], weights: list[Tensor]) -> list[float]:
+    graphs = {}
+    for multiply in multipliers:
+        multiply(weights[0])
+        graphs[multiply] = capture([partial(multiply, w) for w in weights], len(weights), spacer())
+    return list(race(graphs, len(weights), spacer()).values())
 
 
 def _torch_gemm(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
@@ -53,14 +45,13 @@ def run() -> bool:
     for name, (n, k) in LAYERS.items():
         if on_gpu:
             w, w_scale = _operand(n, k, "cuda")
-            weights = [w.clone() for _ in range(COLD_BYTES // w.nbytes + 1)]
+            weights = [w.clone() for _ in range(cold_copies(w.nbytes))]
         for m in TOKENS:
             if on_gpu:
                 x, x_scale = _operand(m, k, "cuda")
                 errors.append(_error(x, w, x_scale, w_scale))
-                ours, theirs = (
-                    _micros(partial(each, x, x_scale=x_scale, w_scale=w_scale), weights) for each in (gemm, _torch_gemm)
-                )
+                rivals = [partial(each, x, x_scale=x_scale, w_scale=w_scale) for each in (gemm, _torch_gemm)]
+                ours, theirs = _micros(rivals, weights)
                 measures = f"{errors[-1]:8.4f}{ours:10.1f}{theirs:10.1f}"
             print(f"{name:14}{m:5}{n:6}{k:6}{measures}  {explain(m, n, k).instance}")
     if not on_gpu:

@@ -1,4 +1,4 @@
-"""Times GPU work in CUDA graphs, for the tuner and the benchmarks."""
+"""Times GPU work in CUDA graphs, for the tuner, the demo and the benchmarks."""
 
 import functools
 import math

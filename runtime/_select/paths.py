@@ -45,21 +45,23 @@ def quantize_micros(m: int, k: int) -> float:
     return 1.7 + 3 * m * k / 3e6
 
 
-def _linear_paths(fused: Query, chained: Query, device: Device, m: int) -> dict[str, float]:
-    after, alone = (best(each._replace(m=m), device) for each in (chained, fused))
-    times = {QUANTIZED: after.micros + quantize_micros(m, fused.k)} if after else {}
-    return times | ({FUSED: alone.micros} if alone else {}) or {QUANTIZED: math.inf}  # which then says what is missing
+def _linear(fused: Query, chained: Query, device: Device) -> tuple[Callable[[], Problem], int, Paths]:
+    def paths(m: int) -> dict[str, float]:
+        after, alone = (best(each._replace(m=m), device) for each in (chained, fused))
+        times = {QUANTIZED: after.micros + quantize_micros(m, fused.k)} if after else {}
+        times |= {FUSED: alone.micros} if alone else {}
+        return times or {QUANTIZED: math.inf}  # which then says what is missing
+
+    return partial(decision.describe, fused, kind="linear"), fused.m, paths
 
 
 def linear_path(fused: Query, chained: Query, device: Device) -> tuple[str, str]:
-    problem = partial(decision.describe, fused, kind="linear")
-    return _take(problem, fused.m, partial(_linear_paths, fused, chained, device), device)
+    return _take(*_linear(fused, chained, device), device)
 
 
 def fusing_pays(fused: Query, chained: Query, device: Device) -> bool:
     """Whether a linear layer is faster multiplying x as it is, or quantizing it first."""
-    problem = partial(decision.describe, fused, kind="linear")
-    return _choose(problem, fused.m, partial(_linear_paths, fused, chained, device), device) == FUSED
+    return _choose(*_linear(fused, chained, device), device) == FUSED
 
 
 def _expert_bytes(layer: Layer) -> int:

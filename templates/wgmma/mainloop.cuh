@@ -125,9 +125,8 @@ class MainLoop {
   // scales are applied as it is.
   template <int Width>
   GS_DEVICE void run_promoted(typename S::Sums& sums, const Tile& tile, int blocks) {
-    constexpr bool kKeepsStage = C::blockwise && C::swap;  // it reads scales from the stage as it adds
-    // Where multiplying is the limit, it awaits the next stage during this one's last batch.
-    constexpr bool kReadsAhead = !kKeepsStage && (C::blockwise || Width >= 96);
+    // The next stage is awaited during this one's last batch, unless the adding still needs this one's scales.
+    constexpr bool kKeepsStage = C::blockwise && C::swap;
     std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<C, Width>> adder(p_, tile, first_slab_);
     const auto acquire = [&] {
       shared_.stage_ring.wait_full(slot_);
@@ -135,10 +134,10 @@ class MainLoop {
     };
     float part[Width / 2];
     Operands operands = this->operands();
-    if constexpr (kReadsAhead) acquire();
-#pragma unroll 1
+    if constexpr (!kKeepsStage) acquire();
+#pragma unroll(C::blockwise && !C::swap ? 2 : 1)
     for (; blocks > 0; --blocks) {
-      if constexpr (!kReadsAhead) acquire();
+      if constexpr (kKeepsStage) acquire();
       const uint32_t current = slot_.index;
 #pragma unroll
       for (int slab = 0; slab < S::slabs; ++slab) {
@@ -149,7 +148,7 @@ class MainLoop {
         commit_batch();
         if (slab == 0) adder.prepare(blocks > 1);
         if (last) slot_.next(), operands = this->operands();
-        if (last && kReadsAhead && blocks > 1) acquire();
+        if (last && !kKeepsStage && blocks > 1) acquire();
         wait_for_batches<0>();
         pin<Width / 2>(part);
         if (last && C::stages_scales && !kKeepsStage) __syncwarp();
