@@ -132,7 +132,7 @@ def block_scaled() -> Iterator[Instance]:
     yield from wide(tile=(64, 64), swap=True)
     yield from wide(tile=tiles(128, 64, 112, 192))
     yield from wide(tile=tiles(128, 96, 128, 192), cluster=SHARE_W)
-    yield from wide(tile=(256, 128), cluster=[(1, 1), SHARE_X])
+    yield from wide(tile=(256, 128), cluster=[SHARE_W, SHARE_X])
     yield from wide(tile=[(32, 128), (128, 128)], groups="stacked", swap=True)
     yield from wide(tile=(128, 192), groups="stacked", cluster=SHARE_X)
     yield from wide(tile=(128, 128), groups="padded", swap=True)
@@ -190,7 +190,7 @@ def weight_only() -> Iterator[Instance]:
     yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
     yield from int4(tile=[(64, 64), (128, 64), (64, 128)])
     yield from int4(tile=(192, 128), cluster=SHARE_X)
-
+    yield from int4(tile=tiles(16, 128, 256), groups="stacked")
     yield from int4(tile=(32, 256), groups="stacked", activation="silu", gated=True)
 
 

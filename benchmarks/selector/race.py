@@ -3,9 +3,9 @@
 import itertools
 import math
 import random
-import statistics
 from collections.abc import Iterable, Iterator
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ HOT_ROWS, HOT_GRAPH_MICROS, HEATING_MICROS = 128, 300, 60_000
 FEW_GROUPS, DRAWS, DRAWS_MICROS = 32, 8, 1200  # with few groups, much depends on the draw of their sizes
 BATCH = 12  # queries that are captured together, so that they run back to back and share one heating
 SPACER = ""
+LEAST_MICROS = 1.5  # no launch is quicker, so a shorter time means that the host stalled in every span of the spacer
 
 
 def plausible(query: Query, margin: float, most: int) -> Times:
@@ -76,12 +77,10 @@ class Race:
                 end.record()
                 self._spans[name].append((start, end))
         torch.cuda.synchronize()
-        # A host that stalls can only lengthen a span, so of two the shorter counts.
-        spans = {
-            name: statistics.median_low(a.elapsed_time(b) for a, b in pairs) for name, pairs in self._spans.items()
-        }
-        spacer = spans.pop(SPACER)
-        return {name: round(1e3 * (span - spacer) / self.launches, 2) for name, span in spans.items()}
+        # A host that stalls can only lengthen a span, so of two the shorter counts, and of the spacer's the shortest.
+        spans = {name: [a.elapsed_time(b) for a, b in pairs] for name, pairs in self._spans.items()}
+        spacer = min(spans.pop(SPACER))
+        return {name: round(1e3 * (median_low(each) - spacer) / self.launches, 2) for name, each in spans.items()}
 
     def run(self) -> Times:
         first = self._time([name for name in self._graphs if name != SPACER], FIRST_ROUNDS)
@@ -99,6 +98,7 @@ def measure(work: Iterable[tuple[Query, Times]]) -> Iterator[tuple[Query, Times]
         for race in sorted(races, key=lambda race: race.query.rows_per_group):
             race.warm(math.ceil(HEATING_MICROS / race.round_micros) if race.hot and not heated else 1)
             heated = race.hot
-            yield race.query, race.run()
+            if min((times := race.run()).values(), default=0) > LEAST_MICROS:
+                yield race.query, times
         del races, race
         _timing.reclaim_memory()

@@ -18,6 +18,22 @@ class TmaEpilogue {
       : p_(p), shared_(shared), consumer_(consumer), first_slab_(first_slab) {}
 
   GS_DEVICE void run(const typename S::Sums& sums, const Tile& tile, const Factors<C>& factors) {
+    if constexpr (kScaled)
+      if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data) return write<true>(sums, tile, factors);
+    write<false>(sums, tile, factors);
+  }
+
+  // Shared memory must stay until the last store has read it.
+  GS_DEVICE void drain() {
+    if (is_sender()) wait_for_stores<0>();
+  }
+
+ private:
+  static constexpr bool kScaled = C::blockwise && !C::swap;  // by the main loop
+
+  // A `Plain` tile needs only rounding to bfloat16.
+  template <bool Plain>
+  GS_DEVICE void write(const typename S::Sums& sums, const Tile& tile, const Factors<C>& factors) {
     constexpr int kSlabsPerOutput = C::gated ? 2 : 1;
 #pragma unroll
     for (int slab = 0; slab < S::slabs; slab += kSlabsPerOutput) {
@@ -32,15 +48,15 @@ class TmaEpilogue {
         float4 values[8];
 #pragma unroll
         for (int i = 0; i < blocks; ++i) {
-          values[i] = scale(sums[slab], chunk * 8 + i, first, factors);
+          values[i] = scale<Plain>(sums[slab], chunk * 8 + i, first, factors);
           if constexpr (C::gated) {
-            values[i] = act(values[i], scale(sums[slab + 1], chunk * 8 + i, second, factors));
+            values[i] = act(values[i], scale<Plain>(sums[slab + 1], chunk * 8 + i, second, factors));
           } else if constexpr (C::activation != Activation::None) {
             values[i] = act(values[i]);
           }
         }
         const uint32_t buffer = shared_.staging(consumer_) + buffer_.index * kChunkBytes;
-        if (kBytes<C::x_type> == 2 ? C::x_type == Type::BF16 : p_.problem.out.type == Type::BF16) {
+        if (Plain || (kBytes<C::x_type> == 2 ? C::x_type == Type::BF16 : p_.problem.out.type == Type::BF16)) {
           stage<Type::BF16>(buffer, values, blocks, tail);
         } else {
           stage<Type::F16>(buffer, values, blocks, tail);
@@ -50,12 +66,6 @@ class TmaEpilogue {
     }
   }
 
-  // Shared memory must stay until the last store has read it.
-  GS_DEVICE void drain() {
-    if (is_sender()) wait_for_stores<0>();
-  }
-
- private:
   struct RowFactors {
     float scale[2], bias[2];
   };
@@ -68,12 +78,15 @@ class TmaEpilogue {
     return {{f.x_scale[row], f.x_scale[row + 8]}, {}};
   }
 
+  template <bool Plain>
   GS_DEVICE static float4 scale(const typename S::Sum* sums, int block, const RowFactors& row, const Factors<C>& f) {
     const auto* s = sums + 4 * block;
     const auto pair = [&](const float* all) {
       return *reinterpret_cast<const float2*>(all + 8 * block + fragment_col());
     };
-    if constexpr (C::blockwise && !C::swap) {  // the sums are scaled already
+    if constexpr (Plain) {
+      return {s[0], s[1], s[2], s[3]};
+    } else if constexpr (kScaled) {
       const float2 bias = pair(f.bias);
       return {s[0] + bias.x, s[1] + bias.y, s[2] + bias.x, s[3] + bias.y};
     } else if constexpr (C::swap) {

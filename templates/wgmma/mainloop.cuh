@@ -18,6 +18,7 @@ template <class C>
 class MainLoop {
   using S = Shape<C>;
   static constexpr uint32_t kSlabSize = kSlab * kRowBytes / 16;
+  static constexpr int kSteps = 4;  // instructions for a slab of a stage
 
  public:
   GS_DEVICE MainLoop(const WgmmaParams& p, Shared<C>& shared, int first_slab)
@@ -127,6 +128,8 @@ class MainLoop {
   GS_DEVICE void run_promoted(typename S::Sums& sums, const Tile& tile, int blocks) {
     // The next stage is awaited during this one's last batch, unless the adding still needs this one's scales.
     constexpr bool kKeepsStage = C::blockwise && C::swap;
+    // Little of a batch is left to run once its last instruction is issued, so longer work goes between them.
+    constexpr int kEarlySteps = C::blockwise && !C::stages_scales ? 2 : kSteps;
     std::conditional_t<C::blockwise, Scaler<C, Width>, Adder<C, Width>> adder(p_, tile, first_slab_);
     const auto acquire = [&] {
       shared_.stage_ring.wait_full(slot_);
@@ -144,11 +147,14 @@ class MainLoop {
         const bool last = slab == S::slabs - 1;
         pin<Width / 2>(part);
         begin_batch();
-        multiply<Width>(part, operands, slab, false);
-        commit_batch();
-        if (slab == 0) adder.prepare(blocks > 1);
+        multiply<Width>(part, operands, slab, false, 0, kEarlySteps);
+        if (kEarlySteps == kSteps) commit_batch();
+        const Operands own = operands;
+        if (slab == 0) adder.prepare(blocks);
         if (last) slot_.next(), operands = this->operands();
         if (last && !kKeepsStage && blocks > 1) acquire();
+        multiply<Width>(part, own, slab, true, kEarlySteps, kSteps);
+        if (kEarlySteps < kSteps) commit_batch();
         wait_for_batches<0>();
         pin<Width / 2>(part);
         if (last && C::stages_scales && !kKeepsStage) __syncwarp();
@@ -172,11 +178,12 @@ class MainLoop {
   }
 
   template <int Width>
-  GS_DEVICE static void multiply(typename S::Sum* sums, Operands from, int slab, int add) {
+  GS_DEVICE static void multiply(typename S::Sum* sums, Operands from, int slab, int add, int begin = 0,
+                                 int end = kSteps) {
     constexpr bool kAMajor = C::swap ? C::w_k_major : C::x_k_major, kBMajor = C::swap ? C::x_k_major : C::w_k_major;
     const uint32_t a = from.a + slab * kSlabSize, b = from.b;
 #pragma unroll
-    for (int step = 0; step < 4; ++step)
+    for (int step = begin; step < end; ++step)
       Mma<Width>::template run<C>(sums, describe<kAMajor>(a, step), describe<kBMajor>(b, step), step ? 1 : add);
   }
 

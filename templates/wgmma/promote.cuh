@@ -12,7 +12,7 @@ template <class C, int Width>
 struct Adder {
   GS_DEVICE Adder(const WgmmaParams&, const Tile&, int) {}
   GS_DEVICE void read(const StageScales<C>&) {}
-  GS_DEVICE void prepare(bool) {}
+  GS_DEVICE void prepare(int) {}
 
   GS_DEVICE void add(float* sums, const float* part, int) const {
 #pragma unroll
@@ -20,7 +20,8 @@ struct Adder {
   }
 };
 
-// With block scales, which come with the stage or else straight from memory, a stage ahead.
+// With block scales, which come with the stage or else straight from memory. Beside TMA a load can take longer
+// than a stage, so it starts two stages ahead.
 template <class C, int Width, bool Swapped = C::swap>
 class Scaler {
   static constexpr int kRuns = Width / C::scale_run, kRows = 2 * Shape<C>::slabs;
@@ -29,7 +30,9 @@ class Scaler {
   GS_DEVICE Scaler(const WgmmaParams& p, const Tile& tile, int first_slab)
       : blocks_(p.blocks), row_(first_slab * kSlab + fragment_row()) {
     if constexpr (!C::stages_scales) {
-      const int first = tile.k_begin / kBlock;
+      // Any of a run's columns finds its scale. If all lanes named the same, ptxas would await the load at once, to
+      // move it to a uniform register.
+      const int first = tile.k_begin / kBlock, col = tile.col + fragment_col();
 #pragma unroll
       for (int i = 0; i < kRows; ++i)
         x_from_[i] =
@@ -37,8 +40,8 @@ class Scaler {
 #pragma unroll
       for (int i = 0; i < kRuns; ++i)
         w_from_[i] =
-            w_scales(blocks_, tile.group, tile.col + i * C::scale_run, p.problem.n) + first * blocks_.w.block_stride;
-      fetch();
+            w_scales(blocks_, tile.group, col + i * C::scale_run, p.problem.n) + first * blocks_.w.block_stride;
+      fetch(false), fetch(tile.k_size > kBlock);
     }
   }
 
@@ -51,11 +54,12 @@ class Scaler {
     }
   }
 
-  GS_DEVICE void prepare(bool more) {
+  // `left` counts the tile's stages from this one on.
+  GS_DEVICE void prepare(int left) {
 #pragma unroll
     for (int i = 0; i < kRows * kRuns; ++i) factors_[i] = x_[i / kRuns] * w_[i % kRuns];
     pin<kRows * kRuns>(factors_);
-    if (!C::stages_scales && more) fetch();
+    if constexpr (!C::stages_scales) fetch(left > 2);
   }
 
   GS_DEVICE void add(float* sums, const float* part, int slab) const {
@@ -67,24 +71,26 @@ class Scaler {
  private:
   GS_DEVICE int row(int i) const { return row_ + i / 2 * kSlab + i % 2 * 8; }
 
-  GS_DEVICE static float take(const float*& from, const BlockScales& scales) {
+  GS_DEVICE static float load(const float*& from, int64_t step) {
     float value;
-    asm volatile("ld.global.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(from));
-    from += scales.block_stride;
+    asm volatile("add.u64 %1, %1, %2; ld.global.L2::256B.f32 %0, [%1];" : "=f"(value), "+l"(from) : "l"(step * 4));
     return value;
   }
 
-  GS_DEVICE void fetch() {
+  // Loading the last block again is cheaper than a branch.
+  GS_DEVICE void fetch(bool next) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) x_[i] = take(x_from_[i], blocks_.x);
+    for (int i = 0; i < kRows; ++i)
+      x_[i] = later_x_[i], later_x_[i] = load(x_from_[i], next ? blocks_.x.block_stride : 0);
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) w_[i] = take(w_from_[i], blocks_.w);
+    for (int i = 0; i < kRuns; ++i)
+      w_[i] = later_w_[i], later_w_[i] = load(w_from_[i], next ? blocks_.w.block_stride : 0);
   }
 
   const Blocks& blocks_;
   const int row_;
   const float *x_from_[kRows], *w_from_[kRuns];
-  float x_[kRows], w_[kRuns], factors_[kRows * kRuns];
+  float x_[kRows], w_[kRuns], later_x_[kRows] = {}, later_w_[kRuns] = {}, factors_[kRows * kRuns];
 };
 
 // In a swapped tile each column has a scale. They are too many to hold, so the stage must stay until they are used.
@@ -93,7 +99,7 @@ class Scaler<C, Width, true> {
  public:
   GS_DEVICE Scaler(const WgmmaParams&, const Tile&, int first_slab) : first_slab_(first_slab) {}
   GS_DEVICE void read(const StageScales<C>& scales) { scales_ = &scales; }
-  GS_DEVICE void prepare(bool) {}
+  GS_DEVICE void prepare(int) {}
 
   GS_DEVICE void add(float* sums, const float* part, int slab) const {
     const float w = scales_->w[first_slab_ + slab];

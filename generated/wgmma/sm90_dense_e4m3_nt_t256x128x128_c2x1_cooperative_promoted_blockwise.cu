@@ -12,7 +12,7 @@ struct Config {
   static constexpr auto w_k_major = true;
   static constexpr auto tile_m = 256;
   static constexpr auto tile_n = 128;
-  static constexpr auto cluster_m = 1;
+  static constexpr auto cluster_m = 2;
   static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = false;
@@ -27,7 +27,7 @@ struct Config {
   static constexpr auto tile_cols = 128;
   static constexpr auto row_step = 256;
   static constexpr auto x_box = 256;
-  static constexpr auto w_box = 128;
+  static constexpr auto w_box = 64;
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto store_buffers = 2;
@@ -41,6 +41,6 @@ struct Config {
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_dense_e4m3_nt_t256x128x128_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
+    sm90_dense_e4m3_nt_t256x128x128_c2x1_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
