@@ -27,6 +27,8 @@ HEADLINE = {
     "dense": "FP8 GEMM",
     "dense-accurate": "FP8 GEMM, float32 sums",
     "block": "block-scaled FP8 GEMM",
+    "int8": "int8 GEMM",
+    "int4": "GEMM with int4 weights",
     "quantize": "quantization",
 }
 WIN, LOSS, LOSING_SIDE = "#0072b2", "#c1272d", "#fbe9e7"
