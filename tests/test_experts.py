@@ -186,6 +186,21 @@ def test_bad_ids_add_zero(device, weight_input, tokens, fp8):
 
 
 @formats
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
+@pytest.mark.parametrize("view", VIEWS)
+def test_one_slot_a_token_with_dropped_ids_and_padding(device, view, dtype, fp8):
+    w = expert_weights(EXPERTS, HIDDEN, INNER, device, dtype, fp8, biases=True)
+    x, ids, weights = routed_tokens(900, HIDDEN, EXPERTS, 1, device, dtype)
+    weights, valid, out = torch.rand_like(weights) + 0.5, counts([870], device), VIEWS[view](poison(x.clone()))
+    weights[ids < 2] = math.nan
+    own = {name: tensor[2:] for name, tensor in w.items()}
+    moe.experts(x, ids, weights, **own, first_expert=2, valid_tokens=valid, out=out)
+    assert_close(out[:870], expected_layer(x, ids - 2, weights, **own)[:870], limit(fp8))
+    assert not bits(out[:870][ids[:870, 0] < 2]).any()
+    assert untouched(out[870:])
+
+
+@formats
 @batches
 def test_one_expert_takes_every_slot(device, tokens, fp8):
     w, (x, ids, weights) = problem(tokens, device, fp8)

@@ -17,23 +17,26 @@ from instance_support import (
     size_patterns,
     weights_for,
 )
-from moe_support import ACTIVATIONS, expected_activation, expected_layer
+from moe_support import ACTIVATIONS, FP8_ERROR, HALF_ERROR, expected_activation, expected_layer
 from packed_support import plain
 from support import (
     ACCURATE,
     BF16,
     F32,
     FAST,
+    assert_same_bits,
     counts,
     dequantize,
     expected_grouped,
     guarded,
     operand,
+    poison_freed_memory,
     relative_error,
     untouched,
 )
 
 import gemmsmith as gs
+from gemmsmith._core import plan
 from gemmsmith._core.device import card
 from gemmsmith._core.plan import Builder, call
 from gemmsmith._kernels import chain
@@ -41,23 +44,25 @@ from gemmsmith._kernels.layer import Layer, Projection
 from gemmsmith._ops import experts_plan
 from gemmsmith._ops.experts import packed_arguments
 from gemmsmith._ops.packed import check as check_packing
+from gemmsmith._select.choose import choose
 from gemmsmith._select.legal import is_accurate
 
 pytestmark = pytest.mark.gpu
 
 
-def run_layer(path, x, ids, weights, stored, activation, weight_input, out):
+def run_layer(path, x, ids, weights, stored, activation, weight_input, out, valid=None):
     options = (activation, False, weight_input, None, None, 0, True)
     if isinstance(stored[0], gs.PackedWeight):
         tensors, packings = packed_arguments(x, *stored[:4], None, None)
-        tensors = (x, ids, weights, *tensors, *stored[4:], None, None, out)
+        tensors = (x, ids, weights, *tensors, *stored[4:], None, valid, out)
         return call(experts_plan.plan_packed, tensors, (*options, *packings, path))
-    return call(experts_plan.plan, (x, ids, weights, *stored, None, None, None, None, out), (*options, path))
+    return call(experts_plan.plan, (x, ids, weights, *stored, None, None, None, valid, out), (*options, path))
 
 
 def layer_case(instance, tokens, hidden, inner, group_size, gated, top_k, count):
     """A layer with biases and with ids out of range, whose first expert is in most tokens' choice."""
-    x = laid_out(operand((tokens, hidden), DTYPES[instance.dtype], "cuda")[0], True)
+    dtype = DTYPES[instance.dtype]
+    x = laid_out(operand((tokens, hidden), dtype if dtype.itemsize == 2 else BF16, "cuda")[0], True)
     gate_up, gate_up_scale = weights_for(
         instance, (count, (1 + gated) * inner, hidden), group_size, gain=3 / hidden**0.5
     )
@@ -68,14 +73,17 @@ def layer_case(instance, tokens, hidden, inner, group_size, gated, top_k, count)
     return x, ids, torch.rand(tokens, top_k, device="cuda"), (gate_up, down, gate_up_scale, down_scale, *biases)
 
 
+def expected(x, ids, weights, stored, weight_input):
+    names = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias")
+    named = dict(zip(names, map(plain, stored), strict=True))
+    return expected_layer(x, ids, weights, **named, activation="gelu", weight_input=weight_input)
+
+
 def check_decode(instance, *sizes, gated=True, weight_input=False, top_k=3, count=5):
     x, ids, weights, stored = layer_case(instance, *sizes, gated, top_k, count)
     out, check_guards = guarded(x.shape, F32, "cuda", pad=3)
     run_layer("decode", x, ids, weights, stored, "gelu", weight_input, out)
-    names = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias")
-    named = dict(zip(names, map(plain, stored), strict=True))
-    answer = expected_layer(x, ids, weights, **named, activation="gelu", weight_input=weight_input)
-    assert relative_error(out, answer) < ACCURATE
+    assert relative_error(out, expected(x, ids, weights, stored, weight_input)) < ACCURATE
     check_guards()
 
 
@@ -134,3 +142,32 @@ def test_first_gemm_of_experts(instance):
         assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
         assert untouched(out[~used])
         check_guards()
+
+
+@instances(lambda each: getattr(each, "scatters", False) and each.dtype != "e5m2")
+@pytest.mark.parametrize(("tokens", "used", "weight_input"), [(9000, 8950, False), (700, 650, True), (21, 21, False)])
+def test_second_gemm_scatters_the_bits_that_combine_gives(monkeypatch, instance, tokens, used, weight_input):
+    hidden, inner = 2 * instance.tile_cols + 40, 2 * instance.tile_k + 16
+    x, ids, weights, stored = layer_case(instance, tokens, hidden, inner, group_sizes(instance)[0], True, 1, 5)
+    ids[tokens // 2 :] = ids[: tokens // 8].repeat(8, 1)[: tokens - tokens // 2]
+    ids[1], weights[2] = -1, -0.0
+    valid, scatters, taken = counts([used], "cuda"), chain._scatters, []
+    monkeypatch.setattr(
+        chain, "choose", lambda q, gpu, _=None: choose(q, gpu, instance.name if q.n == hidden else None)
+    )
+
+    def run(allowed, out):
+        monkeypatch.setattr(plan, "_plans", {})
+        monkeypatch.setattr(chain, "_scatters", lambda *each: taken.append(allowed and scatters(*each)) or taken[-1])
+        poison_freed_memory("cuda")
+        result = run_layer("chain", x, ids, weights, stored, "gelu", weight_input, out, valid)
+        assert taken[-1] == allowed
+        return result
+
+    combined, (out, check_guards) = run(False, None), guarded(x.shape, x.dtype, "cuda", pad=8)
+    assert_same_bits(run(True, None), combined)
+    assert_same_bits(run(True, out)[:used], combined[:used])
+    assert untouched(out[used:])
+    check_guards()
+    answer = expected(x, ids, weights, stored, weight_input)[:used]
+    assert relative_error(out[:used], answer) < (FP8_ERROR if DTYPES[instance.dtype].itemsize == 1 else HALF_ERROR)

@@ -107,7 +107,7 @@ def linear(format):
 
 
 def layer(format):
-    tokens, top_k, hidden, inner = random.choice([0, 1, 3, 300]), random.choice([0, 2, 20]), size(), size()
+    tokens, top_k, hidden, inner = random.choice([0, 1, 3, 300]), random.choice([0, 1, 2, 20]), size(), size()
     dtype, gated = random.choice([BF16, F16]), random.random() < 0.7
     gate_up, down = (
         weights_of("rowwise" if format == "blocks" and random.random() < 0.2 else format, shape, dtype)

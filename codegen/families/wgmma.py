@@ -142,6 +142,11 @@ class Wgmma(Instance):
         return self.activation != "none"
 
     @property
+    def scatters(self) -> bool:
+        """Whether it can be an expert's second GEMM that stores each row at its token."""
+        return self.groups == "stacked" and not self.gather and self.schedule != "split_k" and self.tile[1] % SLAB == 0
+
+    @property
     def x_k_major(self) -> bool:
         return self.layout[0] == "n"
 
@@ -274,6 +279,7 @@ class Wgmma(Instance):
             "w_box": self.w_box,
             "stages": self.stages,
             "consumers": self.consumers,
+            "scatters": self.scatters,
             "min_blocks": self.min_blocks,
         }
 

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::DecodeParams) == 440);
+static_assert(sizeof(gemmsmith::DecodeParams) == 464);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.data) == 0);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.stride) == 8);
 static_assert(offsetof(gemmsmith::DecodeParams, choices.ids.group_stride) == 16);
@@ -69,3 +69,7 @@ static_assert(offsetof(gemmsmith::DecodeParams, out.type) == 432);
 static_assert(offsetof(gemmsmith::DecodeParams, out.accumulate) == 436);
 static_assert(offsetof(gemmsmith::DecodeParams, out.aligned) == 437);
 static_assert(offsetof(gemmsmith::DecodeParams, out.zero_rest) == 438);
+static_assert(offsetof(gemmsmith::DecodeParams, prefetch.data) == 440);
+static_assert(offsetof(gemmsmith::DecodeParams, prefetch.group_bytes) == 448);
+static_assert(offsetof(gemmsmith::DecodeParams, prefetch.bytes) == 456);
+static_assert(offsetof(gemmsmith::DecodeParams, prefetch.share) == 460);

@@ -30,6 +30,7 @@ struct Config {
   static constexpr auto w_box = 64;
   static constexpr auto stages = 8;
   static constexpr auto consumers = 1;
+  static constexpr auto scatters = false;
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 256;

@@ -30,6 +30,7 @@ struct Config {
   static constexpr auto w_box = 32;
   static constexpr auto stages = 16;
   static constexpr auto consumers = 1;
+  static constexpr auto scatters = false;
   static constexpr auto store_buffers = 2;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 256;

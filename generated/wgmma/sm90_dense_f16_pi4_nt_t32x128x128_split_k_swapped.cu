@@ -30,6 +30,7 @@ struct Config {
   static constexpr auto w_box = 128;
   static constexpr auto stages = 11;
   static constexpr auto consumers = 2;
+  static constexpr auto scatters = false;
   static constexpr auto store_buffers = 0;
   static constexpr auto factor_slots = 1;
   static constexpr auto threads = 384;

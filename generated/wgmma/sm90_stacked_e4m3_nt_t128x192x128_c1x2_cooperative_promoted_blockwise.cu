@@ -30,6 +30,7 @@ struct Config {
   static constexpr auto w_box = 192;
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
+  static constexpr auto scatters = true;
   static constexpr auto store_buffers = 3;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;

@@ -30,6 +30,7 @@ struct Config {
   static constexpr auto w_box = 128;
   static constexpr auto stages = 9;
   static constexpr auto consumers = 2;
+  static constexpr auto scatters = true;
   static constexpr auto store_buffers = 2;
   static constexpr auto factor_slots = 2;
   static constexpr auto threads = 384;

@@ -1,5 +1,7 @@
 """Plans an expert layer for many tokens: sort, first GEMM, second GEMM, combine."""
 
+from dataclasses import replace
+
 import torch
 
 from .._core.plan import Builder
@@ -8,7 +10,9 @@ from .._select.choose import choose
 from .._select.legal import has_kind
 from . import gemm, routing, rows
 from .layer import Layer, Projection
-from .product import BLOCK, Product, counts, operand
+from .product import BLOCK, Product, counts, operand, prefetch
+
+PREFETCH_BYTES = 6_000_000  # what memory can bring while the tokens are sorted
 
 Rows = tuple[View, View | None]  # values, and their scales if they are quantized
 
@@ -49,9 +53,13 @@ def _rows(builder: Builder, count: int, reader: Projection) -> Rows:
     ) if dtype.itemsize == 1 else None
 
 
-def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None) -> None:
+def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None, overlap: str) -> None:
     assert to[1]
-    params = {**rows.scaling(reader.input_scale), "valid": counts(valid)}
+    params = {
+        **rows.scaling(reader.input_scale),
+        "valid": counts(valid),
+        "overlap": builder.device.manifest.enumerator("Overlap", overlap),
+    }
     builder.launches.append(rows.quantize(builder.device, x, to[0], to[1], params, follows=True))
 
 
@@ -91,12 +99,12 @@ def first_gemm(
     out: View,
     name: str | None = None,
 ) -> None:
-    # After a quantizer the counts are two kernels old, so they can be read early.
-    product = _product(layer.gate, x, sizes, _padded(out), early_weights=x[1] is not None)
+    product = _product(layer.gate, x, sizes, _padded(out), early_weights=False)
     product.up = layer.up.w if layer.up else None
     product.extra = {
         "clamp": layer.clamp,
         "gating": layer.gating,
+        "prefetch": prefetch(layer.gate_up.w, PREFETCH_BYTES, builder.device.sms),
         "blocks": layer.gate_up_blocks(product.x_scale),
         "gather": {
             "x": operand(product.x),
@@ -114,9 +122,9 @@ def _fused(
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
     x = _rows(builder, layer.x.shape[0], layer.gate_up)
     hidden = builder.scratch(out[0].shape, layer.between)
-    _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens)
+    _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens, "beside")
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
-    return _quantize(builder, hidden, out, layer.down, total)
+    return _quantize(builder, hidden, out, layer.down, total, "bridging")
 
 
 def _unfused(
@@ -141,16 +149,26 @@ def _unfused(
     )
 
 
+def _scatters(builder: Builder, layer: Layer, second: Product) -> bool:
+    """Whether the second GEMM can store the layer's result, so that there is nothing to combine."""
+    if layer.ids.shape[1] != 1 or layer.out.dtype != layer.between or not second.tma_store:
+        return False
+    return getattr(choose(second.query(layer.fast_accum, None), builder.device).instance, "scatters", False)
+
+
 def plan(builder: Builder, layer: Layer) -> None:
     pairs = layer.ids.numel
     sizes, total = builder.scratch((layer.experts,), torch.int32), builder.scratch((1,), torch.int32)
     positions = builder.scratch((pairs,), torch.int32).reshaped(layer.ids.shape, (layer.ids.shape[1], 1))
     hidden = _rows(builder, pairs, layer.down)
+    inputs = hidden if layer.inner else (hidden[0], None)
+    second = _product(layer.down, inputs, sizes, layer.out, early_weights=layer.inner > 0)
+    scatters = _scatters(builder, layer, second)
 
-    # What follows is dead before the second GEMM, whose result takes its place.
+    # Unless it scatters, what follows is dead before the second GEMM, whose result takes its place.
     reusable = builder.scratch_end
     tokens = builder.scratch((pairs,), torch.int32)
-    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input else None
+    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input or scatters else None
     routing.sort(
         builder,
         layer.ids,
@@ -162,15 +180,25 @@ def plan(builder: Builder, layer: Layer) -> None:
         tokens=tokens,
         positions=positions,
         total=total,
-        weights=layer.weights if layer.weight_input else None,
+        weights=layer.weights if row_weights else None,
         row_weights=row_weights,
     )
+    before, after = (row_weights, None) if layer.weight_input else (None, row_weights)
     if layer.inner:
-        (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, row_weights, total, hidden)
+        (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, before, total, hidden)
+    if scatters:
+        second.zero_rest = layer.zero_rest
+        second.extra["scatter"] = {
+            "tokens": tokens.address,
+            "weights": after and after.address,
+            "positions": positions.address,
+            "valid": counts(layer.valid_tokens),
+        }
+        _add(builder, layer, second)
+        return
 
     y = builder.scratch((pairs, layer.hidden), layer.between, at=reusable)
-    inputs = hidden if layer.inner else (hidden[0], None)
-    _add(builder, layer, _product(layer.down, inputs, sizes, _padded(y), early_weights=layer.inner > 0))
+    _add(builder, layer, replace(second, out=_padded(y).with_leading()))
     weights = None if layer.weight_input else layer.weights
     builder.launches.append(
         rows.combine(

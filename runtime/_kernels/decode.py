@@ -8,12 +8,13 @@ from .._core.plan import Builder, Launch
 from .._core.view import ALIGNMENT, View, ceil_div
 from .._select.query import PACKED
 from .layer import Layer, Projection
-from .product import counts, operand, output, vector
+from .product import counts, operand, output, prefetch, vector
 from .rows import built
 
 ROWS = 16
 MAX_WARPS = 16
 MAX_GRID_ROWS = 65535
+PREFETCH_BYTES = 6_000_000  # what memory can bring between the two kernels
 MAX_TRIPS, MAX_PACKED_TRIPS = 4, 14
 
 
@@ -84,6 +85,8 @@ def plan(builder: Builder, layer: Layer) -> None:
             "blocks": layer.gate_up_blocks(None),
         }
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
+        last_wave = min(max(device.sms * instance.resident_warps // (warps * grid[0]), 1), grid[1])
+        params["prefetch"] = prefetch(layer.down.w, PREFETCH_BYTES // grid[0], last_wave)
         builder.launches.append(Launch(instance, grid, device.warp * warps, 0, params))
 
     instance, grid = _instance(device, "down", hidden, layer.down), (tokens, ceil_div(layer.hidden, ROWS), 1)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from .._core.manifest import TYPE_NAMES
-from .._core.view import ALIGNMENT, View
+from .._core.view import ALIGNMENT, View, ceil_div, round_up
 from .._select.query import Query
 
 BLOCK = 128  # elements of K, and rows of w, that share a block scale
+LINE_BYTES = 128  # of L2
 MAX_CLIPPED_PITCH = 2**34  # bytes from row to row; see templates/wgmma/tma.cuh
 
 
@@ -41,6 +42,16 @@ def operand(view: View) -> dict[str, Any]:
     """An Operand, from a view shaped [groups, rows, k]. A single group serves every index."""
     group_bytes = view.byte_stride(0) if view.shape[0] > 1 else 0
     return {"data": view.address, "row_bytes": view.byte_stride(1), "group_bytes": group_bytes}
+
+
+def prefetch(w: View, most_bytes: int, blocks: int) -> dict[str, Any] | None:
+    """A Prefetch, from weights shaped [groups, n, k]. There is none if the rows have gaps, which need not be memory."""
+    row_bytes = w.shape[2] * w.dtype.itemsize
+    if not w.runs_along(2) or w.byte_stride(1) != row_bytes:
+        return None
+    size = min(w.shape[1] * row_bytes, most_bytes) // ALIGNMENT * ALIGNMENT
+    share = round_up(ceil_div(size, blocks), LINE_BYTES)
+    return {"data": w.address, "group_bytes": operand(w)["group_bytes"], "bytes": size, "share": share}
 
 
 def output(view: View) -> dict[str, Any]:

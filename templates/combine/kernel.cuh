@@ -35,6 +35,7 @@ GS_DEVICE void sum_piece(const CombineParams& p, int row, int piece, const Terms
   const Rows out = {p.out.data, p.out.row_stride, p.out.col_stride};
   const int col = piece * C::packs * kStep + warp::lane() * kPack;
   Term term = load_term(p, terms, warp::lane());  // each lane fetches one, and hands it round
+  if (!C::scatter) wait_for_previous_kernel();
   Floats sums[C::packs] = {};
   if constexpr (C::scatter) {
 #pragma unroll
@@ -74,8 +75,7 @@ GS_DEVICE void sum_piece(const CombineParams& p, int row, int piece, const Terms
 template <class C>
 GS_DEVICE void run(const CombineParams& p) {
   static_assert(kWarp % C::slots == 0);
-  wait_for_previous_kernel();
-  start_next_kernel();
+  if (C::scatter) wait_for_previous_kernel();  // else the kernel before writes only y
   const int warps = blockDim.x / kWarp;
   const int64_t first = int64_t(blockIdx.x) * warps + warp::index(), step = int64_t(gridDim.x) * warps;
   if constexpr (C::scatter) {
@@ -101,6 +101,7 @@ GS_DEVICE void run(const CombineParams& p) {
       const int row = job / p.pieces;
       sum_piece<C>(p, row, job % p.pieces, {row, 0, row < valid ? p.top_k : 0});
     }
+    wait_for_previous_kernel();  // the call must not end before it
   }
 }
 

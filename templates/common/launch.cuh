@@ -9,11 +9,19 @@ namespace gemmsmith {
 // Returns when the kernel before has finished and its writes are visible.
 GS_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Call it after wait_for_previous_kernel, so that a kernel which starts early overlaps only its predecessor.
+// Called after wait_for_previous_kernel, it lets the next kernel overlap this one alone.
 GS_DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+GS_DEVICE void prefetch_share(const Prefetch& p, int group, int block) {
+  const int64_t at = int64_t(block) * p.share;
+  if (at >= p.bytes) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.data + group * p.group_bytes + at),
+               "r"(lesser<int>(p.share, p.bytes - at)));
+}
 #else  // Only on Hopper does the runtime start a kernel early.
 GS_DEVICE void wait_for_previous_kernel() {}
 GS_DEVICE void start_next_kernel() {}
+GS_DEVICE void prefetch_share(const Prefetch&, int, int) {}
 #endif
 
 }  // namespace gemmsmith

@@ -75,6 +75,14 @@ struct Blocks {
   int32_t group_shift;  // element k of a packed row is in group k >> group_shift
 };
 
+// The first bytes of each group's weights, of which each block asks L2 for a share while memory would else be idle.
+struct Prefetch {
+  const uint8_t* data;
+  int64_t group_bytes;
+  int32_t bytes;  // a multiple of 16, as is the share
+  int32_t share;
+};
+
 // The constants of Activation::SwigluClamped.
 struct Clamp {
   float alpha;

@@ -57,6 +57,7 @@ GS_DEVICE void up(const DecodeParams& p) {
   dot.run(p.k, warp, warps, load_factors, [&](uint32_t k, int w_row, int) {
     return w_scale_at<C::w_type>(p.blocks, k, expert, col_of(w_row), p.n, p.gated && w_row >= 8);
   });
+  if (threadIdx.x == 0) prefetch_share(p.prefetch, expert, gridDim.y - 1 - blockIdx.y);  // the last blocks ask
   if (Lanes::token_of(0) == 0) {
 #pragma unroll
     for (int i = 0; i < 4; i += 4 / Lanes::kRowsOfLane) sums[warp][Lanes::row_of(i)] = dot.sums[0][0][i];

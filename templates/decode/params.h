@@ -33,6 +33,7 @@ struct DecodeParams {
   Gating gating;
   Blocks blocks;
   Output out;
+  Prefetch prefetch;  // of the second projection
 };
 
 }  // namespace gemmsmith

@@ -124,11 +124,21 @@ GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load lo
   if (team.thread == 0) p.scale[row * p.scale_stride] = divide.divisor;
 }
 
+GS_DEVICE void begin_turn(const RowParams& p) {
+  if (p.overlap == Overlap::Usual) wait_for_previous_kernel();
+  start_next_kernel();
+  if (p.overlap == Overlap::Bridging) wait_for_previous_kernel();
+}
+
+// The next kernel waits for this one alone, which therefore must not end before the one that it runs beside.
+GS_DEVICE void end_turn(const RowParams& p) {
+  if (p.overlap == Overlap::Beside && blockIdx.x == 0) wait_for_previous_kernel();
+}
+
 // Calls `work(team, row)` for the valid rows, and clears the others if asked to.
 template <class C, class Work>
 GS_DEVICE void for_each_row(const RowParams& p, Work work) {
-  wait_for_previous_kernel();
-  start_next_kernel();
+  begin_turn(p);
   Team team(p.warp_per_row);
   const int64_t valid_rows = p.rows_per_count ? p.rows : read_count(p.valid, 0, p.rows);
 #pragma unroll 1
@@ -149,13 +159,13 @@ GS_DEVICE void for_each_row(const RowParams& p, Work work) {
       if (team.thread == 0 && p.scale) p.scale[row * p.scale_stride] = 0.f;
     }
   }
+  end_turn(p);
 }
 
 // The usual call, in a straight line. A short row's time is mostly that of fetching instructions.
 template <class C>
 GS_DEVICE void quantize_plainly(const RowParams& p) {
-  wait_for_previous_kernel();
-  start_next_kernel();
+  begin_turn(p);
   Team team(p.warp_per_row);
   const uint32_t row = team.first_row, first = team.thread * kPack, step = team.threads * kPack;
   if (row >= uint32_t(p.rows)) return;
@@ -171,6 +181,7 @@ GS_DEVICE void quantize_plainly(const RowParams& p) {
   for (int i = 0; i < C::packs; ++i)
     store_pack<true>(p.out, row, first + i * step, p.width,
                      Pack<C::out_type>::of([&](int j) { return divide.bounded(held[i][j]); }));
+  end_turn(p);
 }
 
 template <class C>

@@ -4,6 +4,10 @@
 
 namespace gemmsmith {
 
+// Usual: it waits for the kernel before, and then lets the next one start. Bridging: it lets the next start first.
+// Beside: it also reads nothing of the kernel before, and so does not wait to begin.
+enum class Overlap : int32_t { Usual, Bridging, Beside };
+
 struct Rows {
   void* data;
   int64_t row_stride;
@@ -20,6 +24,7 @@ struct RowParams {
   int32_t width;
   bool warp_per_row;  // else a block takes a row
   bool plain;         // no counts and no limit, and each row has a team whose registers hold it
+  Overlap overlap;
   float amax_limit;
   Vector amax_limit_tensor;  // overrides amax_limit
   Counts valid;

@@ -5,7 +5,7 @@
 
 #include "common/activation.cuh"
 #include "common/numeric.cuh"
-#include "wgmma/shared.cuh"
+#include "wgmma/scatter.cuh"
 
 namespace gemmsmith::wgmma {
 
@@ -45,6 +45,7 @@ class TmaEpilogue {
         if (row >= tile.rows) break;
         const int blocks = lesser(8, S::b_rows / 8 - chunk * 8);
         const bool tail = !C::swap && blocks < 8;
+        const Scatterer scatterer(C::scatters ? p_.scatter : Scatter{}, tile, row);
         float4 values[8];
 #pragma unroll
         for (int i = 0; i < blocks; ++i) {
@@ -56,12 +57,16 @@ class TmaEpilogue {
           }
         }
         const uint32_t buffer = shared_.staging(consumer_) + buffer_.index * kChunkBytes;
-        if (Plain || (kBytes<C::x_type> == 2 ? C::x_type == Type::BF16 : p_.problem.out.type == Type::BF16)) {
-          stage<Type::BF16>(buffer, values, blocks, tail);
+        const bool bf16 = Plain || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
+        bf16 ? stage<Type::BF16>(buffer, values, blocks, tail) : stage<Type::F16>(buffer, values, blocks, tail);
+        if (C::scatters && p_.scatter.tokens) {
+          sync_threads(1 + consumer_, kWarpGroup);
+          // Beside 8-bit weights, only a bfloat16 result is scattered.
+          scatterer.store<C::x_type == Type::F16 ? Type::F16 : Type::BF16>(p_.problem, buffer, tile.col + col);
         } else {
-          stage<Type::F16>(buffer, values, blocks, tail);
+          send(buffer, tail ? p_.out_tail : p_.out, tile, row, col);
         }
-        send(buffer, tail ? p_.out_tail : p_.out, tile, row, col);
+        buffer_.next();
       }
     }
   }
@@ -133,7 +138,6 @@ class TmaEpilogue {
     const int group = C::groups == Groups::Stacked ? 0 : tile.group;
     if (is_sender())
       store_box(map, buffer, group, tile.row + row, lesser(tile.rows - row, kSlab), tile.col + col, p_.out_policy);
-    buffer_.next();
   }
 
   const WgmmaParams& p_;

@@ -6,21 +6,6 @@
 
 namespace gemmsmith::wgmma {
 
-GS_DEVICE void store_shared(uint32_t address, float value) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
-}
-
-GS_DEVICE void store_shared(uint32_t address, int32_t value) { store_shared(address, __int_as_float(value)); }
-
-GS_DEVICE float4 load_shared(uint32_t address) {
-  float4 v;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(address)
-               : "memory");
-  return v;
-}
-
 // Scales and stores four columns of the tile, in every `step`-th row of [row, end). `sum_of(row)` gives their sums.
 template <class C, class Quad>
 GS_DEVICE void finish_rows(const Problem& p, const Tile& tile, const Factors<C>& f, int row, int end, int step, int col,

@@ -75,11 +75,14 @@ template <class C>
 GS_DEVICE void assist(const WgmmaParams& p, Shared<C>& shared, int warp) {
   meet<C>();
   if (warp == 2 && p.tma_store && elected()) prefetch(p.out);
+  if (C::gather && warp == 1 && elected()) prefetch_share(p.prefetch, 0, blockIdx.x);
   wait_for_previous_kernel();
   start_next_kernel();
   if (warp == 1) return load_factors(p, shared);
   if constexpr (Shape<C>::fed) feed(p, shared, threadIdx.x - 2 * kWarp);
-  if (!C::gather && p.problem.out.zero_rest) clear_rest<C::groups>(p.problem, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
+  const int worker = 2 * blockIdx.x + warp - 2, workers = 2 * gridDim.x;
+  if (C::scatters && p.scatter.tokens) return clear_unreached(p.problem, p.scatter, worker, workers);
+  if (!C::gather && p.problem.out.zero_rest) clear_rest<C::groups>(p.problem, worker, workers);
 }
 
 template <class C>

@@ -16,6 +16,14 @@ struct Gather {
   const float* weights;
 };
 
+// Row r of the product goes to row tokens[r] of the result, times weights[r] if given. Null tokens mean row r itself.
+struct Scatter {
+  const int32_t* tokens;
+  const float* weights;
+  const int32_t* positions;  // negative for a valid token that gets no row, and so is cleared
+  Counts valid;              // of the tokens
+};
+
 struct WgmmaParams {
   Problem problem;
   int32_t band;         // strips that the scheduler walks together
@@ -30,6 +38,8 @@ struct WgmmaParams {
   Clamp clamp;
   Gating gating;
   Gather gather;
+  Scatter scatter;
+  Prefetch prefetch;  // of the first expert, while the tokens are sorted
   Blocks blocks;
   TensorMap x;
   TensorMap w;

@@ -26,6 +26,21 @@ GS_DEVICE int warp_in_group() { return threadIdx.x / kWarp % 4; }
 GS_DEVICE int fragment_row() { return warp_in_group() * 16 + warp::lane() / 4; }
 GS_DEVICE int fragment_col() { return warp::lane() % 4 * 2; }
 
+GS_DEVICE void store_shared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+GS_DEVICE void store_shared(uint32_t address, int32_t value) { store_shared(address, __int_as_float(value)); }
+
+GS_DEVICE float4 load_shared(uint32_t address) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
 // The instruction multiplies 64 rows of its operand A by any multiple of 8 rows of B. A is x, or w if swapped.
 template <class C>
 struct Shape {

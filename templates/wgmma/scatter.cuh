@@ -1,0 +1,58 @@
+// Where each token has one expert, the second GEMM writes the layer's result itself, with the bits that combine gives.
+#pragma once
+
+#include "common/output.cuh"
+#include "wgmma/shared.cuh"
+
+namespace gemmsmith::wgmma {
+
+// Takes a staged chunk to its tokens' rows. Each warp of a consumer has 16 of its rows.
+class Scatterer {
+ public:
+  // Make it before the chunk is computed, which hides the loads.
+  GS_DEVICE Scatterer(const Scatter& s, const Tile& tile, int first_row) {
+    const int row = first_row + warp_in_group() * 16 + warp::lane() % 16;
+    if (!s.tokens || row >= tile.rows) return;
+    token_ = s.tokens[tile.row + row];
+    if (s.weights) weight_ = s.weights[tile.row + row];
+  }
+
+  template <Type type>
+  GS_DEVICE void store(const Problem& p, uint32_t buffer, int first_col) const {
+    const int piece = warp::lane() % 8, col = first_col + 8 * piece;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * i + warp::lane() / 8, token = warp::from_lane(token_, row);
+      const float weight = warp::from_lane(weight_, row);
+      const auto weigh = [&](float pair) {
+        const uint32_t bits = __float_as_uint(pair);
+        return pack<type>(fmaf(weight, unpack<type>(bits, 0), 0.f), fmaf(weight, unpack<type>(bits, 1), 0.f));
+      };
+      const float4 pairs = load_shared(buffer + ((warp_in_group() * 16 + row) * 8 + (piece ^ row % 8)) * 16);
+      const uint4 result = {weigh(pairs.x), weigh(pairs.y), weigh(pairs.z), weigh(pairs.w)};
+      if (token >= 0 && col < p.n)
+        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(p.out.data) + token * p.out.row_stride + col) = result;
+    }
+  }
+
+ private:
+  int token_ = -1;
+  float weight_ = 1.f;
+};
+
+// Warps 0 to `workers` - 1 share the work. Each lane looks at one of its warp's next tokens.
+GS_DEVICE void clear_unreached(const Problem& p, const Scatter& s, int worker, int workers) {
+  const int valid = read_count(s.valid, 0, p.m);
+#pragma unroll 1
+  for (int64_t first = worker; first < p.m; first += kWarp * workers) {
+    const int64_t own = first + warp::lane() * workers;
+    const bool unreached = own < valid ? s.positions[own] < 0 : own < p.m && p.out.zero_rest;
+#pragma unroll 1
+    for (warp::Mask left = warp::where(unreached); left; left &= left - 1) {
+      const int64_t begin = (first + warp::first(left) * workers) * p.out.row_stride;
+      clear(p.out.data, begin, begin + p.n, warp::lane(), kWarp);
+    }
+  }
+}
+
+}  // namespace gemmsmith::wgmma
