@@ -21,10 +21,10 @@ from .selector import gaps, records, regret
 from .selector.records import Sweep, Times
 
 FOLDS = 5
-HIDDEN = 48
+HIDDEN = 64
 BATCH = 200  # shapes
 NEAR = 0.075  # a time this far behind the best, in log terms, counts half as much
-JITTER = 0.1  # of what the hidden units see of a shape, which keeps them from learning it by heart
+JITTER = 0.03  # of what the hidden units see of a shape, which keeps them from learning it by heart
 DOUBT = 0.025  # a way that is predicted this much slower is taken to be chosen e times less often
 
 _instance_factors = functools.cache(work.instance_factors)
@@ -168,7 +168,7 @@ def held_out(sweep: Sweep, fold: int, steps: int) -> list[regret.Regret]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="*", default=[records.SWEEP])
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=10000)
     parser.add_argument("--worst", type=int, default=5, help="how many of the worst choices to list")
     parser.add_argument("--doubts", type=Path, help="writes shapes that lose 8%% or lack a time, for `sweep --again`")
     instead = parser.add_argument_group("instead of fitting").add_mutually_exclusive_group()

@@ -248,3 +248,20 @@ def test_graph_replays_with_other_counts(instance):
         poison(result)
         graph.replay()
         assert_exact(result, expected(*map(plain, tensors), group_sizes=sizes))
+
+
+@gemms("dense", only=lambda each: each.family == "wgmma" and each.dtype in ("e4m3", "i8"))
+def test_a_gemm_that_starts_beside_its_quantizer_reads_nothing_stale(instance):
+    """In a graph, each replay finds the scratch of the last, whose rows were of another size."""
+    for m, k in ((40, 16384), (1500, 4096)):
+        _, w, _, w_scale = operands(instance, (1, k), (512, k), whole=False)
+        x, out = torch.empty(m, k, dtype=BF16, device="cuda"), torch.empty(m, 512, dtype=BF16, device="cuda")
+        run = functools.partial(run_fused, x.normal_(), w, w_scale, None, out, instance.name)
+        run()
+        graph, _ = capture(run)
+        for size in (1000, 1, 1000):
+            x.normal_(0, size)
+            graph.replay()
+            first = out.clone()
+            graph.replay()
+            assert first.isfinite().all() and torch.equal(first, out)

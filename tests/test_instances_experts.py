@@ -152,9 +152,12 @@ def test_second_gemm_scatters_the_bits_that_combine_gives(monkeypatch, instance,
     ids[tokens // 2 :] = ids[: tokens // 8].repeat(8, 1)[: tokens - tokens // 2]
     ids[1], weights[2] = -1, -0.0
     valid, scatters, taken = counts([used], "cuda"), chain._scatters, []
-    monkeypatch.setattr(
-        chain, "choose", lambda q, gpu, _=None: choose(q, gpu, instance.name if q.n == hidden else None)
-    )
+
+    def named(query, gpu, _=None):
+        return choose(query, gpu, instance.name if query.n == hidden else None)
+
+    monkeypatch.setattr(chain, "choose", named)
+    monkeypatch.setattr(chain, "decide", lambda *each: (named(*each), ""))
 
     def run(allowed, out):
         monkeypatch.setattr(plan, "_plans", {})

@@ -95,7 +95,8 @@ def test_every_output_is_covered_once(library, tiling):
         clusters, splits = (bound, random.randint(1, 3 if groups > 8 else 8)) if split_k else (random.randint(1, 7), 0)
         tiles = torch.empty(CAPACITY, 8, dtype=torch.int32)
         pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (counts, tiles)]
-        arguments = (m, n, k, groups, pointers[0], trial % 2, cumulative, random.randint(1, 5), clusters, splits)
+        band, abreast = random.randint(1, 5), random.randint(1, 4)
+        arguments = (m, n, k, groups, pointers[0], trial % 2, cumulative, band, abreast, clusters, splits)
         found = library[label(tiling)](*arguments, pointers[1], CAPACITY)
         assert 0 <= found < CAPACITY
 

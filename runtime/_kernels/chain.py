@@ -1,4 +1,4 @@
-"""Plans an expert layer for many tokens: sort, first GEMM, second GEMM, combine."""
+"""Plans an expert layer for many tokens: sort, first GEMM, second GEMM and, as a rule, combine."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import torch
 
 from .._core.plan import Builder
 from .._core.view import ALIGNMENT, View, ceil_div, round_up
-from .._select.choose import choose
+from .._select.choose import choose, decide
 from .._select.legal import has_kind
 from . import gemm, routing, rows
 from .layer import Layer, Projection
@@ -153,7 +153,8 @@ def _scatters(builder: Builder, layer: Layer, second: Product) -> bool:
     """Whether the second GEMM can store the layer's result, so that there is nothing to combine."""
     if layer.ids.shape[1] != 1 or layer.out.dtype != layer.between or not second.tma_store:
         return False
-    return getattr(choose(second.query(layer.fast_accum, None), builder.device).instance, "scatters", False)
+    choice, _ = decide(second.query(layer.fast_accum, None), builder.device)
+    return getattr(choice.instance, "scatters", False)
 
 
 def plan(builder: Builder, layer: Layer) -> None:

@@ -94,7 +94,7 @@ class Product:
     follows: bool = False  # a kernel of the same call comes just before
     early_weights: bool = False  # and it writes neither w nor the counts
     up: View | None = None  # like w, for a gated activation
-    extra: dict[str, Any] = field(default_factory=dict)  # further parameters of an expert's first GEMM
+    extra: dict[str, Any] = field(default_factory=dict)  # further parameters of an expert's GEMMs
     packing: Packing | None = None
 
     @property

@@ -43,6 +43,19 @@ def _leans_on_l2(query: Query, choice: Choice) -> bool:
     return bool(query.m > tile_m * cluster_m and products_per_load < 100 and query.k >= 4096 and choice.splits == 1)
 
 
+def _abreast(query: Query, choice: Choice) -> int:
+    """Columns of tiles that are walked together.
+
+    About 16 consecutive blocks land on SMs that share their reads of L2, so their tiles should form a square.
+    Clusters land apart, and stacked groups gain under 1%.
+    """
+    tile_m, tile_n = choice.instance.tile
+    alone = choice.splits == 1 and tuple(choice.instance.cluster) == (1, 1)
+    if not alone or query.groups not in ("dense", "padded") or query.m <= 4 * tile_m:
+        return 1
+    return 4 if tile_m >= tile_n else 2
+
+
 def _map(
     view: View, dims: list[int], strides: list[int], cols: int, rows: int, swizzle: int = ROW_BYTES
 ) -> dict[str, Any]:
@@ -116,6 +129,7 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
             "problem": product.params(),
             "blocks": product.block_params,
             "band": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
+            "abreast": _abreast(query, choice),
             "splits": choice.splits,
             "tma_store": tma_store,
             "early_weights": product.early_weights,

@@ -213,4 +213,8 @@ def tiling_factors(ways: Ways, resident: Array, tiling: Tiling, query: Query) ->
         "later_strips": tiling.strips - (1 - SOME) * query.active_groups,
         "later_columns": tiling.columns - (1 - SOME),
         "drift": length * length * later_rounds / rounds,
+        # Only the hidden units read these, and they do best with the values themselves, not their logarithms.
+        "busy": np.exp(tiling.load / tiling.waves),
+        "first_rounds": np.exp(np.minimum(tiling.load / resident, 3.0)),
+        "first_strips": np.exp(np.minimum(tiling.strips / float(query.active_groups), 4.0)),
     }

@@ -1,4 +1,4 @@
-// Programmatic dependent launch: the next kernel of a call starts while this one runs. Both do nothing otherwise.
+// Programmatic dependent launch: the next kernel of a call starts while this one runs. Only Hopper has it.
 #pragma once
 
 #include "common/base.h"
@@ -12,13 +12,14 @@ GS_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" 
 // Called after wait_for_previous_kernel, it lets the next kernel overlap this one alone.
 GS_DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// Keeps memory busy in the gap between two kernels.
 GS_DEVICE void prefetch_share(const Prefetch& p, int group, int block) {
   const int64_t at = int64_t(block) * p.share;
   if (at >= p.bytes) return;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.data + group * p.group_bytes + at),
                "r"(lesser<int>(p.share, p.bytes - at)));
 }
-#else  // Only on Hopper does the runtime start a kernel early.
+#else
 GS_DEVICE void wait_for_previous_kernel() {}
 GS_DEVICE void start_next_kernel() {}
 GS_DEVICE void prefetch_share(const Prefetch&, int, int) {}

@@ -19,7 +19,7 @@ template <class C>
 class Scheduler {
  public:
   // A whole warp calls this with rising units. `rank` is the block's place in its cluster.
-  GS_DEVICE Tile find(const Problem& p, int band, uint32_t unit, uint32_t rank) {
+  GS_DEVICE Tile find(const Problem& p, int band, uint32_t abreast, uint32_t unit, uint32_t rank) {
     const uint32_t columns = ceil_div(p.n, C::tile_cols * C::cluster_n);
     Group group;
     // Each division delays the first load, and a dense product has only one group to find.
@@ -31,8 +31,12 @@ class Scheduler {
     const uint32_t local = unit - group.first_strip * columns;
     const uint32_t band_index = local / (band * columns), within = local - band_index * band * columns;
     const uint32_t height = lesser<uint32_t>(band, group.strips - band_index * band);
-    const uint32_t strip = band_index * band + within % height;
-    const uint32_t column = band_index % 2 ? columns - 1 - within / height : within / height;
+
+    // A band is walked down a few columns abreast, so that a run of units is also compact.
+    const uint32_t first_column = within / (height * abreast) * abreast, down = within - first_column * height;
+    const uint32_t width = abreast == 1 ? 1 : lesser(abreast, columns - first_column);
+    const uint32_t strip = band_index * band + down / width, along = first_column + down % width;
+    const uint32_t column = band_index % 2 ? columns - 1 - along : along;
 
     const int rows = kSplitsK ? p.m : group.size;
     const int size = tile_rows(rows, group.strips * C::cluster_m);

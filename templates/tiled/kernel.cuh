@@ -45,7 +45,7 @@ GS_DEVICE void run(const TiledParams& params) {
 #pragma unroll 1
   for (uint32_t block = blockIdx.x; block < params.units; block += gridDim.x) {
     // A scheduler that lived on would hold its counts in registers that the main loop needs.
-    const Tile tile = Scheduler<C>().find(p, params.band, unit_of(params, block), 0);
+    const Tile tile = Scheduler<C>().find(p, params.band, 1, unit_of(params, block), 0);
     if (tile.rows <= 0) continue;
     Mainloop<C> loop(warp::index(), params.blocks.group_shift);
     Epilogue<C> epilogue;

@@ -1,4 +1,4 @@
-// The usual way out: scale, activate, round to 16 bits, and hand chunks of 64 x 64 to TMA.
+// The usual way out: scale, activate, round to 16 bits, and hand chunks of 64 x 64 to TMA or scatter.cuh.
 //
 // Of every 8 columns of a slab a thread holds four sums: two neighbouring columns, in two rows that lie 8 apart.
 #pragma once

@@ -54,7 +54,7 @@ GS_DEVICE void produce(const WgmmaParams& p, Shared<C>& shared) {
 #pragma unroll 1
   for (uint32_t unit = first;; unit += gridDim.x / S::cluster, slot.next()) {
     Tile tile = {0, 0, -1, 0, 0, 0};
-    if (!S::split_k || unit == first) tile = scheduler.find(p.problem, p.band, unit, rank);
+    if (!S::split_k || unit == first) tile = scheduler.find(p.problem, p.band, p.abreast, unit, rank);
     if constexpr (S::split_k) scheduler.split(tile, rank, p.splits);
     if (unit == first) meet<C>();  // only now, so that finding the first tile overlaps the set-up
 
@@ -89,6 +89,7 @@ template <class C>
 GS_DEVICE void consume(const WgmmaParams& p, Shared<C>& shared, int consumer) {
   using S = Shape<C>;
   meet<C>();
+  wait_for_previous_kernel();  // a tile can be announced early, and some main loops load x's scales themselves
   const int first_slab = S::pingpong ? 0 : consumer * S::slabs;
   MainLoop<C> loop(p, shared, first_slab);
   TmaEpilogue<C> epilogue(p, shared, consumer, first_slab);

@@ -27,6 +27,7 @@ struct Scatter {
 struct WgmmaParams {
   Problem problem;
   int32_t band;         // strips that the scheduler walks together
+  int32_t abreast;      // and columns
   int32_t splits;       // blocks of a cluster that share out K
   int32_t x_edge_rows;  // of the box of x_edge, or zero if there is no such map
   int32_t w_edge_rows;
