@@ -262,13 +262,14 @@ def test_grouped_gemm(mode, device, stored):
 
 @pytest.mark.parametrize("stored", FORMATS)
 @pytest.mark.parametrize("options", [{}, {"activation": "gelu", "weight_input": True}], ids=["silu", "gelu"])
-def test_experts(mode, device, stored, options):
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_experts(mode, device, stored, options, top_k):
     m, inner, hidden = sizes_for(device)
     (_, first), (_, down) = (
         operands(device, m=1, n=n, k=k, groups=6, weights=stored) for n, k in ((2 * inner, hidden), (hidden, inner))
     )
     layer = gs.Experts(first.values, down.values, first.scale, down.scale, **options)
-    assert_invariant(layer, *routed_tokens(m, hidden, 6, 3, device))
+    assert_invariant(layer, *routed_tokens(m, hidden, 6, top_k, device))
 
 
 def test_routing_and_the_row_stages(mode, device):

@@ -99,6 +99,7 @@ def first_gemm(
     out: View,
     name: str | None = None,
 ) -> None:
+    # It may start while the sort still writes the counts.
     product = _product(layer.gate, x, sizes, _padded(out), early_weights=False)
     product.up = layer.up.w if layer.up else None
     product.extra = {

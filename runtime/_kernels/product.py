@@ -92,7 +92,7 @@ class Product:
     accumulate: bool = False
     zero_rest: bool = False
     follows: bool = False  # a kernel of the same call comes just before
-    early_weights: bool = False  # and it writes neither w nor the counts
+    early_weights: bool = False  # and w and the counts are final when that lets this one start
     up: View | None = None  # like w, for a gated activation
     extra: dict[str, Any] = field(default_factory=dict)  # further parameters of an expert's GEMMs
     packing: Packing | None = None

@@ -203,7 +203,10 @@ def combine(
     zero_rest: bool = False,
     follows: bool = False,
 ) -> Launch:
-    """out[t] = the sum over j of weights[t, j] * y[positions[t, j]]. `out` must not be empty."""
+    """out[t] = the sum over j of weights[t, j] * y[positions[t, j]]. `out` must not be empty.
+
+    With `follows` it awaits only y, so the rest must be final when the kernel before lets it start.
+    """
     params = {
         "positions": vector(positions),
         "weights": vector(weights),
