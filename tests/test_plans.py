@@ -13,6 +13,7 @@ from support import BF16, E4M3, E5M2, F16, F32
 import gemmsmith as gs
 from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
+from gemmsmith._kernels import wgmma
 from gemmsmith._packed import layout
 
 
@@ -147,3 +148,16 @@ def test_rows_too_far_apart_for_tma_are_stored_by_threads(launches):
     out = View.of(torch.empty(300, 256, dtype=BF16), 6).reshaped((300, 256), (2**33, 1))
     gs._ops.gemm.plan_dense(x, w, None, None, None, out, None, True, None, None)
     assert_launchable(*launches[1][0])
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+@pytest.mark.parametrize(
+    ("m", "n", "early"),
+    [(700, 5000, True), (700, 30000, False), (3000, 1000, False)],
+    ids=["one band", "a result beyond L2", "two bands"],
+)
+def test_weights_leave_l2_first_only_if_no_tile_needs_them_later(launches, m, n, early):
+    gs.gemm(torch.empty(m, 512, dtype=BF16), torch.empty(n, 512, dtype=BF16))
+    ((_, launch),) = launches[1]
+    assert launch.params["w_policy"] == (wgmma.EVICT_FIRST if early else wgmma.EVICT_NORMAL)
+    assert launch.params["x_policy"] == launch.params["out_policy"] == wgmma.EVICT_NORMAL

@@ -7,24 +7,30 @@ from .._core.plan import Launch
 from .._core.view import View, ceil_div
 from .._select.query import Query
 from .._select.rank import Choice
+from .._select.ways import megabytes
+from .._select.work import BAND_ROWS, L2_MEGABYTES
 from .product import MAX_CLIPPED_PITCH, Product
 
 CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH  # see templates/wgmma/tma.cuh
 ROW_BYTES = 128
 CHUNK = 64
-BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
 STREAMED_ROWS = 128  # of an average group
+BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
 def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     """Weights that pass only once should not displace anything in L2.
 
+    The strips of one dense band read them almost at once, which counts as once while x and the result fit L2.
     With groups, x and the result pass as quickly. At a higher rank they would fill L2, and push out weights that a
     group's second strip is about to read. Larger groups share too much between their tiles for any of it to go early.
     """
     most_rows = {"stacked": min(strip_rows, STREAMED_ROWS), "k_grouped": 0}.get(query.groups, strip_rows)
+    x_size, _, out_size = megabytes(query)
+    if query.groups == "dense" and x_size + out_size <= L2_MEGABYTES:
+        most_rows = BAND_ROWS
     w = EVICT_FIRST if query.rows_per_group <= most_rows else EVICT_NORMAL
     others = EVICT_NORMAL if query.groups == "dense" else w
     return {"x_policy": others, "w_policy": w, "out_policy": others}
@@ -39,6 +45,8 @@ def _leans_on_l2(query: Query, choice: Choice) -> bool:
     (tile_m, tile_n), (cluster_m, cluster_n) = instance.tile, instance.cluster
     if query.groups != "dense":
         return query.rows_per_group > 48 and choice.micros > 75
+    if query.m * query.k <= BRIEF_ELEMENTS:
+        return False
     products_per_load = tile_m * tile_n / (tile_m / cluster_n + tile_n / cluster_m)
     return bool(query.m > tile_m * cluster_m and products_per_load < 100 and query.k >= 4096 and choice.splits == 1)
 
