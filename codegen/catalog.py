@@ -64,7 +64,7 @@ def dense_16_bit() -> Iterator[Instance]:
     yield from cooperative(tile=[(64, 32), (128, 96)], dtype=HALVES)
     yield from cooperative(tile=(128, 256), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
     yield from pingpong(tile=(128, 128), dtype=HALVES, layout=["nt", "nn", "tn"])
-    yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype=HALVES)
+    yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
 
 
 def stacked() -> Iterator[Instance]:
