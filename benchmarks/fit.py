@@ -26,6 +26,7 @@ BATCH = 200  # shapes
 NEAR = 0.075  # a time this far behind the best, in log terms, counts half as much
 JITTER = 0.03  # of what the hidden units see of a shape, which keeps them from learning it by heart
 DOUBT = 0.025  # a way that is predicted this much slower is taken to be chosen e times less often
+BLAME = 30  # the weight of a chosen way's error, for each unit of log time that choosing it loses
 
 _instance_factors = functools.cache(work.instance_factors)
 
@@ -58,7 +59,7 @@ def _shape(query: Query, times: Times) -> Shape:
         np.log([some.get(way, np.inf) for way in times]) - np.log(min(some.values()))
         for some in (first, others[0] if others else first)
     ]
-    instances = [cost.twin(way.partition("/")[0]) for way in times]
+    instances = [work.twin(way.partition("/")[0]) for way in times]
     return Shape(*_logs(query, tuple(times)), instances, measured, np.array(behind))
 
 
@@ -92,7 +93,9 @@ class Batch:
         apart = (error - 0.8 * common).square()  # only the order within a shape decides between instances
         chosen = self.shares(((common - error - self.behind) / DOUBT).clamp(-40, 40).exp() * self.legal)
         lost = (chosen * (self.behind + 10 * self.behind.square())).mean(0)
-        return (((apart + DOUBT**2).sqrt() + 10 * apart) * self.weights + lost / 3).sum() / self.count
+        # A slow way has little weight, and once it is surely chosen `lost` has no slope. So its error counts extra.
+        stakes = self.weights + BLAME * (chosen * self.behind).mean(0).detach()
+        return ((apart + DOUBT**2).sqrt() * self.weights + 10 * apart * stakes + lost / 3).sum() / self.count
 
 
 def _rounded(values: torch.Tensor) -> Any:

@@ -11,7 +11,7 @@ from benchmarks import fit, steps
 from benchmarks.selector import calls, gaps, records, regret, shapes
 from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
-from gemmsmith._select import choose, cost, rank
+from gemmsmith._select import choose, cost, rank, work
 from gemmsmith._select.legal import by_kind, has_kind, objection, wanted
 from gemmsmith._select.query import Query
 from gemmsmith._select.ways import Ways
@@ -40,8 +40,9 @@ def test_the_shipped_calibration_chooses_well_on_every_kind(sweep):
 
 
 def test_the_calibration_names_only_instances_that_ship():
-    stale = set(cost.calibration()["instances"]) - {cost.twin(each.name) for each in H100.instances}
-    assert not stale, "run `python -m benchmarks.fit`"
+    names = {work.twin(each.name) for each in H100.instances}
+    assert not set(cost.calibration()["instances"]) - names, "run `python -m benchmarks.fit`"
+    assert not set(work.RESIDENT_WARPS) - names
 
 
 def test_a_short_fit_chooses_well_on_layers_left_out(sweep):

@@ -7,15 +7,13 @@ from .._core.plan import Launch
 from .._core.view import View, ceil_div
 from .._select.query import Query
 from .._select.rank import Choice
-from .._select.ways import megabytes
-from .._select.work import BAND_ROWS, L2_MEGABYTES
+from .._select.work import BAND_ROWS, streams_weights
 from .product import MAX_CLIPPED_PITCH, Product
 
 CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH  # see templates/wgmma/tma.cuh
 ROW_BYTES = 128
 CHUNK = 64
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
-STREAMED_ROWS = 128  # of an average group
 BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
@@ -23,17 +21,11 @@ EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     """Weights that pass only once should not displace anything in L2.
 
-    The strips of one dense band read them almost at once, which counts as once while x and the result fit L2.
-    With groups, x and the result pass as quickly. At a higher rank they would fill L2, and push out weights that a
-    group's second strip is about to read. Larger groups share too much between their tiles for any of it to go early.
+    With groups the result passes as quickly. At a higher rank it would push out weights that a second strip wants.
     """
-    most_rows = {"stacked": min(strip_rows, STREAMED_ROWS), "k_grouped": 0}.get(query.groups, strip_rows)
-    x_size, _, out_size = megabytes(query)
-    if query.groups == "dense" and x_size + out_size <= L2_MEGABYTES:
-        most_rows = BAND_ROWS
-    w = EVICT_FIRST if query.rows_per_group <= most_rows else EVICT_NORMAL
-    others = EVICT_NORMAL if query.groups == "dense" else w
-    return {"x_policy": others, "w_policy": w, "out_policy": others}
+    dense = query.groups == "dense"
+    w = EVICT_FIRST if streams_weights(query) or (dense and query.m <= strip_rows) else EVICT_NORMAL
+    return {"x_policy": EVICT_NORMAL, "w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
 
 
 def _leans_on_l2(query: Query, choice: Choice) -> bool:

@@ -41,11 +41,6 @@ def calibration() -> dict[str, Any]:
     return dict(json.loads(CALIBRATION.read_text()))
 
 
-def twin(name: str) -> str:
-    """Instances that differ only in a type of the same width run alike, and share their calibration."""
-    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_").replace("_i8_", "_e4m3_")
-
-
 def logarithms(factors: Iterable[Any]) -> Array:
     logs: Array = np.log(np.array(list(factors), np.float32) + NONE)
     return logs
@@ -88,7 +83,7 @@ def _shipped() -> _Weights:
 class Model:
     def __init__(self, ways: Ways, fitted: dict[str, Any] | None = None) -> None:
         self.ways, self._weights = ways, _Weights(fitted) if fitted else _shipped()
-        own = [self._weights.fitted["instances"].get(twin(instance.name), UNMEASURED) for instance, _ in ways.each]
+        own = [self._weights.fitted["instances"].get(work.twin(each.name), UNMEASURED) for each, _ in ways.each]
         factors = work.instance_factors(ways) | dict(zip(OWN, np.array(own).T, strict=True))
         self._resident = factors["resident"]
         self._mixed = self._mix(factors)

@@ -12,6 +12,7 @@ from .ways import Array, Tiling, Ways, megabytes
 
 L2_MEGABYTES = 24  # that one operand can count on
 BAND_ROWS = 2048  # of x, that stay in L2 while the weights pass
+STRIP_ROWS = 128  # of a usual tile
 SOME = 0.03  # keeps a factor that is no flag above zero, so that its logarithm is smooth
 
 # By family and limit: the products, and a first guess at the microseconds that each costs, where the fit starts.
@@ -73,6 +74,7 @@ LIMITS: dict[str, dict[str, dict[str, float]]] = {
             # Groups make tiles unequal, so those that share an operand drift apart, and no longer meet in L2.
             "w later_strips groups drift / strips strips": 0.3,
             "x later_columns groups drift / columns strips": 0.3,
+            "w later_strips groups wander grouped / strips strips": 0.1,
             # Too few SMs are left in the last wave to keep memory busy.
             "idle steps tile_n w_row": 2e-4,
         },
@@ -121,12 +123,31 @@ LIMITS: dict[str, dict[str, dict[str, float]]] = {
     },
 }
 
+# Warps that an SM takes of the direct kernels that need fewer registers than their launch bounds allow, by nvcc 13.
+RESIDENT_WARPS = {
+    "sm90_dense_e4m3_nt_t16x16x128_direct": 28,
+    "sm90_dense_e4m3_nt_t8x16x128_direct_blockwise": 28,
+    "sm90_dense_e4m3_nt_t8x16x256_direct": 24,
+    "sm90_dense_bf16_nt_t16x16x64_direct": 28,
+    "sm90_dense_bf16_e4m3_nt_t16x16x128_direct": 20,
+    "sm90_dense_bf16_e4m3_nt_t8x16x128_direct_blockwise": 20,
+    "sm90_stacked_e4m3_nt_t8x16x128_direct_blockwise": 20,
+    "sm90_stacked_e4m3_nt_t8x16x256_direct": 20,
+    "sm90_stacked_bf16_nt_t8x16x128_direct": 20,
+}
+
+
+def twin(name: str) -> str:
+    """Instances that differ only in a type of the same width run alike, and share their calibration."""
+    return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_").replace("_i8_", "_e4m3_")
+
 
 def instance_factors(ways: Ways) -> dict[str, Array]:
     column, wgmma = ways.column, ~ways.direct
     pingpong = column("schedule", "") == "pingpong"
     consumers, promote, swap = column("consumers", 1), column("promote", False), column("swap", False)
     take_turns = (consumers == 2) & ~pingpong  # so that one promotes while the other multiplies
+    warps = np.array([RESIDENT_WARPS.get(twin(each.name), getattr(each, "resident_warps", 1)) for each, _ in ways.each])
     return {
         "wgmma": wgmma,
         "direct": ways.direct,
@@ -138,7 +159,7 @@ def instance_factors(ways: Ways) -> dict[str, Array]:
         "cluster_m": ways.cluster_m,
         "cluster_n": ways.cluster_n,
         "clustered": ways.cluster_m * ways.cluster_n > 1,
-        "resident": np.clip(column("resident_warps", 1) // ways.splits, 1, 32),  # blocks that share an SM
+        "resident": np.clip(warps // ways.splits, 1, 32),  # blocks that share an SM
         "ahead": column("stages", 2) - 1,
         "consumers": consumers,
         "swapped": swap,
@@ -161,6 +182,17 @@ def _straddles(pitch: float) -> float:
     return 0 if pitch % 128 == 0 else 0.5 if pitch % 32 == 0 else 1
 
 
+def streams_weights(query: Query) -> bool:
+    """Whether the weights should leave L2 first, which pays only while x and the result fit there.
+
+    The strips of one band read them almost at once. Beside more traffic they would be gone before a later strip came.
+    """
+    x, _, out = megabytes(query)
+    if query.activation != "none" and query.rows_per_group <= STRIP_ROWS:
+        x = 0  # it is gathered from far fewer tokens, or else no second strip comes
+    return query.groups != "k_grouped" and query.rows_per_group <= BAND_ROWS and x + out <= L2_MEGABYTES
+
+
 def query_factors(query: Query) -> dict[str, float]:
     x, w, out = megabytes(query)
     groups, rows = query.active_groups, query.rows_per_group
@@ -178,6 +210,7 @@ def query_factors(query: Query) -> dict[str, float]:
         "stacked": query.groups == "stacked",
         "k_grouped": query.groups == "k_grouped",
         "gather": query.activation != "none",
+        "streamed": streams_weights(query),
         "late": query.follows and query.groups != "dense",  # a direct kernel cannot start beside the one before
         "quantized": query.follows and query.groups == "dense",  # by the kernel before, as in a linear layer
         "store": 1 if query.tma_store else 5,
@@ -213,6 +246,7 @@ def tiling_factors(ways: Ways, resident: Array, tiling: Tiling, query: Query) ->
         "later_strips": tiling.strips - (1 - SOME) * query.active_groups,
         "later_columns": tiling.columns - (1 - SOME),
         "drift": length * length * later_rounds / rounds,
+        "wander": np.minimum(length * length * later_rounds, 1.0),  # short tiles drift too, as in a random walk
         # Only the hidden units read these, and they do best with the values themselves, not their logarithms.
         "busy": np.exp(tiling.load / tiling.waves),
         "first_rounds": np.exp(np.minimum(tiling.load / resident, 3.0)),
