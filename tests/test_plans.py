@@ -176,3 +176,29 @@ def test_groups_weights_leave_l2_first_only_while_x_and_the_result_fit(launches,
     assert launch.params["x_policy"] == wgmma.EVICT_NORMAL
     assert launch.params["w_policy"] == (wgmma.EVICT_FIRST if early else wgmma.EVICT_NORMAL)
     assert launch.params["out_policy"] == launch.params["w_policy"]
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+@pytest.mark.parametrize(
+    ("tile", "n", "k", "early"),
+    [
+        ("128x128x128_pingpong", 8192, 3584, False),
+        ("128x128x128_pingpong", 16384, 1536, False),
+        ("128x128x128_pingpong", 2048, 512, True),
+        ("128x128x128_c2x1_pingpong", 8192, 3584, True),
+    ],
+)
+def test_only_a_short_or_clustered_product_starts_beside_its_quantizer(launches, tile, n, k, early):
+    tensors = (torch.empty(1024, k, dtype=BF16), torch.empty(n, k, dtype=E4M3), torch.empty(n), None, None, None, None)
+    plan.call(gs._ops.linear.plan, tensors, (None, True, f"sm90_dense_e4m3_nt_t{tile}"))
+    _, (_, product) = launches[1]
+    assert product.dependent == early
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+@pytest.mark.parametrize(("tiles", "blocks"), [(5, 5), (132, 132), (133, 110), (512, 128)])
+def test_a_dense_product_drops_some_blocks_that_save_no_wave(launches, tiles, blocks):
+    x, w = (torch.empty(rows, 64, dtype=BF16) for rows in (128, 128 * tiles))
+    gs.gemm(x, w, instance="sm90_dense_bf16_nt_t128x128x64_pingpong")
+    ((_, launch),) = launches[1]
+    assert launch.grid == (blocks, 1, 1)

@@ -15,6 +15,7 @@ ROW_BYTES = 128
 CHUNK = 64
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
 BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
+EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what it gains
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
@@ -28,19 +29,21 @@ def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     return {"x_policy": EVICT_NORMAL, "w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
 
 
+def _is_alone(choice: Choice) -> bool:
+    """Whether its blocks are in no cluster, and so share reads only with the SMs that happen to lie near."""
+    return choice.splits == 1 and tuple(choice.instance.cluster) == (1, 1)
+
+
 def _leans_on_l2(query: Query, choice: Choice) -> bool:
     """Whether its tiles share so much that it loses more than the microsecond or two that an early start gains.
 
-    Blocks that start early take the SMs in the order in which they fall free, and then meet less well in L2.
+    Blocks that start early take the SMs in the order in which they fall free, and then meet less well in L2. A dense
+    product so loses a part of its time that grows with K.
     """
-    instance = choice.instance
-    (tile_m, tile_n), (cluster_m, cluster_n) = instance.tile, instance.cluster
     if query.groups != "dense":
         return query.rows_per_group > 48 and choice.micros > 75
-    if query.m * query.k <= BRIEF_ELEMENTS:
-        return False
-    products_per_load = tile_m * tile_n / (tile_m / cluster_n + tile_n / cluster_m)
-    return bool(query.m > tile_m * cluster_m and products_per_load < 100 and query.k >= 4096 and choice.splits == 1)
+    limit = EARLY_LIMIT * (3 if query.m * query.k <= BRIEF_ELEMENTS else 1)
+    return _is_alone(choice) and query.m > choice.instance.tile[0] and choice.micros * query.k > limit
 
 
 def _abreast(query: Query, choice: Choice) -> int:
@@ -50,8 +53,7 @@ def _abreast(query: Query, choice: Choice) -> int:
     Clusters land apart, and stacked groups gain under 1%.
     """
     tile_m, tile_n = choice.instance.tile
-    alone = choice.splits == 1 and tuple(choice.instance.cluster) == (1, 1)
-    if not alone or query.groups not in ("dense", "padded") or query.m <= 4 * tile_m:
+    if not _is_alone(choice) or query.groups not in ("dense", "padded") or query.m <= 4 * tile_m:
         return 1
     return 4 if tile_m >= tile_n else 2
 
@@ -116,6 +118,9 @@ def launch(product: Product, query: Query, choice: Choice, device: Device) -> La
     units = query.most_strips(strip_rows) * ceil_div(product.n, instance.tile_cols * instance.cluster[1])
     cluster = choice.splits if split_k else instance.cluster[0] * instance.cluster[1]
     clusters = units if split_k else min(units, query.resident_clusters(device, cluster))
+    if query.groups == "dense":
+        # Blocks that save no wave only crowd L2, but it takes most of the SMs to keep memory busy.
+        clusters = max(ceil_div(units, ceil_div(units, clusters)), clusters * 5 // 6)
     strips = ceil_div(product.m, strip_rows)
     return Launch(
         instance,
