@@ -160,7 +160,7 @@ def test_weights_leave_l2_first_only_if_no_tile_needs_them_later(launches, m, n,
     gs.gemm(torch.empty(m, 512, dtype=BF16), torch.empty(n, 512, dtype=BF16))
     ((_, launch),) = launches[1]
     assert launch.params["w_policy"] == (wgmma.EVICT_FIRST if early else wgmma.EVICT_NORMAL)
-    assert launch.params["x_policy"] == launch.params["out_policy"] == wgmma.EVICT_NORMAL
+    assert launch.params["out_policy"] == wgmma.EVICT_NORMAL
 
 
 @pytest.mark.parametrize("launches", ["h100"], indirect=True)
@@ -173,7 +173,6 @@ def test_groups_weights_leave_l2_first_only_while_x_and_the_result_fit(launches,
     x, w = torch.empty(32 * rows, k, dtype=BF16), torch.empty(32, n, k, dtype=BF16)
     gs.grouped_gemm(x, w, group_sizes=torch.full((32,), rows))
     ((_, launch),) = launches[1]
-    assert launch.params["x_policy"] == wgmma.EVICT_NORMAL
     assert launch.params["w_policy"] == (wgmma.EVICT_FIRST if early else wgmma.EVICT_NORMAL)
     assert launch.params["out_policy"] == launch.params["w_policy"]
 

@@ -26,7 +26,7 @@ def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
     """
     dense = query.groups == "dense"
     w = EVICT_FIRST if streams_weights(query) or (dense and query.m <= strip_rows) else EVICT_NORMAL
-    return {"x_policy": EVICT_NORMAL, "w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
+    return {"w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
 
 
 def _is_alone(choice: Choice) -> bool:

@@ -105,7 +105,7 @@ class Loader {
 #pragma unroll
       for (int plane = 0; plane < S::x_planes; ++plane, at.x += C::tile_k / S::x_planes, to += S::plane_bytes)
         load_box<kClipped, (C::cluster_n > 1)>(box == x_.edge ? p_.x_edge : p_.x, at,
-                                               {to, shared_.stage_ring.full[stage].address(), sharers}, p_.x_policy);
+                                               {to, shared_.stage_ring.full[stage].address(), sharers}, kEvictNormal);
     }
   }
 

@@ -33,8 +33,7 @@ struct WgmmaParams {
   int32_t w_edge_rows;
   bool tma_store;      // the output maps are valid
   bool early_weights;  // w and the counts are final when this kernel may start
-  int64_t x_policy;    // of eviction from L2, as createpolicy encodes it
-  int64_t w_policy;
+  int64_t w_policy;    // of eviction from L2, as createpolicy encodes it
   int64_t out_policy;
   Clamp clamp;
   Gating gating;

@@ -13,6 +13,7 @@
 namespace gemmsmith::wgmma {
 
 constexpr int kClip = 1 << 30;
+constexpr uint64_t kEvictNormal = 0x1000000000000000;  // as createpolicy encodes it
 
 GS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
