@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from . import structs
+from . import structs, vocabulary
 from .catalog import shipped
 from .spec import Cpp, Instance
 
@@ -38,6 +38,11 @@ def _manifest(instances: list[Instance], layouts: dict[str, structs.Layout], enu
     )
 
 
+def _vocabulary() -> str:
+    parts = (f'"{name}": [{_one_a_line(map(json.dumps, rows))}]' for name, rows in vocabulary.table().items())
+    return "{" + ",\n".join(parts) + "}\n"
+
+
 def render(instances: Iterable[Instance]) -> dict[str, str]:
     """The text of every generated file, by its relative path."""
     ordered = sorted(instances, key=lambda instance: instance.name)
@@ -64,6 +69,7 @@ def render(instances: Iterable[Instance]) -> dict[str, str]:
     for instance in ordered:
         files[instance.record()["file"]] = jinja.get_template("instance.cu.j2").render(instance=instance)
     files["manifest.json"] = _manifest(ordered, layouts, enums)
+    files["vocabulary.json"] = _vocabulary()
     return files
 
 
