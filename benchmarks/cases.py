@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith._timing import COLD_BYTES, cold_copies
+from gemmsmith._tools.timing import COLD_BYTES, cold_copies
 
 
 def read_tables(path: Path | None = None) -> dict[str, Any]:

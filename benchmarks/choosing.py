@@ -7,8 +7,8 @@ import time
 
 from gemmsmith._core.device import Device, profile
 from gemmsmith._core.profiles import PROFILES
+from gemmsmith._core.query import Query
 from gemmsmith._select.legal import has_kind
-from gemmsmith._select.query import Query
 from gemmsmith._select.rank import fastest
 
 from .selector.shapes import KINDS, queries

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gemmsmith._core.device import profile
-from gemmsmith._select import cost, work
-from gemmsmith._select.legal import wanted
+from gemmsmith._core.query import Query
+from gemmsmith._families.gemm import calibration_name
+from gemmsmith._select import hopper_cost, hopper_factors
 from gemmsmith._select.paths import quantize_micros
-from gemmsmith._select.query import Query
 
 from .selector import gaps, records, regret
 from .selector.records import Sweep, Times
@@ -25,14 +24,14 @@ HIDDEN = 64
 BATCH = 200  # shapes
 NEAR = 0.075  # a time this far behind the best, in log terms, counts half as much
 JITTER = 0.03  # of what the hidden units see of a shape, which keeps them from learning it by heart
-DOUBT = 0.025  # a way that is predicted this much slower is taken to be chosen e times less often
-BLAME = 30  # the weight of a chosen way's error, for each unit of log time that choosing it loses
+DOUBT = 0.025  # a candidate that is predicted this much slower is taken to be chosen e times less often
+BLAME = 30  # the weight of a chosen candidate's error, for each unit of log time that choosing it loses
 
-_instance_factors = functools.cache(work.instance_factors)
+_instance_factors = functools.cache(hopper_factors.instance_factors)
 
 
 class Shape(NamedTuple):
-    """A column for each way that was timed."""
+    """A column for each candidate that was timed."""
 
     factors: list[str]
     logs: Any
@@ -43,12 +42,14 @@ class Shape(NamedTuple):
 
 @functools.cache
 def _logs(query: Query, timed: tuple[str, ...]) -> tuple[list[str], Any]:
-    ways, places = regret.ways_of_kind(wanted(query, profile("h100")))
-    factors = _instance_factors(ways)
-    factors = factors | work.tiling_factors(ways, factors["resident"], ways.tiling(query), query)
-    shared = work.query_factors(query)
-    own = cost.logarithms(factors.values())[:, [places[way] for way in timed]]
-    return [*factors, *shared], np.concatenate([own, cost.logarithms(shared.values())[:, None].repeat(len(timed), 1)])
+    candidates, places = regret.candidates_of_kind(query.kind)
+    factors = _instance_factors(candidates)
+    factors = factors | hopper_factors.tiling_factors(candidates, factors["resident"], candidates.tiling(query), query)
+    shared = hopper_factors.query_factors(query)
+    own = hopper_cost.logarithms(factors.values())[:, [places[candidate] for candidate in timed]]
+    return [*factors, *shared], np.concatenate(
+        [own, hopper_cost.logarithms(shared.values())[:, None].repeat(len(timed), 1)]
+    )
 
 
 def _shape(query: Query, times: Times) -> Shape:
@@ -56,10 +57,10 @@ def _shape(query: Query, times: Times) -> Shape:
     measured = np.log(np.maximum(np.array(list(times.values())) - query.follows * quantize_micros(query.m, query.k), 1))
     first, *others = (some for _, some in regret.modes(query, times))
     behind = [
-        np.log([some.get(way, np.inf) for way in times]) - np.log(min(some.values()))
+        np.log([some.get(candidate, np.inf) for candidate in times]) - np.log(min(some.values()))
         for some in (first, others[0] if others else first)
     ]
-    instances = [work.twin(way.partition("/")[0]) for way in times]
+    instances = [calibration_name(candidate.partition("/")[0]) for candidate in times]
     return Shape(*_logs(query, tuple(times)), instances, measured, np.array(behind))
 
 
@@ -69,14 +70,14 @@ class Batch:
             torch.tensor(np.concatenate([getattr(each, name) for each in shapes], -1)).float()
             for name in ("logs", "measured", "behind")
         )
-        self.products = torch.tensor(cost.powers(shapes[0].factors)).float() @ self.logs
+        self.products = torch.tensor(hopper_cost.powers(shapes[0].factors)).float() @ self.logs
         self.instance = torch.tensor([instances[name] for each in shapes for name in each.instances])
         self.shape = torch.tensor([i for i, each in enumerate(shapes) for _ in each.instances])
         self.count, self.legal, self.behind = len(shapes), behind.isfinite(), behind.nan_to_num(posinf=0)
         self.weights = self.shares(1 / (1 + behind.amin(0) / NEAR))
 
     def totals(self, values: torch.Tensor) -> torch.Tensor:
-        """Over each way's shape."""
+        """Over each candidate's shape."""
         return (
             values.new_zeros(*values.shape[:-1], self.count)
             .index_add(-1, self.shape, values)
@@ -93,7 +94,7 @@ class Batch:
         apart = (error - 0.8 * common).square()  # only the order within a shape decides between instances
         chosen = self.shares(((common - error - self.behind) / DOUBT).clamp(-40, 40).exp() * self.legal)
         lost = (chosen * (self.behind + 10 * self.behind.square())).mean(0)
-        # A slow way has little weight, and once it is surely chosen `lost` has no slope. So its error counts extra.
+        # A slow candidate has little weight, and once surely chosen gives `lost` no slope. So its error counts extra.
         stakes = self.weights + BLAME * (chosen * self.behind).mean(0).detach()
         return ((apart + DOUBT**2).sqrt() * self.weights + 10 * apart * stakes + lost / 3).sum() / self.count
 
@@ -103,7 +104,7 @@ def _rounded(values: torch.Tensor) -> Any:
 
 
 def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
-    """It starts from the guesses in work.py, never from an earlier fit."""
+    """It starts from the families' guesses, never from an earlier fit."""
     torch.manual_seed(0)
     shapes = [_shape(query, times) for query, times in sweep.items()]
     instances = {name: i for i, name in enumerate(sorted({name for each in shapes for name in each.instances}))}
@@ -114,14 +115,19 @@ def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
     logs = torch.cat([batch.logs for batch in batches], 1)
     mean, spread = logs.mean(1), logs.std(1)
     scale = torch.where(spread > 0.01, 1 / spread.maximum((logs - mean[:, None]).abs().amax(1) / 4), 0)
-    guesses, own_powers = torch.tensor(list(cost.RATES.values())), torch.tensor(cost.powers(cost.OWN)).float()
-    places = tuple(torch.tensor([(cost.LIMITS.index(a), cost.PRODUCTS.index(b)) for a, b in cost.RATES]).T)
+    guesses, own_powers = (
+        torch.tensor(list(hopper_cost.RATES.values())),
+        torch.tensor(hopper_cost.powers(hopper_cost.OWN)).float(),
+    )
+    places = tuple(
+        torch.tensor([(hopper_cost.LIMITS.index(a), hopper_cost.PRODUCTS.index(b)) for a, b in hopper_cost.RATES]).T
+    )
     rates, own, inputs, bias, outputs = parameters = (
         torch.zeros(len(guesses)),  # logarithms of how far each is from its guess
-        torch.zeros(len(cost.OWN), len(instances)),
+        torch.zeros(len(hopper_cost.OWN), len(instances)),
         torch.randn(HIDDEN, len(mean)) * 0.07,
         torch.zeros(HIDDEN),
-        torch.zeros(len(cost.LIMITS), HIDDEN),
+        torch.zeros(len(hopper_cost.LIMITS), HIDDEN),
     )
     for tensor in parameters:
         tensor.requires_grad_()
@@ -135,10 +141,10 @@ def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
     for step in range(steps):
         batch, weights = batches[step % len(batches)], inputs * scale
         shifts = bias[:, None] + inputs @ (JITTER * torch.randn(len(mean), batch.count)) - (weights @ mean)[:, None]
-        predicted = cost.micros(
+        predicted = hopper_cost.micros(
             torch.addmm(batch.products, own_powers, own.index_select(1, batch.instance)),
             torch.addmm(shifts.index_select(1, batch.shape), weights, batch.logs),
-            torch.zeros(len(cost.LIMITS), len(cost.PRODUCTS)).index_put(places, guesses * rates.exp()),
+            torch.zeros(len(hopper_cost.LIMITS), len(hopper_cost.PRODUCTS)).index_put(places, guesses * rates.exp()),
             outputs,
             torch,
         )
@@ -147,14 +153,14 @@ def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
         optimizer.step()
         schedule.step()
 
-    found, weights = dict(zip(cost.RATES, _rounded(guesses * rates.exp()), strict=True)), inputs * scale
+    found, weights = dict(zip(hopper_cost.RATES, _rounded(guesses * rates.exp()), strict=True)), inputs * scale
     return {
-        "rates": {limit: {b: rate for (a, b), rate in found.items() if a == limit} for limit in cost.LIMITS},
+        "rates": {limit: {b: rate for (a, b), rate in found.items() if a == limit} for limit in hopper_cost.LIMITS},
         "instances": dict(zip(instances, _rounded(own.exp().T), strict=True)),
         "inputs": dict(zip(shapes[0].factors, _rounded(weights.T), strict=True))
-        | dict.fromkeys(cost.OWN, [0] * HIDDEN),
+        | dict.fromkeys(hopper_cost.OWN, [0] * HIDDEN),
         "bias": _rounded(bias - weights @ mean),
-        "outputs": dict(zip(cost.LIMITS, _rounded(outputs), strict=True)),
+        "outputs": dict(zip(hopper_cost.LIMITS, _rounded(outputs), strict=True)),
     }
 
 
@@ -191,7 +197,7 @@ def main() -> None:
     else:
         fitted = fit(sweep, arguments.steps)
         text = re.sub(r"\[[^]]*]", lambda row: json.dumps(json.loads(row[0])), json.dumps(fitted, indent=1))
-        cost.CALIBRATION.write_text(text + "\n")
+        hopper_cost.CALIBRATION.write_text(text + "\n")
         results = list(regret.regrets(sweep, fitted))
     print("Time lost against the fastest instance" + ", on layers left out of the fit" * arguments.validate)
     print(regret.summary(results), regret.worst(results, arguments.worst), sep="\n")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from gemmsmith._core.settings import Settings
-from gemmsmith._tune.bench import Bench
-from gemmsmith._tune.shape import shapes
+from gemmsmith._tools.tune.bench import Bench
+from gemmsmith._tools.tune.shape import shapes
 
 from .cases import read_tables
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from gemmsmith._core.device import Device, card
-from gemmsmith._select.query import Query
+from gemmsmith._core.query import Query
 from gemmsmith._select.rank import fastest
 
 from .selector import records, regret

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from gemmsmith._select.query import Query
+from gemmsmith._core.query import Query
 
 from .selector import records
 from .selector.race import measure, plausible
@@ -26,10 +26,14 @@ def _again(arguments: argparse.Namespace) -> Iterator[tuple[Query, Times]]:
         entrants = plausible(query, arguments.margin, arguments.rivals)
         leaders = sorted(times, key=times.__getitem__)
         if arguments.match:
-            entrants = {way: micros for way, micros in entrants.items() if re.search(arguments.match, way)}
-            leaders = [way for way in leaders if not re.search(arguments.match, way)]
+            entrants = {
+                candidate: micros for candidate, micros in entrants.items() if re.search(arguments.match, candidate)
+            }
+            leaders = [candidate for candidate in leaders if not re.search(arguments.match, candidate)]
         if entrants:
-            yield from [(query, entrants | {way: times[way] for way in leaders[:ANCHORS]})] * arguments.repeat
+            yield from [
+                (query, entrants | {candidate: times[candidate] for candidate in leaders[:ANCHORS]})
+            ] * arguments.repeat
 
 
 def _record(work: Iterator[tuple[Query, Times]], title: str, arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith._timing import NO_SPACER, Call, Spacer, capture, launch_count, race, reclaim_memory, spacer
+from gemmsmith._tools.timing import NO_SPACER, Call, Spacer, capture, launch_count, race, reclaim_memory, spacer
 
 __all__ = ["NO_SPACER", "Call", "Spacer", "capture", "launch_count", "race", "reclaim_memory", "spacer"]
 

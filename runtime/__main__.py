@@ -4,15 +4,16 @@ import argparse
 import signal
 import sys
 
-from . import _demo, _info, configure, explain
+from . import __version__, configure, explain
 from ._core.profiles import PROFILES
-from ._select.formats import DTYPES, WEIGHTS
-from ._tune import command
+from ._tools import demo, info
+from ._tools.names import DTYPES, WEIGHTS, WEIGHTS_METAVAR
+from ._tools.tune import command
 
 
 def _run_demo(_: argparse.Namespace) -> None:
-    if not _demo.run():
-        raise RuntimeError(f"a result is further than {_demo.TOLERANCE} from float64")
+    if not demo.run():
+        raise RuntimeError(f"a result is further than {demo.TOLERANCE} from float64")
 
 
 def _run_explain(a: argparse.Namespace) -> None:
@@ -24,18 +25,24 @@ def _run_explain(a: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m gemmsmith")
+    parser.add_argument("--version", action="version", version=f"gemmsmith {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="choose, check and time kernels for Llama 70B's layers")
-    demo.set_defaults(run=_run_demo)
-    info = commands.add_parser("info", help="show what is built, with which compiler, and what each GPU runs")
-    info.set_defaults(run=lambda _: print("\n".join(_info.lines())))
+    tour = commands.add_parser("demo", help="choose, check and time kernels for Llama 70B's layers")
+    tour.set_defaults(run=_run_demo)
+    about = commands.add_parser("info", help="show what is built, with which compiler, and what each GPU runs")
+    about.set_defaults(run=lambda _: print("\n".join(info.lines())))
 
     choice = commands.add_parser("explain", help="show the instance that a GEMM would run, and its rivals")
     for name, meaning in (("m", "rows of x"), ("n", "rows of w"), ("k", "the length of both")):
         choice.add_argument(name, type=int, help=meaning)
     choice.add_argument("--groups", type=int, help="stacked groups that share the rows of x")
     choice.add_argument("--dtype", choices=DTYPES, help="of x; default: e4m3, or what the weights need")
-    choice.add_argument("--weights", choices=WEIGHTS, help="quantized ones beside a 16-bit --dtype mean `linear`")
+    choice.add_argument(
+        "--weights",
+        choices=WEIGHTS,
+        metavar=WEIGHTS_METAVAR,
+        help="quantized ones beside a 16-bit --dtype mean `linear`",
+    )
     choice.add_argument("--device", choices=PROFILES, help="default: the current card, or an H100 if there is none")
     choice.add_argument("--no-fast-accum", dest="fast_accum", action="store_false", help="sum in float32")
     choice.add_argument("--table", help="a tuned table to follow; default: GEMMSMITH_TABLE")

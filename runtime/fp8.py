@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ._core import checks
 from ._core.device import own_e4m3
-from ._ops import checks
+from ._formats.e4m3 import to_fnuz
 
 __all__ = ["convert"]
 
@@ -36,8 +37,4 @@ def convert(
             f"w is {w.dtype}, whose largest values {dtype} cannot hold; quantize the original weights again"
         )
 
-    # The same bits mean half as much, except that the code of minus zero is the only NaN.
-    bits = w.detach().view(torch.uint8)
-    magnitude = bits & 0x7F
-    bits = bits.clone().masked_fill_(magnitude == 0, 0).masked_fill_(magnitude == 0x7F, 0x80)
-    return bits.view(dtype), 2 * (torch.ones((), device=w.device) if scale is None else scale.float())
+    return to_fnuz(w, scale)

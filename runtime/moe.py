@@ -1,9 +1,9 @@
 """A mixture-of-experts layer as a function, and its stages for those who build their own."""
 
-from ._ops.combine import combine, scatter_add
-from ._ops.experts import experts
-from ._ops.route import route
-from ._ops.row_stages import activate, gather
-from ._ops.sort_pairs import SortedPairs, sort_pairs
+from ._ops.moe.combine import combine, scatter_add
+from ._ops.moe.experts import experts
+from ._ops.moe.route import route
+from ._ops.moe.row_stages import activate, gather
+from ._ops.moe.sort_pairs import SortedPairs, sort_pairs
 
 __all__ = ["SortedPairs", "activate", "combine", "experts", "gather", "route", "scatter_add", "sort_pairs"]

@@ -1,18 +1,18 @@
-"""The quantized linear layer, and saving and loading of models that `gemmsmith.convert` has changed."""
+"""The quantized layers, and saving and loading of models that `gemmsmith.convert` has changed."""
 
 from os import PathLike
 from typing import Any
 
 import torch
 
-from ._models.layers import Linear
+from ._models.layers import Linear, QuantizedExperts
 
-__all__ = ["Linear", "load", "save"]
+__all__ = ["Linear", "QuantizedExperts", "load", "save"]
 
 
 def save(model: torch.nn.Module, path: str | PathLike[str]) -> None:
     """Writes the state of `model` to one safetensors file. An earlier file stays whole until the new one is."""
-    from ._checkpoints import native
+    from ._models.checkpoints import native
 
     native.save(model, path)
 
@@ -30,6 +30,6 @@ def load(model: torch.nn.Module, path: str | PathLike[str], *, device: torch.dev
     Returns:
         `model`, or the new layer if `model` is itself one layer.
     """
-    from ._checkpoints import native
+    from ._models.checkpoints import native
 
     return native.load(model, path, device)

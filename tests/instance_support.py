@@ -12,16 +12,16 @@ from support import (
 )
 from target import INSTANCES, TARGET
 
-from gemmsmith._core.device import card
-from gemmsmith._core.manifest import TYPE_NAMES
+from gemmsmith._core import vocabulary
 from gemmsmith._core.plan import Builder, call
-from gemmsmith._kernels.product import Product
-from gemmsmith._ops import linear
-from gemmsmith._ops.product import add
-from gemmsmith._select.legal import FAMILIES
+from gemmsmith._core.product import Product
+from gemmsmith._families.gemm import GemmInstance
+from gemmsmith._formats.weights import WEIGHT_ONLY
+from gemmsmith._ops.gemm import linear
+from gemmsmith._ops.gemm.launch import add_product
 
-DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
-PACKED = {"pi4": "int4", "pi8": "int8", "pe4m3": "fp8"}
+DTYPES = vocabulary.DTYPES | dict(zip(("e4m3", "e5m2"), TARGET.fp8, strict=True))
+PACKED = {name: each.short_name for name, each in WEIGHT_ONLY.items()}
 LONG_K = 128256  # a vocabulary
 
 
@@ -89,7 +89,9 @@ def size_patterns(groups, rows):
 
 def gemms(*groups, only=lambda _: True):
     def wanted(each):
-        return each.family in FAMILIES and each.groups in groups and getattr(each, "activation", "none") == "none"
+        return (
+            isinstance(each, GemmInstance) and each.groups in groups and getattr(each, "activation", "none") == "none"
+        )
 
     return instances(lambda each: wanted(each) and only(each))
 
@@ -107,11 +109,11 @@ def fuses_quantizing(instance):
     return instance.w_dtype in ("e4m3", "i8") and instance.dtype in ("bf16", "f16")
 
 
-def plan_on_few_sms(x, w, w_scale, bias, out, name, max_sms):
+def plan_on_few_sms(request, x, w, w_scale, bias, out, name, max_sms):
     """The one kernel of `linear`, which has no such keyword."""
-    builder = Builder(card(0), (x, w, w_scale, bias, out), plan_on_few_sms, (name, max_sms))
+    builder = Builder(request)
     product = Product("dense", 1, *(view and view.with_leading() for view in (x, w, out, None, w_scale, bias)))
-    add(builder, product, product.query(True, max_sms), name)
+    add_product(builder, product, product.query(True, max_sms), name)
     return builder.finish(out)
 
 

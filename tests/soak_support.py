@@ -12,8 +12,8 @@ from support import BF16, F16, F32
 from tune_support import shape
 
 import gemmsmith as gs
-from gemmsmith._select.formats import WEIGHTS
-from gemmsmith._tune.operands import activations, weights
+from gemmsmith._tools.names import WEIGHTS
+from gemmsmith._tools.tune.operands import activations, weights
 
 GROUPS = 6
 EXACT, ROUNDED, REQUANTIZED = 1e-5, 0.015, 0.1  # the largest error, over the largest value

@@ -124,7 +124,7 @@ def test_graphs_make_whole_turns_of_two_milliseconds():
 
 
 def test_race_takes_the_median_and_subtracts_the_spacer(monkeypatch):
-    monkeypatch.setattr("gemmsmith._timing.replay_us", next)
+    monkeypatch.setattr("gemmsmith._tools.timing.replay_us", next)
     graphs = {"a": iter([50, 900, 40]), "b": iter([70, 80, 10])}
     assert timing.race(graphs, 10, timing.Spacer(None, 1.5), rounds=3) == {"a": 3.5, "b": 5.5}
 
@@ -162,7 +162,7 @@ def no_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "CPU")
     monkeypatch.setattr(timing, "capture", EagerGraph)
-    monkeypatch.setattr("gemmsmith._timing.replay_us", lambda graph: 2000.0)
+    monkeypatch.setattr("gemmsmith._tools.timing.replay_us", lambda graph: 2000.0)
     monkeypatch.setattr(timing, "spacer", lambda: timing.NO_SPACER)
     monkeypatch.setattr(timing, "reclaim_memory", lambda: None)
     monkeypatch.setattr(timing, "extra_bytes", lambda call: 0)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith import _info
 from gemmsmith.__main__ import main
 from gemmsmith._core.device import profile
+from gemmsmith._tools import info
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,10 @@ def test_info_says_why_a_card_has_no_kernels(monkeypatch, tmp_path):
             raise RuntimeError("there are no kernels for T4")
         return profile("a10")
 
-    monkeypatch.setattr(_info, "PACKAGE", tmp_path)
-    monkeypatch.setattr(_info, "card", card)
+    monkeypatch.setattr(info, "PACKAGE", tmp_path)
+    monkeypatch.setattr(info, "card", card)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    _, unbuilt, first, second = _info.lines()
+    _, unbuilt, first, second = info.lines()
     assert "no kernels are built" in unbuilt
     assert re.fullmatch(r"GPU 0: NVIDIA A10 \(72 SMs, 101376 .*\) runs \d+ instances for sm_86", first)
     assert second == "GPU 1: there are no kernels for T4"

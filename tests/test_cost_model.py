@@ -11,10 +11,9 @@ from benchmarks import fit, steps
 from benchmarks.selector import calls, gaps, records, regret, shapes
 from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
-from gemmsmith._select import choose, cost, rank, work
-from gemmsmith._select.legal import by_kind, has_kind, objection, wanted
-from gemmsmith._select.query import Query
-from gemmsmith._select.ways import Ways
+from gemmsmith._core.query import Query
+from gemmsmith._select import choose, hopper_cost, hopper_factors, rank
+from gemmsmith._select.legal import by_kind, has_kind, objection
 
 H100 = profile("h100")
 LAYER = Query("dense", 1, 300, 4096, 4096, "e4m3", "e4m3")
@@ -40,9 +39,9 @@ def test_the_shipped_calibration_chooses_well_on_every_kind(sweep):
 
 
 def test_the_calibration_names_only_instances_that_ship():
-    names = {work.twin(each.name) for each in H100.instances}
-    assert not set(cost.calibration()["instances"]) - names, "run `python -m benchmarks.fit`"
-    assert not set(work.RESIDENT_WARPS) - names
+    names = {hopper_factors.twin(each.name) for each in H100.instances}
+    assert not set(hopper_cost.calibration()["instances"]) - names, "run `python -m benchmarks.fit`"
+    assert not set(hopper_factors.RESIDENT_WARPS) - names
 
 
 def test_a_short_fit_chooses_well_on_layers_left_out(sweep):
@@ -84,7 +83,7 @@ def test_predicting_all_instances_at_once_equals_predicting_each(name):
     for kind in shapes.KINDS:
         query = next(shapes.queries(kind))._replace(fast_accum=random.random() < 0.5, max_sms=random.choice([None, 50]))
         choices = rank.candidates(query, device)
-        legal = {each for each in by_kind(device).get(wanted(query, device), ()) if not objection(each, query, device)}
+        legal = {each for each in by_kind(device).get(query.kind, ()) if not objection(each, query, device)}
         assert {each.instance for each in choices} == legal
         assert rank.fastest(query, device) == (choices[0] if legal else None)
         for instance, splits, micros in choices[:2]:
@@ -116,7 +115,7 @@ def test_expected_strips_are_those_of_random_routing(monkeypatch, groups, m):
 def test_the_model_bounds_strips_as_the_launch_does():
     for kind in ("dense", "grouped", "padded", "wgrad"):
         for query in itertools.islice(shapes.queries(kind), 20):
-            ways, _ = regret.ways_of_kind(wanted(query, H100))
+            ways, _ = regret.ways_of_kind(query.kind)
             launched = [query.most_strips(int(rows)) for rows in ways.tile_m * ways.cluster_m]
             assert ways.tiling(query).most_strips.tolist() == launched
 

@@ -14,10 +14,10 @@ from gemmsmith._core import device
 from gemmsmith._core.device import profile
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.profiles import PROFILES
+from gemmsmith._core.query import Query
+from gemmsmith._core.vocabulary import PACKED
 from gemmsmith._select.choose import choose
-from gemmsmith._select.legal import is_accurate, kind
-from gemmsmith._select.query import PACKED, Query
-from gemmsmith._select.rank import candidates
+from gemmsmith._select.rank import legal_choices
 
 FNUZ = torch.float8_e4m3fnuz
 OTHERS = [name for name, each in PROFILES.items() if each.arch != "sm_90a"]
@@ -52,13 +52,13 @@ def test_every_gpu_serves_all_that_hopper_does(name):
                 groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, False, False, sms, activation, gated
             )._replace(blockwise=blockwise)
             choice = choose(query, profile(name))
-            assert 0 < choice.micros < float("inf") and is_accurate(choice.instance)
+            assert 0 < choice.micros < float("inf") and choice.instance.is_accurate
 
 
 def test_an_a10_is_offered_only_what_fits():
     query = Query("dense", 1, 4096, 4096, 4096, "bf16", "bf16")
     a100, a10 = (
-        max(each.instance.shared_bytes for each in candidates(query, profile(name))) for name in ("a100", "a10")
+        max(each.instance.shared_bytes for each in legal_choices(query, profile(name))) for name in ("a100", "a10")
     )
     assert a10 <= 101376 < a100
 

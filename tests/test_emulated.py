@@ -41,7 +41,8 @@ from test_route import expected_row, logits_with_ties
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.plan import call
-from gemmsmith._ops import experts_plan, linear
+from gemmsmith._ops.gemm import linear
+from gemmsmith._ops.moe import experts_plan
 from native.wave64 import ARCHS, ROOT
 
 every_arch = pytest.mark.parametrize("arch", ARCHS)

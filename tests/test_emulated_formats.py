@@ -23,8 +23,7 @@ from support import (
 
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped
-from gemmsmith._kernels import chain
-from gemmsmith._ops import experts_plan
+from gemmsmith._ops.moe import experts_plan, sorted_path
 from native.wave64 import ARCHS
 
 INT8_ERROR = 0.025  # relative, of a layer whose inputs are rounded to int8 twice
@@ -115,7 +114,7 @@ FIRST_GEMMS = [
     ],
 )
 def test_layer_with_each_first_gemm(emulate, instance, arch, interleaved):
-    named = mock.Mock(wraps=functools.partial(chain.first_gemm, name=instance.name))
+    named = mock.Mock(wraps=functools.partial(sorted_path.first_gemm, name=instance.name))
     with emulate(arch) as gpu, taking("chain"), mock.patch.object(chain, "first_gemm", named):
         limit = FP8_ERROR if instance.blockwise else INT8_ERROR
         check_layer(gpu, instance.blockwise, 30, limit, interleaved=interleaved)

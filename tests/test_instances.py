@@ -47,7 +47,7 @@ from support import (
 )
 
 import gemmsmith as gs
-from gemmsmith._select.legal import FAMILIES, is_accurate
+from gemmsmith._families.gemm import GemmInstance
 
 pytestmark = pytest.mark.gpu
 
@@ -108,7 +108,7 @@ def test_dense_is_exact_on_whole_numbers(instance):
                 check_guards()
 
 
-@instances(lambda each: each.family in FAMILIES and each.groups == "dense" and each.w_dtype == "e4m3")
+@instances(lambda each: isinstance(each, GemmInstance) and each.groups == "dense" and each.w_dtype == "e4m3")
 def test_every_fp8_code_is_read_exactly(instance):
     """Each row holds one code, so that NaN and infinity stay in their own."""
     codes = torch.zeros(256, 256, dtype=torch.uint8, device="cuda")
@@ -126,10 +126,10 @@ def test_every_fp8_code_is_read_exactly(instance):
 @gemms("dense", "stacked", "padded")
 def test_error_of_long_sums(instance):
     m, n, k = instance.tile[0] + 3, 264, 16384
-    for positive in (False, True) if is_accurate(instance) else (False,):
+    for positive in (False, True) if instance.is_accurate else (False,):
         tensors, answer = one_matrix(instance, m, n, k, 128, whole=False, positive=positive)
         y = run_one_matrix(instance, *tensors, guarded((m, n), BF16, "cuda")[0], instance=f"{instance.name}/1")
-        assert_close(y, answer, ACCURATE if is_accurate(instance) else FAST)
+        assert_close(y, answer, ACCURATE if instance.is_accurate else FAST)
 
 
 @gemms("dense", "stacked", "padded", only=lambda each: each.w_dtype in PACKED)

@@ -38,14 +38,12 @@ from support import (
 import gemmsmith as gs
 from gemmsmith._core import plan
 from gemmsmith._core.device import card
+from gemmsmith._core.layer import Layer, Projection
 from gemmsmith._core.plan import Builder, call
-from gemmsmith._kernels import chain
-from gemmsmith._kernels.layer import Layer, Projection
-from gemmsmith._ops import experts_plan
-from gemmsmith._ops.experts import packed_arguments
-from gemmsmith._ops.packed import check as check_packing
+from gemmsmith._formats.operands import check as check_packing
+from gemmsmith._ops.moe import experts_plan, sorted_path
+from gemmsmith._ops.moe.experts import packed_arguments
 from gemmsmith._select.choose import choose
-from gemmsmith._select.legal import is_accurate
 
 pytestmark = pytest.mark.gpu
 
@@ -111,7 +109,7 @@ def plan_first_gemm(x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, 
     down = Projection(w.reshaped((w.shape[0], x.shape[1], out.shape[1]), w.strides), None, None)
     settings = {"activation": activation, "gated": gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
     layer = Layer(x, index, weights, Projection(w, w_scale, bias, packing=packing), down, out, **settings)
-    chain.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
+    sorted_path.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
     return builder.finish(out)
 
 
@@ -122,7 +120,7 @@ def test_first_gemm_of_experts(instance):
     rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + (64 if has_blocks(instance) else 24)
     patterns = size_patterns(7, rows)
     cases = [(inner, k + i % 2 * instance.tile_k, False, each) for i, each in enumerate(patterns[2:] + patterns[:1])]
-    cases += [(inner, 16384, True, [9, 0, 0, 0, 0, 0, 70])] * is_accurate(instance)
+    cases += [(inner, 16384, True, [9, 0, 0, 0, 0, 0, 70])] * instance.is_accurate
     cases += [(64, LONG_K, False, [79])] * is_quantized(instance)
     activations = itertools.cycle(ACTIVATIONS if instance.activation == "any" else [instance.activation])
     turns = zip(cases, activations, itertools.cycle(group_sizes(instance)), strict=False)
@@ -139,7 +137,7 @@ def test_first_gemm_of_experts(instance):
         gathered = dequantize(x, x_scale)[index] * weights[:, None]
         both, used = expected_grouped(gathered, plain(w), None, w_scale, group_sizes=sizes, bias=bias)
         answer = expected_activation(*both.chunk(1 + instance.gated, -1), activation=activation)
-        assert relative_error(out[used], answer[used]) < (ACCURATE if is_accurate(instance) else FAST)
+        assert relative_error(out[used], answer[used]) < (ACCURATE if instance.is_accurate else FAST)
         assert untouched(out[~used])
         check_guards()
 
@@ -151,17 +149,19 @@ def test_second_gemm_scatters_the_bits_that_combine_gives(monkeypatch, instance,
     x, ids, weights, stored = layer_case(instance, tokens, hidden, inner, group_sizes(instance)[0], True, 1, 5)
     ids[tokens // 2 :] = ids[: tokens // 8].repeat(8, 1)[: tokens - tokens // 2]
     ids[1], weights[2] = -1, -0.0
-    valid, scatters, taken = counts([used], "cuda"), chain._scatters, []
+    valid, scatters, taken = counts([used], "cuda"), sorted_path._scatters, []
 
     def named(query, gpu, _=None):
         return choose(query, gpu, instance.name if query.n == hidden else None)
 
-    monkeypatch.setattr(chain, "choose", named)
-    monkeypatch.setattr(chain, "decide", lambda *each: (named(*each), ""))
+    monkeypatch.setattr(sorted_path, "choose", named)
+    monkeypatch.setattr(sorted_path, "decide", lambda *each: (named(*each), ""))
 
     def run(allowed, out):
         monkeypatch.setattr(plan, "_plans", {})
-        monkeypatch.setattr(chain, "_scatters", lambda *each: taken.append(allowed and scatters(*each)) or taken[-1])
+        monkeypatch.setattr(
+            sorted_path, "_scatters", lambda *each: taken.append(allowed and scatters(*each)) or taken[-1]
+        )
         poison_freed_memory("cuda")
         result = run_layer("chain", x, ids, weights, stored, "gelu", weight_input, out, valid)
         assert taken[-1] == allowed

@@ -14,16 +14,17 @@ import gemmsmith as gs
 from gemmsmith._core import plan, settings
 from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
+from gemmsmith._core.query import Query
+from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._select import invariant
 from gemmsmith._select.choose import choose
-from gemmsmith._select.formats import WEIGHTS
-from gemmsmith._select.legal import FAMILIES, by_kind, is_accurate, kind
-from gemmsmith._select.query import Query
+from gemmsmith._select.legal import by_kind
 from gemmsmith._select.table import Entry, Gpu, Table
-from gemmsmith._tune.operands import activations, weights
+from gemmsmith._tools.names import WEIGHTS
+from gemmsmith._tools.tune.operands import activations, weights
 
 MODE = settings.Settings(batch_invariant=True)
-SERVED = {each.w_dtype for each in INSTANCES if each.family in FAMILIES}
+SERVED = {each.w_dtype for each in INSTANCES if isinstance(each, GemmInstance)}
 FORMATS = [name for name, each in WEIGHTS.items() if each.w_dtype in SERVED and name != "f16"]
 
 
@@ -63,7 +64,7 @@ def test_one_order_of_summation_serves_every_batch(mode, name):
         ]
         assert dtype == "i8" or len(set(map(order_of, choices))) == 1, query
         assert dtype == "i8" or all(invariant.adds_in_order(each.instance) for each in choices)
-        assert query.fast_accum or all(is_accurate(each.instance) for each in choices)
+        assert query.fast_accum or all(each.instance.is_accurate for each in choices)
 
 
 def test_every_gpu_has_an_instance_for_every_kind():
@@ -74,7 +75,7 @@ def test_every_gpu_has_an_instance_for_every_kind():
 
 def test_the_mode_still_fits_the_tile_to_the_batch(mode):
     small, large = (choose(Query("dense", 1, m, 4096, 4096, "e4m3", "e4m3"), profile("h100")) for m in (1, 8192))
-    assert small.instance.tile[0] < large.instance.tile[0] and not is_accurate(large.instance)
+    assert small.instance.tile[0] < large.instance.tile[0] and not large.instance.is_accurate
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ KINDS = sorted(
     {
         kind(each)
         for each in INSTANCES
-        if each.family in FAMILIES and invariant.adds_in_order(each)
+        if isinstance(each, GemmInstance) and invariant.adds_in_order(each)
         if each.w_dtype not in ("e4m3", "i8") or each.dtype not in ("bf16", "f16")  # as `linear` always quantizes
     }
 )

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import gemmsmith as gs
 from gemmsmith import PackedWeight
 from gemmsmith._core.device import profile
-from gemmsmith._packed import layout, weight
+from gemmsmith._formats import layout, packed_weight
 
 formats = pytest.mark.parametrize("format", RANGES)
 halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
@@ -43,7 +43,7 @@ def assert_same_state(actual, expected):
 
 @formats
 def test_any_shape_dequantizes_and_reloads_exactly(device, format, monkeypatch):
-    monkeypatch.setattr(layout, "SLAB", 5000)
+    monkeypatch.setattr(layout, "CHUNK", 5000)
     for _ in range(30):
         shape, size, dtype = random_shape(), random.choice(GROUP_SIZES), random.choice([BF16, F16])
         w = packed(shape, format, dtype, device, size, zero_points=random.random() < 0.5)
@@ -170,7 +170,7 @@ def test_views_and_parameters_pack_as_their_copies_do():
 
 
 def test_packing_makes_no_large_temporary(monkeypatch):
-    monkeypatch.setattr(layout, "SLAB", 4096)
+    monkeypatch.setattr(layout, "CHUNK", 4096)
     w, made = torch.randn(8, 64, 256).to(BF16), set()
 
     class Sizes(TorchDispatchMode):
@@ -357,7 +357,7 @@ def test_wrong_arguments(attempt, error, cause):
 def test_an_amd_gpu_refuses_them_before_anything_moves(monkeypatch):
     w = packed((4, 64), "int4", BF16, "cpu")
     monkeypatch.setattr(torch.version, "hip", "7")
-    monkeypatch.setattr(weight, "card", lambda _: profile("mi300x"))
+    monkeypatch.setattr(packed_weight, "card", lambda _: profile("mi300x"))
     with pytest.raises(RuntimeError, match=r"packed int4 weights, which .*gfx942"):
         w._apply(lambda _: SimpleNamespace(device=torch.device("cuda", 0)))
     assert torch.equal(w.dequantize(), w.expected)

@@ -13,8 +13,8 @@ from support import BF16, E4M3, E5M2, F16, F32
 import gemmsmith as gs
 from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
-from gemmsmith._kernels import wgmma
-from gemmsmith._packed import layout
+from gemmsmith._families import wgmma
+from gemmsmith._formats import layout
 
 
 @pytest.fixture(params=["h100", "a10", "mi355x"])

@@ -13,10 +13,9 @@ from target import TARGET
 import gemmsmith as gs
 from gemmsmith._core import plan
 from gemmsmith._core.device import profile
+from gemmsmith._core.query import Query
 from gemmsmith._select.choose import choose
-from gemmsmith._select.legal import is_accurate, kind
-from gemmsmith._select.query import Query
-from gemmsmith._select.rank import candidates
+from gemmsmith._select.rank import legal_choices
 
 H100 = profile("h100")
 KINDS = sorted({kind(each) for each in H100.instances if each.family == "wgmma"})
@@ -38,18 +37,18 @@ def test_every_kind_serves_any_shape_and_option(axes):
         )
         choice = choose(query._replace(blockwise=blockwise), H100)
         assert kind(choice.instance) == axes and 0 < choice.micros < float("inf")
-        assert fast or is_accurate(choice.instance)
+        assert fast or choice.instance.is_accurate
 
 
 def test_a_narrow_layer_has_an_instance_for_every_m():
-    assert all(candidates(dense(m, 32, 4096), H100) for m in range(1, 301))
+    assert all(legal_choices(dense(m, 32, 4096), H100) for m in range(1, 301))
 
 
 def test_only_instances_that_fit_the_card_are_considered():
     small = replace(H100, shared_bytes=101376)
-    assert max(choice.instance.shared_bytes for choice in candidates(dense(16, 4096, 4096), H100)) > 101376
+    assert max(choice.instance.shared_bytes for choice in legal_choices(dense(16, 4096, 4096), H100)) > 101376
     for m in (1, 16, 300, 4096):
-        assert 0 < max(choice.instance.shared_bytes for choice in candidates(dense(m, 4096, 4096), small)) <= 101376
+        assert 0 < max(choice.instance.shared_bytes for choice in legal_choices(dense(m, 4096, 4096), small)) <= 101376
     with pytest.raises(ValueError, match="shared memory"):
         choose(dense(4096, 4096, 4096), small, gs.explain(4096, 4096, 4096, device="h100").instance)
 

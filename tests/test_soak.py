@@ -18,7 +18,7 @@ from target import INSTANCES
 import gemmsmith as gs
 from gemmsmith._core import plan, settings
 from gemmsmith._core.memo import once
-from gemmsmith._select.formats import WEIGHTS
+from gemmsmith._tools.names import WEIGHTS
 
 THREADS, ROUNDS = 2, 4
 PATIENCE = 120  # seconds, after which a thread counts as hung
@@ -120,7 +120,7 @@ def test_threads_that_arrive_together_share_one_result():
 
 
 def test_importing_leaves_the_tuner_and_the_manifest_alone():
-    heavy = ("gemmsmith._tune", "gemmsmith.codegen", "charset_normalizer", "transformers")
+    heavy = ("gemmsmith._tools.tune", "gemmsmith.codegen", "charset_normalizer", "transformers")
     code = (
         "import sys, torch; before = set(sys.modules); import gemmsmith;"
         "print(gemmsmith._core.manifest.shipped.cache_info().currsize, *set(sys.modules) - before)"

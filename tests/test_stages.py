@@ -31,7 +31,7 @@ from target import INSTANCES, TARGET
 import gemmsmith as gs
 from gemmsmith import moe
 from gemmsmith._core import plan
-from gemmsmith._kernels import rows as row_kernels
+from gemmsmith._families import rows as row_kernels
 
 
 def normal(shape, dtype, device, std=1.0):

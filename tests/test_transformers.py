@@ -10,7 +10,7 @@ from support import BF16, F16, F32, assert_same_bits, relative_error
 
 import gemmsmith as gs
 import gemmsmith.transformers
-from gemmsmith._models import live, stock
+from gemmsmith._models import experts_forward, transformers_experts
 
 ROUNDING = {BF16: 0.02, F16: 0.0025}  # a few units in the last place
 
@@ -25,8 +25,10 @@ def switched(model):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, experts = [], live.experts
-    monkeypatch.setattr(live, "experts", lambda *args, **keywords: calls.append(1) or experts(*args, **keywords))
+    calls, experts = [], experts_forward.experts
+    monkeypatch.setattr(
+        experts_forward, "experts", lambda *args, **keywords: calls.append(1) or experts(*args, **keywords)
+    )
     return calls
 
 
@@ -40,7 +42,7 @@ def test_every_token_has_the_logits_of_eager(device, family, dtype, fused_calls)
         assert token_errors(logits(ours, ids), logits(eager, ids)).max() < ROUNDING[dtype]
     assert len(fused_calls) == 2
 
-    next(each for each in ours.modules() if stock.is_experts(each)).down_proj.data.zero_()
+    next(each for each in ours.modules() if transformers_experts.is_experts(each)).down_proj.data.zero_()
     assert token_errors(logits(ours), logits(eager)).median() > 3 * ROUNDING[BF16], "the experts must matter"
 
 

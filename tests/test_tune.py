@@ -13,16 +13,16 @@ from target import INSTANCES, TARGET
 from tune_support import MadeUpBench, decisions, stored_entries, tune, work_of
 
 import gemmsmith as gs
-from gemmsmith import _timing
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._core.device import HOPPER
-from gemmsmith._core.manifest import ROOT
-from gemmsmith._select import extra
-from gemmsmith._select.formats import WEIGHTS
+from gemmsmith._core.installation import ROOT
+from gemmsmith._select import tuned_libraries
 from gemmsmith._select.table import Entry, Gpu, Table
-from gemmsmith._tune import search
-from gemmsmith._tune.store import Store
+from gemmsmith._tools import timing
+from gemmsmith._tools.names import WEIGHTS
+from gemmsmith._tools.tune import search
+from gemmsmith._tools.tune.store import Store
 
 
 def scrambled(name):
@@ -228,7 +228,7 @@ def test_a_further_tile_is_built_stored_and_chosen(bench, table, installed, caps
     tune(bench, *words[:2], *words[-2:])
     tune(bench, *words)
     (entry,) = stored_entries(table)
-    assert [path.name for path in extra.folder_of(table).iterdir()] == [entry["library"]]
+    assert [path.name for path in tuned_libraries.folder_of(table).iterdir()] == [entry["library"]]
     moved = table.parent.rename(table.parent.with_name("moved")) / table.name
     assert "t64x24" in ran(bench, moved, m=64, n=512, k=256, dtype="e5m2")[0]
     assert "no new instance with a tile of 50x50: illegal wgmma" in capsys.readouterr().err
@@ -267,7 +267,7 @@ def brief(monkeypatch):
     """Short races, as the times themselves are not tested."""
     for name, value in {"_timing.GRAPH_US": 20, "_timing.MAX_COPIES": 2, "_tune.search.MOST_RIVALS": 3}.items():
         monkeypatch.setattr(f"gemmsmith.{name}", value)
-    monkeypatch.setattr(_timing, "race", lambda graphs, *more, race=_timing.race: race(graphs, *more[:2], rounds=1))
+    monkeypatch.setattr(timing, "race", lambda graphs, *more, race=timing.race: race(graphs, *more[:2], rounds=1))
 
 
 def assert_follows(path, columns):

@@ -11,9 +11,9 @@ from tune_support import arguments, decisions, shape, work_of
 import gemmsmith as gs
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
-from gemmsmith._select.formats import WEIGHTS
-from gemmsmith._tune.command import read_shapes
-from gemmsmith._tune.workload import workload
+from gemmsmith._tools.names import WEIGHTS
+from gemmsmith._tools.tune.command import read_shapes
+from gemmsmith._tools.tune.workload import workload
 
 CLEAN = "m,n,k,groups,weights,layer\n16,4096,14336,,e4m3,down\n2048,768,2048,128,bf16,experts\n"
 EXPECTED = [shape(m=16, n=4096, k=14336), shape(m=2048, n=768, k=2048, groups=128, weights="bf16")]

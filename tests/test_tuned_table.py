@@ -13,7 +13,7 @@ import gemmsmith as gs
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._core.device import profile
-from gemmsmith._select import extra
+from gemmsmith._select import tuned_libraries
 from gemmsmith._select.legal import MAX_FAST_K
 from gemmsmith._select.table import Gpu
 
@@ -117,8 +117,8 @@ def test_an_entry_never_overrides_legality(pretended, tmp_path, caplog, columns,
 def test_a_missing_or_stale_library_is_never_opened(pretended, tmp_path, caplog, library, reason):
     untuned = pretended.gemms(call := call_of(m=16))
     path = one_entry(tmp_path, call, pretended.device, choice=WIDE, library=library)
-    extra.folder_of(path).mkdir()
-    (extra.folder_of(path) / "old.so").write_bytes(b"\x7fELF")
+    tuned_libraries.folder_of(path).mkdir()
+    (tuned_libraries.folder_of(path) / "old.so").write_bytes(b"\x7fELF")
     with gs.configure(table=path):
         assert pretended.gemms(call) == untuned and reason in caplog.text
 

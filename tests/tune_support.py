@@ -12,9 +12,9 @@ import torch
 from gemmsmith._core import device, plan, settings
 from gemmsmith._core.view import View
 from gemmsmith._select import decision
-from gemmsmith._tune import command
-from gemmsmith._tune.shape import shapes
-from gemmsmith._tune.workload import workload
+from gemmsmith._tools.tune import command
+from gemmsmith._tools.tune.shape import shapes
+from gemmsmith._tools.tune.workload import workload
 
 
 def shape(**columns):

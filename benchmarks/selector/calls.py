@@ -8,22 +8,21 @@ from typing import Any
 import torch
 
 import gemmsmith
-from gemmsmith._core.device import card
-from gemmsmith._core.manifest import TYPE_NAMES
-from gemmsmith._core.plan import Builder, Plan, call
+from gemmsmith._core.checks import block_shape
+from gemmsmith._core.layer import Layer, Projection
+from gemmsmith._core.plan import Builder, Plan, Request, call
+from gemmsmith._core.query import Query
 from gemmsmith._core.view import View
-from gemmsmith._kernels import chain
-from gemmsmith._kernels.layer import Layer, Projection
-from gemmsmith._kernels.product import BLOCK
-from gemmsmith._ops import linear, packed
-from gemmsmith._ops.checks import block_shape
-from gemmsmith._packed.layout import BY_KERNEL, Arranged, Scheme
-from gemmsmith._select.query import PACKED, Query
+from gemmsmith._core.vocabulary import BLOCK, DTYPES, PACKED
+from gemmsmith._formats import operands
+from gemmsmith._formats.layout import Arranged, Scheme
+from gemmsmith._formats.weights import WEIGHT_ONLY
+from gemmsmith._ops.gemm import linear
+from gemmsmith._ops.moe import sorted_path
 
 PLACE = "cuda"
 POOL_BYTES = 2**32
 GROUP_SIZE = 128
-DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 Call = Callable[..., Any]  # takes `instance=`
 
@@ -48,7 +47,7 @@ def _operand(shape: tuple[int, ...], dtype: str, turn: int, k_major: bool = True
 def _weights(q: Query, rows: tuple[int, ...], turn: int) -> Any:
     if q.w_dtype not in PACKED:
         return _operand((*rows, q.k), q.w_dtype, turn, q.layout[1] == "t")
-    scheme = Scheme(BY_KERNEL[q.w_dtype], q.k, GROUP_SIZE)
+    scheme = Scheme(WEIGHT_ONLY[q.w_dtype], q.k, GROUP_SIZE)
     codes = _operand((*rows, scheme.row_bytes), "e4m3", turn).view(torch.uint8)
     pairs = _operand((*rows[:-1], scheme.groups, 2 * rows[-1]), q.dtype, turn)
     return gemmsmith.PackedWeight._blank()._hold(Arranged(codes, pairs, None), scheme)
@@ -67,6 +66,7 @@ def _sizes(rows: int, groups: int) -> torch.Tensor:
 
 
 def _plan_first_gemm(
+    request: Request,
     x: View,
     x_scale: View | None,
     w: View,
@@ -79,12 +79,11 @@ def _plan_first_gemm(
     instance: str,
 ) -> Plan:
     """An expert's first GEMM is no operator, so it is planned here, alone."""
-    views, k = (x, x_scale, w, w_scale, pairs, sizes, tokens, out), x.shape[1]
-    builder = Builder(card(0), views, _plan_first_gemm, (w_dtype, instance))
-    packing = packed.check("w", "[E, N, K]", w, pairs, None, w_dtype, k, GROUP_SIZE) if pairs else None
+    builder, k = Builder(request), x.shape[1]
+    packing = operands.check("w", "[E, N, K]", w, pairs, None, w_dtype, k, GROUP_SIZE) if pairs else None
     down = Projection(w.reshaped((w.shape[0], k, out.shape[1]), w.strides), None, None)
     layer = Layer(x, tokens, tokens, Projection(w, w_scale, None, packing=packing), down, out)
-    chain.first_gemm(builder, layer, (x, x_scale), sizes, tokens, None, out, instance)
+    sorted_path.first_gemm(builder, layer, (x, x_scale), sizes, tokens, None, out, instance)
     return builder.finish(out)
 
 
@@ -108,7 +107,7 @@ def calls(q: Query, launches: int) -> list[Call]:
         dy, x = (_operand((q.k, width), q.dtype, -1 - i) for i, width in enumerate((q.m, q.n)))
         wgrad = partial(gemmsmith.grouped_gemm_wgrad, dy, x, out=out)
         return [partial(wgrad, group_sizes=_sizes(q.k, q.group_count)) for _ in range(launches)]
-    if q.activation != "none":
+    if q.gather:
         return _first_gemms(q, launches, out)
 
     x = _operand((*batch, q.m, q.k), "bf16" if q.follows else q.dtype, -1, q.layout[0] == "n").clone()

@@ -12,21 +12,21 @@ from codegen import catalog
 from codegen.families import Wgmma
 from codegen.spec import IllegalInstanceError
 from gemmsmith._core.device import profile
-from gemmsmith._core.manifest import Instance
-from gemmsmith._select import cost
-from gemmsmith._select.legal import is_accurate, wanted
-from gemmsmith._select.query import Query
-from gemmsmith._select.ways import Array, Ways, ways_of
+from gemmsmith._core.query import Query
+from gemmsmith._families import wgmma
+from gemmsmith._families.gemm import Array
+from gemmsmith._select import hopper_cost
+from gemmsmith._select.tiling import Candidates, candidates_of
 
 from .records import Sweep, Times
-from .regret import modes, ways_of_kind
+from .regret import candidates_of_kind, modes
 
 MOST = 3  # for a kind
 LEAST_GAIN = 0.003  # over all of its shapes
 MOST_LOSS = 0.04
 
 
-def _variants(like: Wgmma) -> Iterator[Instance]:
+def _variants(like: Wgmma) -> Iterator[wgmma.Wgmma]:
     axes = {
         "schedule": ("cooperative", "pingpong", "split_k"),
         "cluster": ((1, 1), (2, 1), (1, 2)),
@@ -37,27 +37,27 @@ def _variants(like: Wgmma) -> Iterator[Instance]:
         others = dict(zip(axes, values, strict=True))
         with contextlib.suppress(IllegalInstanceError):
             tile = (narrow, wide) if others["swap"] else (wide, narrow)
-            yield Instance(**replace(like, tile=tile, **others).record())  # type: ignore[arg-type]
+            yield wgmma.Wgmma(replace(like, tile=tile, **others).record())  # type: ignore[arg-type]
 
 
 def _suggestions(queries: list[Query], specs: dict[str, Wgmma]) -> Iterator[str]:
     """Each is the best addition to the catalog and to those before it."""
     device = profile("h100")
-    present = [instance for instance, _ in ways_of_kind(wanted(queries[0], device))[0].each]
+    present = [instance for instance, _ in candidates_of_kind(queries[0].kind)[0].each]
     like = next((specs[each.name] for each in present if each.name in specs), None)
     instances = list({each.name: each for each in (*present, *(_variants(like) if like else ()))}.values())
-    ways = Ways((way for instance in instances for way in ways_of(instance)), device, None)
-    starts, accurate = np.flatnonzero(ways.splits == 1), np.array(list(map(is_accurate, instances)))
+    candidates = Candidates(candidates_of(instances), device, None)
+    starts, accurate = np.flatnonzero(candidates.splits == 1), np.array([each.is_accurate for each in instances])
 
-    def predict(model: cost.Model) -> Array:
+    def predict(model: hopper_cost.Model) -> Array:
         rows = (np.where(sensible, micros, np.inf) for micros, sensible in map(model.predict, queries))
         times = np.array([np.minimum.reduceat(row, starts) for row in rows])
         return times if accurate.all() else np.concatenate([times, np.where(accurate, times, np.inf)])
 
     # The correction knows little of tiles unlike any that were timed, so a gain must also show without it.
-    fitted = cost.calibration()
+    fitted = hopper_cost.calibration()
     plain = fitted | {"outputs": {limit: [0] * len(row) for limit, row in fitted["outputs"].items()}}
-    times = np.array([predict(cost.Model(ways, each)) for each in (fitted, plain)])
+    times = np.array([predict(hopper_cost.Model(candidates, each)) for each in (fitted, plain)])
     best = times[..., : len(set(present))].min(-1)
     for _ in range(MOST):
         gains = np.maximum(best[..., None] / times - 1, 0).min(0)
@@ -70,7 +70,7 @@ def _suggestions(queries: list[Query], specs: dict[str, Wgmma]) -> Iterator[str]
 def _by_kind(sweep: Sweep) -> list[list[Query]]:
     kinds = defaultdict(list)
     for query in sweep:
-        kinds[wanted(query, profile("h100"))].append(query)
+        kinds[query.kind].append(query)
     return [kinds[kind] for kind in sorted(kinds)]
 
 
@@ -82,11 +82,11 @@ def missing_tiles(sweep: Sweep) -> str:
 
 def _spare(races: list[Times]) -> Iterator[str]:
     """Each is the least missed of those that remain."""
-    names = sorted({way.partition("/")[0] for times in races for way in times})
+    names = sorted({candidate.partition("/")[0] for times in races for candidate in times})
     losses = np.full((len(races), len(names)), np.inf)
     for row, times in zip(losses, races, strict=True):
-        for way in sorted(times, key=times.__getitem__, reverse=True):
-            row[names.index(way.partition("/")[0])] = times[way] / min(times.values()) - 1
+        for candidate in sorted(times, key=times.__getitem__, reverse=True):
+            row[names.index(candidate.partition("/")[0])] = times[candidate] / min(times.values()) - 1
     while len(names) > 1:
         first, second = np.sort(losses)[:, :2].T
         won = losses.argmin(1)[:, None] == np.arange(len(names))

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from gemmsmith import _timing
 from gemmsmith._core.device import card
+from gemmsmith._core.query import Query
 from gemmsmith._select.choose import name_of
-from gemmsmith._select.legal import is_accurate
-from gemmsmith._select.query import Query
-from gemmsmith._select.rank import candidates
+from gemmsmith._select.rank import legal_choices
+from gemmsmith._tools import timing
 
 from .calls import Call, calls, pool
 from .records import Times
@@ -33,11 +32,11 @@ LEAST_MICROS = 1.5  # no launch is quicker, so a shorter time means that the hos
 
 
 def plausible(query: Query, margin: float, most: int) -> Times:
-    """The predictions of the `most` best ways within `margin` times the best, for either accumulation."""
-    choices = candidates(query, card(0))
+    """The predictions of the `most` best candidates within `margin` times the best, for either accumulation."""
+    choices = legal_choices(query, card(0))
     return {
         name_of(each): each.micros
-        for some in (choices, [each for each in choices if is_accurate(each.instance)])
+        for some in (choices, [each for each in choices if each.instance.is_accurate])
         for each in some[:most]
         if each.micros < margin * some[0].micros + 1
     }
@@ -57,7 +56,7 @@ class Race:
             name: [partial(each, instance=name) for each in self._calls] for name in entrants
         }
         self._graphs = {
-            name: _timing.capture(each, self.launches, _timing.spacer(), scratch)
+            name: timing.capture(each, self.launches, timing.spacer(), scratch)
             for name, each in {**steps, SPACER: [lambda: None]}.items()
         }
         self._spans: dict[str, list[Any]] = {name: [] for name in self._graphs}
@@ -85,7 +84,10 @@ class Race:
     def run(self) -> Times:
         first = self._time([name for name in self._graphs if name != SPACER], FIRST_ROUNDS)
         near = {
-            way for _, some in modes(self.query, first) for way in some if some[way] < FINALISTS * min(some.values())
+            candidate
+            for _, some in modes(self.query, first)
+            for candidate in some
+            if some[candidate] < FINALISTS * min(some.values())
         }
         return self._time(sorted(near), FINAL_ROUNDS)
 
@@ -101,4 +103,4 @@ def measure(work: Iterable[tuple[Query, Times]]) -> Iterator[tuple[Query, Times]
             if min((times := race.run()).values(), default=0) > LEAST_MICROS:
                 yield race.query, times
         del races, race
-        _timing.reclaim_memory()
+        timing.reclaim_memory()

@@ -8,9 +8,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from gemmsmith._core.manifest import shipped
-from gemmsmith._select.query import Query
+from gemmsmith._core.query import Query
 
 SWEEP = Path(__file__).parent.with_name("sweep-h100.jsonl.gz")
 STEPS = SWEEP.with_name("steps-h100.jsonl.gz")  # never fitted to
@@ -23,14 +24,22 @@ def line(query: Query, times: Times) -> str:
     return json.dumps({"query": query, "micros": times}) + "\n"
 
 
+def _query(values: list[Any]) -> Query:
+    """A row that does not say whether it gathers is from when exactly the activated products did."""
+    query = Query(*values)
+    return query if len(values) == len(query) else query._replace(gather=query.activation != "none")
+
+
 def races(paths: Iterable[Path], stale: str | None = None) -> Iterator[tuple[Query, Times]]:
     """Leaves out instances that the catalog no longer has, and those whose names `stale` finds."""
     known = {name for name in shipped().instances if not (stale and re.search(stale, name))}
     for path in paths:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as lines:
             for row in map(json.loads, lines):
-                if times := {way: time for way, time in row["micros"].items() if way.partition("/")[0] in known}:
-                    yield Query(*row["query"]), times
+                if times := {
+                    candidate: time for candidate, time in row["micros"].items() if candidate.partition("/")[0] in known
+                }:
+                    yield _query(row["query"]), times
 
 
 def read(paths: Iterable[Path]) -> Sweep:
@@ -38,18 +47,23 @@ def read(paths: Iterable[Path]) -> Sweep:
     logs: dict[Query, dict[str, list[float]]] = defaultdict(dict)
     for query, times in races(paths):
         seen = logs[query]
-        shifts = [statistics.median(seen[way]) - math.log(time) for way, time in times.items() if way in seen]
+        shifts = [
+            statistics.median(seen[candidate]) - math.log(time)
+            for candidate, time in times.items()
+            if candidate in seen
+        ]
         shift = statistics.median(shifts or [0])
-        for way, time in times.items():
-            seen.setdefault(way, []).append(math.log(time) + shift)
+        for candidate, time in times.items():
+            seen.setdefault(candidate, []).append(math.log(time) + shift)
     return {
-        query: {way: math.exp(statistics.median(each)) for way, each in ways.items()} for query, ways in logs.items()
+        query: {candidate: math.exp(statistics.median(each)) for candidate, each in candidates.items()}
+        for query, candidates in logs.items()
     }
 
 
 def merge(stored: Path, new: Iterable[Path], stale: str | None = None) -> None:
     """Adds races to a compressed file, from which the times of `stale` instances go."""
     kept = [*races([stored] if stored.exists() else [], stale), *races(new)]
-    short = ((query, {way: float(f"{time:.4g}") for way, time in times.items()}) for query, times in kept)
+    short = ((query, {candidate: float(f"{time:.4g}") for candidate, time in times.items()}) for query, times in kept)
     text = "".join(dict.fromkeys(line(query, dict(sorted(times.items()))) for query, times in short))
     stored.write_bytes(gzip.compress(text.encode(), mtime=0))

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from gemmsmith._core.device import profile
 from gemmsmith._core.manifest import shipped
-from gemmsmith._select import cost
-from gemmsmith._select.legal import Kind, by_kind, is_accurate, objection, wanted
-from gemmsmith._select.query import Query
-from gemmsmith._select.ways import Ways, ways_of
+from gemmsmith._core.query import Kind, Query
+from gemmsmith._families.gemm import GemmInstance
+from gemmsmith._select import hopper_cost
+from gemmsmith._select.legal import by_kind, objection
+from gemmsmith._select.tiling import Candidates, candidates_of
 
 from .records import Sweep, Times
 
@@ -24,34 +25,42 @@ class Regret(NamedTuple):
     chosen: str  # of those that were timed
     best: str
     loss: float
-    untimed: bool  # the model likes another way better still, which has no time
+    untimed: bool  # the model likes another candidate better still, which has no time
 
 
 @functools.cache
-def ways_of_kind(kind: Kind) -> tuple[Ways, dict[str, int]]:
+def candidates_of_kind(kind: Kind) -> tuple[Candidates, dict[str, int]]:
     """And the place of each "instance/splits" among them."""
     device = profile("h100")
-    ways = Ways((way for instance in by_kind(device)[kind] for way in ways_of(instance)), device, None)
-    return ways, {f"{instance.name}/{splits}": i for i, (instance, splits) in enumerate(ways.each)}
+    candidates = Candidates(candidates_of(by_kind(device)[kind]), device, None)
+    return candidates, {f"{instance.name}/{splits}": i for i, (instance, splits) in enumerate(candidates.each)}
+
+
+def _is_accurate(name: str) -> bool:
+    instance = shipped().instances[name]
+    return isinstance(instance, GemmInstance) and instance.is_accurate
 
 
 def modes(query: Query, times: Times) -> Iterator[tuple[Query, Times]]:
     """With and without fast accumulation, where that changes what is legal."""
     yield query, times
-    accurate = {way: time for way, time in times.items() if is_accurate(shipped().instances[way.partition("/")[0]])}
+    accurate = {candidate: time for candidate, time in times.items() if _is_accurate(candidate.partition("/")[0])}
     if 0 < len(accurate) < len(times):
         yield query._replace(fast_accum=False), accurate
 
 
 def regrets(sweep: Sweep, fitted: dict[str, Any] | None = None) -> Iterator[Regret]:
-    device, model_of = profile("h100"), functools.cache(lambda ways: cost.Model(ways, fitted))
+    device, model_of = profile("h100"), functools.cache(lambda candidates: hopper_cost.Model(candidates, fitted))
     for shape, all_times in sweep.items():
-        ways, places = ways_of_kind(wanted(shape, device))
-        micros, sensible = model_of(ways).predict(shape)
+        candidates, places = candidates_of_kind(shape.kind)
+        micros, sensible = model_of(candidates).predict(shape)
         for query, times in modes(shape, all_times):
-            chosen, best = min(times, key=lambda way: micros[places[way]]), min(times, key=times.__getitem__)
+            chosen, best = (
+                min(times, key=lambda candidate: micros[places[candidate]]),
+                min(times, key=times.__getitem__),
+            )
             better = (sensible & (micros < micros[places[chosen]])).nonzero()[0]
-            untimed = any(not objection(ways.each[i][0], query, device) for i in better)
+            untimed = any(not objection(candidates.each[i][0], query, device) for i in better)
             yield Regret(query, chosen, best, times[chosen] / times[best] - 1, untimed)
 
 

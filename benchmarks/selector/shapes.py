@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gemmsmith._select.query import PACKED, Query
-from gemmsmith._select.ways import megabytes
+from gemmsmith._core.query import Query
+from gemmsmith._core.vocabulary import PACKED
 
 MOST_MEGABYTES = 1500  # of an operand or a result
 MOST_PRODUCTS = 1e12  # of FP8, which take about a millisecond and a half
@@ -42,7 +42,7 @@ def _padded(dtype: str) -> Query:
 
 def _expert(dtype: str, w_dtype: str) -> Query:
     query = _stacked(dtype, w_dtype)
-    return query._replace(n=-(-query.n // 128) * 64, k=max(query.k, 1024), activation="silu", gated=True)
+    return query._replace(n=-(-query.n // 128) * 64, k=max(query.k, 1024), activation="silu", gated=True, gather=True)
 
 
 def _wgrad() -> Query:
@@ -80,5 +80,5 @@ def queries(kind: str) -> Iterator[Query]:
     while True:
         q = KINDS[kind]()
         products = q.m * q.n * q.k * q.x_bytes * (q.group_count if q.groups == "padded" else 1) * (1 + q.gated)
-        if products <= MOST_PRODUCTS and max(megabytes(q._replace(m=max(q.m, 8 * q.group_count)))) <= MOST_MEGABYTES:
+        if products <= MOST_PRODUCTS and max(q._replace(m=max(q.m, 8 * q.group_count)).megabytes) <= MOST_MEGABYTES:
             yield q

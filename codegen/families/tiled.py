@@ -205,6 +205,7 @@ class Tiled(Instance):
             "tile_cols": self.tile_cols,
             "min_blocks": self.min_blocks,
             "promote": not self.fast,
+            "gather": self.gather,
         }
 
     def config(self) -> dict[str, Any]:

@@ -280,6 +280,7 @@ class Wgmma(Instance):
             "stages": self.stages,
             "consumers": self.consumers,
             "scatters": self.scatters,
+            "gather": self.gather,
             "min_blocks": self.min_blocks,
         }
 

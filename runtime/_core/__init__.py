@@ -1,1 +1,1 @@
-"""What every operator stands on: the manifest, devices, tensor descriptions and remembered plans."""
+"""What everything else stands on: the vocabulary, devices, tensor views, problem types, checks and remembered plans."""

@@ -2,14 +2,16 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from .manifest import PACKAGE, Instance, Manifest, shipped
+from .installation import PACKAGE
+from .instance import Instance
+from .manifest import Manifest, shipped
 from .memo import once
 from .profiles import H100_CLUSTERS, PROFILES, Profile
 
@@ -23,6 +25,8 @@ HOPPER = "sm_90a"
 # For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
 # first call.
 held: dict[str, Any] = {}
+
+Family = TypeVar("Family", bound=Instance)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,18 @@ class Device:
             for instance in self.manifest.instances.values()
             if self.arch in instance.archs and instance.shared_bytes <= self.shared_bytes
         ]
+
+    def built(self, family: type[Family], suits: Callable[[Family], bool], purpose: str) -> list[Family]:
+        """Its instances of a family that suit a purpose. There is at least one, or the error names the purpose."""
+        found = [instance for instance in self.instances if isinstance(instance, family) and suits(instance)]
+        if not found:
+            raise RuntimeError(f"this build has no {family.family} kernel for {purpose}; a full build has one")
+        return found
+
+    @property
+    def source_arch(self) -> str:
+        """The architecture that its code was written for, which for a stand-in is not the card's own."""
+        return self.arch.partition("@")[0]
 
     @property
     def is_amd(self) -> bool:

@@ -3,45 +3,27 @@
 import json
 import struct
 from collections.abc import Mapping
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .installation import ROOT
+from .instance import instance_of
 from .memo import once
+from .vocabulary import TYPE_NAMES
 
-PACKAGE = Path(__file__).resolve().parent.parent
-ROOT = PACKAGE if (PACKAGE / "generated").is_dir() else PACKAGE.parent  # installed, or in a checkout
+if TYPE_CHECKING:
+    from .._binding import Library
+
 VERSION = 1
-
-TYPE_NAMES = {
-    torch.float32: "f32",
-    torch.bfloat16: "bf16",
-    torch.float16: "f16",
-    torch.float8_e4m3fnuz: "e4m3",  # an instance takes the FP8 of the GPU that it is built for
-    torch.float8_e5m2fnuz: "e5m2",
-    torch.float8_e4m3fn: "e4m3",
-    torch.float8_e5m2: "e5m2",
-    torch.int8: "i8",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
-
-
-class Instance(SimpleNamespace):
-    """One entry of the manifest. Its family, in codegen/families, names the attributes."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
 
 
 class Manifest:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, library: "Library | None" = None) -> None:
         content = json.loads(text)
         if content["version"] != VERSION:
             raise RuntimeError(f"the kernels' manifest has version {content['version']}, not {VERSION}; reinstall")
-        self.instances = {entry["name"]: Instance(**entry) for entry in content["instances"]}
+        self.instances = {entry["name"]: instance_of(entry, library) for entry in content["instances"]}
         self._structs = content["structs"]
         self._enumerators = {
             (enum, name.lower()): value for enum, names in content["enums"].items() for value, name in enumerate(names)

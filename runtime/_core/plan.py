@@ -1,9 +1,11 @@
 """Remembers, for each kind of call, the checked and prepared work, so that a repeated call only supplies addresses.
 
-A planner takes a View or None for each tensor, then the options. It raises on wrong arguments and returns a Plan.
+A planner takes the Request, a View or None for each tensor, and then each option under its own name. It raises on wrong
+arguments and returns a Plan.
 """
 
 import contextlib
+import functools
 import inspect
 import itertools
 import threading
@@ -14,14 +16,15 @@ from typing import Any
 import torch
 
 from . import settings
-from .device import Device, library
-from .manifest import Instance
+from .device import Device, card, library
+from .instance import Instance
 from .row_by_row import RowByRow
 from .view import ALIGNMENT, SLOT_SHIFT, View, round_up
 
 Tensors = Sequence[Any]
 Plan = Callable[[Tensors, list[int]], Any]  # takes a call's tensors and their addresses
 Planner = Callable[..., Plan]
+Copies = dict[int, Callable[[torch.Tensor], torch.Tensor]]  # what replaces the tensor at each of these places
 
 MAX_PLANS = 16384
 SCRATCH_ALIGNMENT = 256
@@ -57,12 +60,55 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     return plan(tensors, pointers)
 
 
+@functools.cache
+def argument_names(planner: Planner) -> list[str]:
+    """The names of its tensors and then of its options."""
+    return list(inspect.signature(planner).parameters)[1:]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call that is being planned."""
+
+    planner: Planner
+    views: Sequence[View | None]
+    options: tuple[Any, ...]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(argument_names(self.planner), (*self.views, *self.options), strict=False))
+
+    def plan(self) -> Plan:
+        return self.planner(self, **self.arguments)
+
+    def after_copying(self, copies: Copies) -> Plan:
+        """A plan that replaces the tensors whose layout no kernel reads, and starts again."""
+        planner, options = self.planner, self.options
+        return lambda tensors, _: call(
+            planner, [copies[i](t) if i in copies else t for i, t in enumerate(tensors)], options
+        )
+
+    def through_temporary(self, *outputs: int) -> Plan:
+        """A plan for outputs that kernels cannot write in place: it writes contiguous copies, and copies them back."""
+        planner, options = self.planner, self.options
+
+        def run(tensors: Tensors, _: list[int]) -> Any:
+            spare = {i: tensors[i].detach().clone(memory_format=torch.contiguous_format) for i in outputs}
+            call(planner, [spare.get(i, tensor) for i, tensor in enumerate(tensors)], options)
+            results = tuple(tensors[i] for i in outputs)
+            for i in outputs:
+                tensors[i].detach().copy_(spare[i])
+            return results if len(results) > 1 else results[0]
+
+        return run
+
+
 def _new_plan(planner: Planner, tensors: Tensors, options: tuple[Any, ...], now: settings.Settings) -> Plan:
-    views = views_of(inspect.getargs(planner.__code__).args, tensors)
+    request = Request(planner, views_of(argument_names(planner), tensors), options)
     with settings.pinned(now):
-        plan = planner(*views, *options)
+        plan = request.plan()
     if now.record:
-        now.record.add(planner, views, options)
+        now.record.add(planner, request.arguments)
     return plan
 
 
@@ -97,29 +143,6 @@ def aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
     return padded[..., :width].copy_(tensor.detach())
 
 
-def after_copying(
-    planner: Planner, options: tuple[Any, ...], copies: dict[int, Callable[[torch.Tensor], torch.Tensor]]
-) -> Plan:
-    """A plan that replaces the tensors at these places, whose layout no kernel reads, and starts again."""
-    return lambda tensors, _: call(
-        planner, [copies[i](t) if i in copies else t for i, t in enumerate(tensors)], options
-    )
-
-
-def through_temporary(planner: Planner, options: tuple[Any, ...], *outputs: int) -> Plan:
-    """A plan for outputs that kernels cannot write in place: it works on contiguous copies, and copies them back."""
-
-    def run(tensors: Tensors, _: list[int]) -> Any:
-        spare = {i: tensors[i].detach().clone(memory_format=torch.contiguous_format) for i in outputs}
-        call(planner, [spare.get(i, tensor) for i, tensor in enumerate(tensors)], options)
-        results = tuple(tensors[i] for i in outputs)
-        for i in outputs:
-            tensors[i].detach().copy_(spare[i])
-        return results if len(results) > 1 else results[0]
-
-    return run
-
-
 @dataclass
 class Launch:
     instance: Instance
@@ -135,19 +158,18 @@ class Launch:
 class Builder:
     """Collects the allocations and launches of one GPU plan."""
 
-    def __init__(
-        self, device: Device, views: Sequence[View | None], planner: Planner, options: tuple[Any, ...]
-    ) -> None:
-        self.device = device
+    def __init__(self, request: Request, device: Device | None = None) -> None:
+        """`device` is by default the card that the tensors are on."""
+        self._request, self._views = request, request.views
+        self._place = next(view.device for view in self._views if view)
+        self.device = device or card(self._place.index)
         self.launches: list[Launch] = []
-        self._views, self._planner, self._options = views, planner, options
-        self._place = next(view.device for view in views if view)
         self._allocations: list[View] = []
         self._scratch: View | None = None
         self._scratch_bytes = 0
-        for name, view in zip(inspect.getargs(planner.__code__).args, views, strict=False):
+        for name, view in zip(argument_names(request.planner), self._views, strict=False):
             if view:
-                device.check_format(name, view.dtype)
+                self.device.check_format(name, view.dtype)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> View:
         """A result, made anew in every call."""
@@ -176,7 +198,7 @@ class Builder:
         device, manifest, launches = self.device, self.device.manifest, []
         for position, each in enumerate(self.launches):
             instance = each.instance
-            owner = getattr(instance, "library", None) or library()  # a tuned table may bring its own
+            owner = instance.library or library()
             kernel = owner.kernel(instance.name, device.arch, device.index, instance.shared_bytes)
             params, addresses = manifest.pack(instance.params, each.params)
             maps = [
@@ -210,7 +232,7 @@ class Builder:
         given = [place for place in places if place < len(self._views)]
         spans = {view.index: view.span_bytes for view in self._views if view and view.numel}
         pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
-        aside = through_temporary(self._planner, self._options, *given)
+        aside = self._request.through_temporary(*given)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         increment_version = torch._C._increment_version
         # The allocator of torch.compile's generated code takes a third of the time of torch.empty.

@@ -1,34 +1,35 @@
 """What a process may set that changes how calls are planned."""
 
-import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .memo import once
 
-if TYPE_CHECKING:
-    from .._select.decision import Decision
-    from .._select.table import Table
-    from .._tune.record import Recording
 
-File = str | os.PathLike[str]
-FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
+class Recorder(Protocol):
+    path: Path
+
+    def add(self, planner: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        """Hears of each call that has been planned."""
 
 
 class Settings(NamedTuple):
     """They are part of each plan's key, so no plan serves other settings than its own."""
 
     batch_invariant: bool = False
-    table: "Table | None" = None
-    record: "Recording | None" = None
-    observer: "Callable[[Decision], None] | None" = None  # the tuner's
+    table: Any = None  # a tuned table, which only selection looks into
+    record: Recorder | None = None
+    observer: Callable[[Any], None] | None = None  # the tuner's, which hears each of selection's decisions
 
+
+# For each setting that has an environment variable, the function that reads it. `configure` supplies them, since
+# tables and recordings belong to higher layers.
+environment_readers: dict[str, Callable[[], Any]] = {}
 
 _changes: list[tuple["weakref.ref[_Change]", dict[str, Any]]] = []  # in force, the latest last
 _given: Settings | None = None  # what they add up to
@@ -36,40 +37,11 @@ _lock = threading.RLock()
 _pinned: ContextVar[Settings | None] = ContextVar("pinned", default=None)
 
 
-def _table(path: File | None) -> "Table | None":
-    from .._select.table import Table
-
-    return None if path is None else Table.read(_absolute("table", path))
-
-
-def _recording(path: File | None) -> "Recording | None":
-    if path is None:
-        return None
-    from .._tune.record import Recording
-
-    return Recording(_absolute("record", path))
-
-
-def _absolute(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a path or None, not {type(path).__name__}")
-    return Path(path).expanduser().absolute()
-
-
-def invariant_by_environment() -> bool:
-    text = os.environ.get("GEMMSMITH_BATCH_INVARIANT", "")
-    if (flag := FLAGS.get(text.strip().lower())) is None:
-        raise ValueError(f"GEMMSMITH_BATCH_INVARIANT must be 0 or 1, not {text!r}")
-    return flag
-
-
 @once(len(Settings._fields))
 def _from_environment(name: str) -> Any:
     """Read when a call needs it and not on import, so that a bad table cannot stop what would replace or mend it."""
-    if name == "batch_invariant":
-        return invariant_by_environment()
-    reader = {"table": _table, "record": _recording}.get(name)
-    return reader and reader(os.environ.get(f"GEMMSMITH_{name.upper()}") or None)
+    reader = environment_readers.get(name)
+    return reader() if reader else Settings._field_defaults[name]
 
 
 def _add_up() -> Settings:
@@ -131,33 +103,9 @@ class _Change(AbstractContextManager[object]):
             _given = None
 
 
+def change(**values: Any) -> AbstractContextManager[object]:
+    return _Change(values)
+
+
 def use(settings: Settings) -> AbstractContextManager[object]:
-    return _Change(settings._asdict())
-
-
-def configure(
-    *,
-    batch_invariant: bool | EllipsisType = ...,
-    table: File | EllipsisType | None = ...,
-    record: File | EllipsisType | None = ...,
-) -> AbstractContextManager[object]:
-    """Changes how kernels are chosen, in all threads: from now on, or for the length of a `with` block.
-
-    What is not given stays as it is; at first that is as GEMMSMITH_BATCH_INVARIANT, GEMMSMITH_TABLE and
-    GEMMSMITH_RECORD say. A captured CUDA graph keeps the kernels that it has.
-
-    Args:
-        batch_invariant: a row's bits depend neither on M, nor on the other rows, nor on the table.
-        table: a file that `python -m gemmsmith tune` wrote, or None for the cost model alone.
-        record: a CSV file that the shapes of calls are added to, for `tune` to read; or None.
-    """
-    changes: dict[str, Any] = {}
-    if batch_invariant is not ...:
-        if not isinstance(batch_invariant, bool):
-            raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
-        changes["batch_invariant"] = batch_invariant
-    if table is not ...:
-        changes["table"] = _table(table)
-    if record is not ...:
-        changes["record"] = _recording(record)
-    return _Change(changes)
+    return change(**settings._asdict())

@@ -12,27 +12,26 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.model_zoo import tqdm  # type: ignore[attr-defined]  # a plain counter where tqdm is absent
 
+from .._core import checks
 from .._core.device import own_e4m3
+from .._core.public import public
 from .._core.view import View
-from .._ops import checks, moe_checks
+from .._core.vocabulary import TYPE_NAMES
+from .._formats.packed_weight import PackedWeight
+from .._formats.weights import FORMATS, WEIGHT_ONLY, WeightFormat, WeightOnly, format_named, format_of
 from .._ops.quantize import quantize_rowwise
-from .._packed.weight import PackedWeight
-from . import record, stock, tree
-from .either import is_experts, options_of, quantizable_experts, tensors_of
+from . import metadata, transformers_experts, tree
+from .expert_modules import is_experts, options_of, quantizable_experts, tensors_of
 from .layers import Linear, QuantizedExperts
 
-WEIGHT_ONLY: dict[str, dict[str, Any]] = {
-    "fp8_weights": {"format": "fp8"},
-    "int8_weights": {"format": "int8"},
-    "int4_weights": {"format": "int4", "group_size": 128, "zero_points": True},
-}
-SCHEMES = ("fp8", "int8", *WEIGHT_ONLY)
+SCHEMES = (FORMATS["fp8_rowwise"], FORMATS["int8"], *WEIGHT_ONLY.values())
 # Its fast path reads the weights of its children instead of calling them.
 OPAQUE = torch.nn.TransformerEncoderLayer
 # transformers' state-space layers multiply by these weights themselves.
 READ_DIRECTLY = ("dt_proj", "x_proj", "mamba.out_proj", "mixer.out_proj")
 
 
+@public("gemmsmith")
 def convert(
     model: Module,
     *,
@@ -47,10 +46,10 @@ def convert(
     The output head, routers, tied weights and subclasses of `torch.nn.Linear` stay as they are.
 
     Args:
-        scheme: "fp8" (e4m3) and "int8" quantize weights and activations, with a scale for each row. "fp8_weights" and
-            "int8_weights" leave the activations in 16 bits, and so does "int4_weights", which has groups of 128 with
-            zero points. None quantizes nothing, and only moves the experts of a transformers model, Llama 4's too, to
-            gemmsmith's kernels.
+        scheme: "fp8_rowwise" (or "fp8") and "int8" quantize weights and activations, with a scale for each row.
+            "fp8_weights" and "int8_weights" leave the activations in 16 bits, and so does "int4_weights", which has
+            groups of 128 with zero points. None quantizes nothing, and only moves the experts of a transformers model,
+            Llama 4's too, to gemmsmith's kernels.
         ignore: layers to leave, with all below them. Each is a name or its last parts, with shell wildcards.
         device: where to quantize and leave the model, which then never has to fit there unquantized.
         fast_accum: as for `gemm`.
@@ -61,19 +60,18 @@ def convert(
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if stock.is_llama4(model):
+    if transformers_experts.is_llama4(model):
         raise ValueError("Llama 4's experts change together with their block, so convert that or the whole model")
-    if scheme is not None:
-        moe_checks.choice("scheme", scheme, SCHEMES)
+    format = None if scheme is None else format_named("scheme", scheme, SCHEMES)
     checks.flag("fast_accum", fast_accum)
     checks.flag("progress", progress)
     target = None if device is None else torch.empty(0, device=device).device  # "cuda" gets its index
     places = tree.places(model)
     patterns = _patterns(ignore, [name for names in places for name in names])
-    if scheme is None:
+    if format is None:
         if patterns or not fast_accum:
             raise ValueError("ignore and fast_accum apply to quantized layers, and scheme=None makes none")
-        if not any(map(stock.is_experts, model.modules())):
+        if not any(map(transformers_experts.is_experts, model.modules())):
             raise ValueError("scheme=None acts on the unquantized experts of a transformers model, and model has none")
         from .plugin import switch_experts
 
@@ -83,21 +81,21 @@ def convert(
         if not chosen and not any(each.dtype in (*checks.QUANTIZED, torch.uint8) for each in model.buffers()):
             warnings.warn("nothing was quantized: model has no torch.nn.Linear or experts to convert", stacklevel=2)
         if others := {
-            _scheme_of(model.get_submodule(names[0])) for names in places if not _ignored(names, patterns)
-        } - {None, scheme}:
+            _format_name(model.get_submodule(names[0])) for names in places if not _ignored(names, patterns)
+        } - {None, format.name}:
             warnings.warn(
                 f"layers in {', '.join(sorted(map(str, others)))} stay so, and do not become {scheme}", stacklevel=2
             )
         for names in chosen:
-            _check(model, names[0], scheme)
+            _check(model, names[0], format)
         try:
             with tqdm(total=len(chosen), desc="Quantizing", unit="layer", disable=not progress) as bar:
                 for names in chosen:
-                    new = _quantized(model.get_submodule(names[0]), scheme, target, fast_accum)
+                    new = _quantized(model.get_submodule(names[0]), format, target, fast_accum)
                     model = tree.replace(model, names, new)
                     bar.update(1)
         finally:
-            record.mark_config(model)  # an interrupted conversion leaves a model that runs, saves and resumes
+            metadata.mark_config(model)  # an interrupted conversion leaves a model that runs, saves and resumes
     return model if target is None else model.to(target)
 
 
@@ -109,14 +107,12 @@ def _ignored(names: list[str], patterns: list[str]) -> bool:
     return any(_matches(name, pattern) for name in names for pattern in patterns)
 
 
-def _scheme_of(layer: Module) -> str | None:
-    """Of a layer that is quantized already."""
+def _format_name(layer: Module) -> str | None:
+    """The format of a layer that is quantized already."""
     if not isinstance(layer, Linear | QuantizedExperts):
         return None
     weight: Any = layer.weight if isinstance(layer, Linear) else layer.down
-    if isinstance(weight, PackedWeight):
-        return f"{weight.format}_weights"
-    return "int8" if weight.dtype == torch.int8 else "fp8"
+    return (weight._scheme.format if isinstance(weight, PackedWeight) else format_of(TYPE_NAMES[weight.dtype])).name
 
 
 def _patterns(ignore: str | Iterable[str], names: list[str]) -> list[str]:
@@ -146,7 +142,7 @@ def _choose(model: Any, places: list[list[str]], patterns: list[str]) -> list[li
     for module in model.modules():
         if isinstance(module, OPAQUE):
             kept.update(module.children())
-        if stock.is_transformers(module):
+        if transformers_experts.is_transformers(module):
             kept.add(module.get_output_embeddings())
             patterns = [
                 *patterns,
@@ -168,7 +164,7 @@ def _choose(model: Any, places: list[list[str]], patterns: list[str]) -> list[li
     return list(filter(wanted, places))
 
 
-def _check(model: Module, name: str, scheme: str) -> None:
+def _check(model: Module, name: str, format: WeightFormat) -> None:
     """Raises before any layer has changed."""
     layer, label = model.get_submodule(name), name or "model"
     if is_experts(layer):
@@ -180,17 +176,17 @@ def _check(model: Module, name: str, scheme: str) -> None:
             raise ValueError(f"{label} must be on a CPU or CUDA device, not {tensor.device}")
         if key != "expert_map":
             checks.dtype_in(f"{key} of {label}", tensor.dtype, checks.FLOATS)
-        if scheme == "int8" and key in ("weight", "gate_up", "down"):
+        if format.w_dtype == "i8" and key in ("weight", "gate_up", "down"):
             checks.summable(f"{key} of {label}", replace(View.of(tensor, 1), dtype=torch.int8))
-        if scheme in WEIGHT_ONLY and key.endswith("scale"):
-            raise ValueError(f"{label} has a {key}, which {scheme} cannot keep; multiply its weights by it first")
+        if isinstance(format, WeightOnly) and key.endswith("scale"):
+            raise ValueError(f"{label} has a {key}, which {format.name} cannot keep; multiply its weights by it first")
 
 
-def _quantize(weights: Tensor, scheme: str, device: torch.device) -> tuple[Any, Any]:
+def _quantize(weights: Tensor, format: WeightFormat, device: torch.device) -> tuple[Any, Any]:
     """The weights and their scale, which packed ones hold themselves."""
-    if scheme in WEIGHT_ONLY:
-        return PackedWeight.quantize(weights.to(device), **WEIGHT_ONLY[scheme]), None
-    dtype = torch.int8 if scheme == "int8" else own_e4m3(device)
+    if isinstance(format, WeightOnly):
+        return PackedWeight.quantize(weights.to(device), format.name, **format.usual), None
+    dtype = {"i8": torch.int8, "e4m3": own_e4m3(device)}[format.w_dtype]
     if weights.dim() == 2:
         return quantize_rowwise(weights.to(device), dtype=dtype)
     # An expert at a time, which bounds the copies made of transposed weights and on the CPU.
@@ -202,16 +198,16 @@ def _quantize(weights: Tensor, scheme: str, device: torch.device) -> tuple[Any, 
 
 
 @torch.no_grad()
-def _quantized(layer: Any, scheme: str, device: torch.device | None, fast_accum: bool) -> Module:
+def _quantized(layer: Any, format: WeightFormat, device: torch.device | None, fast_accum: bool) -> Module:
     if isinstance(layer, torch.nn.Linear):
-        q, scale = _quantize(layer.weight.detach(), scheme, device or layer.weight.device)
+        q, scale = _quantize(layer.weight.detach(), format, device or layer.weight.device)
         bias = layer.bias if layer.bias is None or layer.bias.device == q.device else layer.bias.to(q.device)
         return Linear(q, scale, bias, fast_accum=fast_accum)
     source = {name: tensor.detach() for name, tensor in tensors_of(layer).items()}
     device = device or source["down"].device
     tensors = {name: tensor.to(device) for name, tensor in source.items() if name not in ("gate_up", "down")}
     for name in ("gate_up", "down"):
-        tensors[name], scale = _quantize(source[name], scheme, device)
+        tensors[name], scale = _quantize(source[name], format, device)
         if (earlier := tensors.get(f"{name}_scale")) is not None:
             scale *= earlier.reshape(len(scale) if earlier.numel() > 1 else 1, -1)
         tensors[f"{name}_scale"] = scale

@@ -7,13 +7,15 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from .. import fp8
+from .._core import checks
 from .._core.device import own_e4m3
 from .._core.plan import views_of
-from .._ops import checks, packed
-from .._ops.linear import linear
-from .._ops.module import CheckedLoading, Experts
-from .._packed.weight import PackedWeight
+from .._core.public import public
+from .._formats import operands
+from .._formats.e4m3 import to_fnuz
+from .._formats.packed_weight import PackedWeight
+from .._ops.gemm.linear import linear
+from .._ops.moe.module import CheckedLoading, Experts
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -50,8 +52,8 @@ class _Quantized(CheckedLoading):
         """Gives e4m3fn weights that have reached an MI300 its format, whose values are half as large."""
         for name, input_scale in self._input_scales.items():
             weight, scale, static = (getattr(self, key) for key in (name, f"{name}_scale", input_scale))
-            if weight.dtype == checks.E4M3 != (dtype := own_e4m3(weight.device)):
-                weight, scale = fp8.convert(weight, scale, dtype=dtype)
+            if weight.dtype == checks.E4M3 != own_e4m3(weight.device):
+                weight, scale = to_fnuz(weight, scale)
                 self._buffers |= {
                     name: weight,
                     f"{name}_scale": scale,
@@ -59,6 +61,7 @@ class _Quantized(CheckedLoading):
                 }
 
 
+@public("gemmsmith.nn")
 class Linear(_Quantized):
     """A linear layer with FP8, int8 or packed weights. `gemmsmith.linear` describes the arguments, which it aliases.
 
@@ -84,7 +87,7 @@ class Linear(_Quantized):
         super().__init__()
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
         if isinstance(weight, PackedWeight):
-            packed.refuse(weight_scale=weight_scale, input_scale=input_scale, scale_ub=scale_ub)
+            operands.refuse(weight_scale=weight_scale, input_scale=input_scale, scale_ub=scale_ub)
             w, scale, offset, static = views_of(
                 list(tensors), [weight._codes, None, bias, None], ("cpu", "cuda", "meta")
             )
@@ -128,6 +131,7 @@ class Linear(_Quantized):
         return f"{sizes}, bias={self.bias is not None}, dtype={self.weight.dtype}"
 
 
+@public("gemmsmith.nn")
 class QuantizedExperts(_Quantized, Experts):
     """Quantized `Experts` that take what a model may hand them: float32 tokens, and casts of the whole model."""
 

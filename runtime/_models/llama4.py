@@ -6,14 +6,17 @@ from typing import Any
 from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
-from . import live
+from .._core.public import public
+from . import experts_forward
 
 
+@public("gemmsmith.transformers")
 class RoutedLlama4Experts(Llama4TextExperts):
     def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
-        return live.forward(self, hidden_states, ids, weights)
+        return experts_forward.forward(self, hidden_states, ids, weights)
 
 
+@public("gemmsmith.transformers")
 class RoutedLlama4Moe(Llama4TextMoe):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         x = hidden_states.reshape(-1, self.hidden_dim)

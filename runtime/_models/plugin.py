@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import transformers
 from packaging.version import Version
 
-from . import live, stock, tree
-from .either import options_of
-from .record import METHOD
+from . import experts_forward, transformers_experts, tree
+from .expert_modules import options_of
+from .metadata import METHOD
 
 OLDEST = "5.7"  # earlier releases accept only their own implementations
 
@@ -33,7 +33,7 @@ def register() -> None:
     from transformers.quantizers.auto import register_quantization_config
     from transformers.utils.quantization_config import QuantizationConfigMixin
 
-    ALL_EXPERTS_FUNCTIONS.register(METHOD, live.forward)
+    ALL_EXPERTS_FUNCTIONS.register(METHOD, experts_forward.forward)
     # A name in either registry passes for both, and would fail in the other as an unknown key.
     ALL_FP8_EXPERTS_FUNCTIONS.register(METHOD, _refuse_fp8_experts)
     # Of a quant_method that it does not know, transformers only warns, and then drops the scales.
@@ -44,8 +44,8 @@ def switch_experts(model: Any) -> None:
     """Moves all of transformers' own expert modules to our kernels, on the weights that they have."""
     register()
     for name, module in list(model.named_modules()):
-        if stock.is_llama4(module):
+        if transformers_experts.is_llama4(module):
             options_of(module, name)  # refuses an activation that we lack
             tree.route_llama4(model, name)
-        elif stock.is_experts(module):
+        elif transformers_experts.is_experts(module):
             module.config._experts_implementation = METHOD

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch.nn import Module
 
-from . import stock
+from . import transformers_experts
 
 HOOKS = (
     "_forward_pre_hooks",
@@ -33,7 +33,7 @@ def places(model: Module) -> list[list[str]]:
 
 def route_llama4(model: Module, name: str) -> None:
     """Makes the block of these experts hand them ids and weights, as other models' blocks do."""
-    if stock.is_llama4(model.get_submodule(name)):
+    if transformers_experts.is_llama4(model.get_submodule(name)):
         from .llama4 import route
 
         route(parent_of(model, name))

@@ -1,1 +1,1 @@
-"""The operators: argument checks, the plan for a GPU, and the reference for a CPU."""
+"""The operators by subject. Each subject has its functions, their plans, their CPU reference and their gradients."""

@@ -1,1 +1,1 @@
-"""Chooses an instance for a shape: a filter by legality, then a cost model."""
+"""Chooses an instance for a product: a filter by legality, then a tuned table or a cost model."""

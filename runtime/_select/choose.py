@@ -3,17 +3,17 @@
 import functools
 
 from .._core import settings
-from .._core.device import MAX_CLUSTER, Device
-from .._core.manifest import Instance
-from . import decision, extra, invariant
-from .legal import FAMILIES, MAX_FAST_K, Kind, kind, objection, splits_across_blocks, wanted
-from .query import Query
-from .rank import Choice, candidates, choice_of, choices_of, fastest
+from .._core.device import Device
+from .._core.instance import Instance
+from .._core.query import Kind, Query
+from .._families.gemm import Choice, GemmInstance
+from . import decision, invariant, tuned_libraries
+from .legal import objection, with_safe_accumulator
+from .rank import choice_of, choices_of, fastest, legal_choices
 
 
-def _spell(axes: Kind) -> str:
-    groups, dtype, w_dtype, layout, blockwise = axes[:5]
-    return f"{groups} {dtype} x {w_dtype} in layout {layout}{' with block scales' * blockwise}"
+def _spell(kind: Kind) -> str:
+    return f"{kind.groups} {kind.dtype} x {kind.w_dtype} in layout {kind.layout}{' with block scales' * kind.blockwise}"
 
 
 def name_of(choice: Choice) -> str:
@@ -27,10 +27,10 @@ def best(query: Query, device: Device) -> Choice | None:
 
 def permitted(query: Query, device: Device) -> list[Choice]:
     """Every choice that the settings allow, fastest first."""
-    return (invariant.allowed if settings.active().batch_invariant else candidates)(query, device)
+    return (invariant.allowed if settings.active().batch_invariant else legal_choices)(query, device)
 
 
-def use(instance: Instance, splits: str, query: Query, device: Device) -> Choice:
+def use(instance: GemmInstance, splits: str, query: Query, device: Device) -> Choice:
     """The instance with these splits, or with its best if there are none. Raises if it cannot serve the query."""
     name = instance.name
     if instance.shared_bytes > device.shared_bytes:
@@ -39,16 +39,14 @@ def use(instance: Instance, splits: str, query: Query, device: Device) -> Choice
         )
     if device.arch not in instance.archs:
         raise ValueError(f"instance {name} is built for {', '.join(instance.archs)}, not {device.arch}")
-    if kind(instance) != wanted(query, device):
-        raise ValueError(
-            f"instance {name} is for {_spell(kind(instance))}, but the operands are {_spell(wanted(query, device))}"
-        )
+    if query.kind not in (kinds := list(instance.kinds())):
+        raise ValueError(f"instance {name} is for {_spell(kinds[0])}, but the operands are {_spell(query.kind)}")
     reason = objection(instance, query, device)
     if reason := reason or (settings.active().batch_invariant and invariant.objection(instance, query, device)) or None:
         raise ValueError(f"instance {name} cannot serve this call: {reason}")
     if not splits:
         return min(choices_of(instance, query, device), key=lambda choice: choice.micros)
-    most = 16 if instance.family == "direct" else MAX_CLUSTER if splits_across_blocks(instance) else 1
+    most = instance.split_options[-1]
     if not splits.isdecimal() or not 1 <= int(splits) <= most:
         raise ValueError(f"instance {name} can share out K in 1 to {most} ways, not {splits!r}")
     return choice_of(instance, int(splits), query, device)
@@ -57,22 +55,17 @@ def use(instance: Instance, splits: str, query: Query, device: Device) -> Choice
 def _named(name: str, instances: dict[str, Instance], query: Query, device: Device) -> Choice:
     name, _, splits = name.partition("/")
     instance = instances.get(name)
-    if instance is None or instance.family not in FAMILIES:
+    if not isinstance(instance, GemmInstance):
         raise ValueError(f"instance {name!r} is no GEMM of this build; `python -m gemmsmith.codegen list` shows them")
     return use(instance, splits, query, device)
 
 
-def unasked(query: Query) -> Query:
-    """What an instance must serve if the caller did not name it."""
-    return query._replace(fast_accum=False) if query.k > MAX_FAST_K else query
-
-
 def _tuned(query: Query, device: Device) -> Choice | None:
-    table = settings.active().table
+    table = decision.tuned_table()
     if table and (entry := decision.tuned(decision.describe(query), decision.rows_of(query), device)):
         try:
-            instances = extra.load(table.path, entry.library) if entry.library else device.manifest.instances
-            return _named(entry.choice, instances, unasked(query), device)
+            instances = tuned_libraries.load(table.path, entry.library) if entry.library else device.manifest.instances
+            return _named(entry.choice, instances, with_safe_accumulator(query), device)
         except ValueError as reason:
             decision.skip(entry, reason)
     return None
@@ -82,11 +75,11 @@ def decide(query: Query, device: Device) -> tuple[Choice, str]:
     """The choice, and who made it."""
     if choice := _tuned(query, device):
         return choice, decision.table_name()
-    held = settings.active().batch_invariant
-    if choice := (invariant.best if held else best)(query, device):
-        return choice, decision.MODE if held else decision.MODEL
+    is_invariant = settings.active().batch_invariant
+    if choice := (invariant.best if is_invariant else best)(query, device):
+        return choice, decision.MODE if is_invariant else decision.MODEL
     raise RuntimeError(
-        f"this build has no {'batch-invariant ' * held}instance for {device.name} that serves {query}; "
+        f"this build has no {'batch-invariant ' * is_invariant}instance for {device.name} that serves {query}; "
         "`pip install .` builds the full catalog"
     )
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from .._core import settings
 from .._core.device import Device
 from .._core.memo import once
-from .query import Query
-from .table import Entry, Gpu, Problem, problem_of
+from .._core.query import Query
+from .table import Entry, Gpu, Problem, Table, problem_of
 
 MODEL, MODE = "the cost model", "the batch-invariant mode"
 
@@ -71,8 +71,13 @@ def warn(text: str) -> None:
         _say(logging.WARNING, text)
 
 
+def tuned_table() -> Table | None:
+    table: Table | None = settings.active().table
+    return table
+
+
 def tuned(problem: Problem, m: int, device: Device) -> Entry | None:
-    table, gpu = settings.active().table, Gpu.of(device)
+    table, gpu = tuned_table(), Gpu.of(device)
     if table is None:
         return None
     if gpu not in table.gpus:
@@ -82,7 +87,7 @@ def tuned(problem: Problem, m: int, device: Device) -> Entry | None:
 
 
 def table_name() -> str:
-    table = settings.active().table
+    table = tuned_table()
     assert table
     return f"the table {table.path}"
 

@@ -6,11 +6,11 @@ from functools import partial
 
 from .._core import settings
 from .._core.device import Device
-from .._core.manifest import TYPE_NAMES
-from .._kernels.layer import Layer
+from .._core.layer import Layer
+from .._core.query import Query
+from .._core.vocabulary import TYPE_NAMES
 from . import decision
 from .choose import best
-from .query import Query
 from .table import Problem, problem_of
 
 # The first of each pair serves any M, so the batch-invariant mode takes it.
@@ -86,7 +86,7 @@ def _describe_layer(layer: Layer) -> Problem:
             "x": TYPE_NAMES[layer.x.dtype],
             "w": layer.down.w_dtype,
             "blockwise": layer.gate_up.blockwise,
-            "activation": layer.activation,
+            "activation": layer.activation.name,
             "gated": layer.gated,
             "accurate": not layer.fast_accum,
             "batch_invariant": settings.active().batch_invariant,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._core.public import public
 from .._ops.gemm import grouped_gemm_wgrad
 from . import _checks
 from ._checks import as_rows
@@ -13,6 +14,7 @@ from ._products import gemm, grouped_gemm
 Tensors = Sequence[Tensor]
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None = None, use_fast_accum: bool = True
 ) -> Tensor:
@@ -20,6 +22,7 @@ def f8f8bf16_rowwise(
     return gemm(XQ, WQ, as_rows(x_scale, XQ), as_rows(w_scale, WQ), bias=bias, fast_accum=use_fast_accum)
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise_out(
     XQ: Tensor,
     WQ: Tensor,
@@ -34,6 +37,7 @@ def f8f8bf16_rowwise_out(
     gemm(XQ, WQ, as_rows(x_scale, XQ), as_rows(w_scale, WQ), bias=bias, out=output, fast_accum=use_fast_accum)
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise_batched(
     XQ: Tensor,
     WQ: Tensor,
@@ -72,16 +76,19 @@ def _joined(groups: list[tuple[Tensor, ...]]) -> Tensor:
     return result
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise_grouped(XQ: Tensors, WQ: Tensors, x_scale: Tensors, w_scale: Tensors) -> list[Tensor]:
     """A product for each place in the lists, which may differ in every size."""
     return [gemm(*group) for group in _groups(XQ=XQ, WQ=WQ, x_scale=x_scale, w_scale=w_scale)]
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise_grouped_cat(XQ: Tensors, WQ: Tensors, x_scale: Tensors, w_scale: Tensors) -> Tensor:
     """The products of `f8f8bf16_rowwise_grouped`, one below another."""
     return _joined(_groups(XQ=XQ, WQ=WQ, x_scale=x_scale, w_scale=w_scale))
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise_grouped_stacked(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
 ) -> Tensor:
@@ -89,6 +96,7 @@ def f8f8bf16_rowwise_grouped_stacked(
     return grouped_gemm(XQ, WQ, as_rows(x_scale, XQ), as_rows(w_scale, WQ), group_sizes=M_sizes)
 
 
+@public("gemmsmith.compat.fbgemm")
 def f8f8bf16_rowwise_grouped_dynamic(
     XQ: Tensor,
     WQ: Tensor,
@@ -102,16 +110,19 @@ def f8f8bf16_rowwise_grouped_dynamic(
     return grouped_gemm(XQ, WQ, as_rows(x_scale, XQ), as_rows(w_scale, WQ), group_sizes=zero_start_index_M)
 
 
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped(X: Tensors, W: Tensors) -> list[Tensor]:
     """A product for each place in the lists, which may differ in every size."""
     return [gemm(*group) for group in _groups(X=X, W=W)]
 
 
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped_cat(X: Tensors, W: Tensors) -> Tensor:
     """The products of `bf16bf16bf16_grouped`, one below another."""
     return _joined(_groups(X=X, W=W))
 
 
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
@@ -119,12 +130,14 @@ def bf16bf16bf16_grouped_stacked(
     return grouped_gemm(X, W, group_sizes=M_sizes, out=out, max_sms=num_sms)
 
 
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped_dynamic(X: Tensor, W: Tensor, zero_start_index_M: Tensor) -> Tensor:
     """`[G, M, K]` and `[G, N, K]` give `[G, M, N]`, zero in unused rows."""
     _checks.tensor("X", X, "[G, M, K]")
     return grouped_gemm(X, W, group_sizes=zero_start_index_M)
 
 
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped_grad(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
@@ -132,6 +145,7 @@ def bf16bf16bf16_grouped_grad(
     return grouped_gemm(X, W, group_sizes=M_sizes, out=out, max_sms=num_sms)
 
 
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped_wgrad(
     X: Tensor,
     W: Tensor,

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from .. import moe
+from .._core import checks
 from .._core.device import own_e4m3
-from .._ops import checks
+from .._core.public import public
 from .._ops.quantize import quantize_rowwise
 from . import _checks
 from ._products import refuse_int8
 
 
+@public("gemmsmith.compat.fbgemm")
 def index_shuffling(
     routing_scores: Tensor,
     expert_index_start: int | None = None,
@@ -61,6 +63,7 @@ def _gather(x: Tensor, tokens: Tensor, experts: Tensor, scores: Tensor, **keywor
     return moe.gather(x, tokens, moe.gather(scores.reshape(-1, 1), places)[:, 0], **keywords)
 
 
+@public("gemmsmith.compat.fbgemm")
 def gather_scale_dense_tokens(
     x: Tensor, token_indices: Tensor, expert_indices: Tensor, scores: Tensor, valid_token_count: Tensor | None = None
 ) -> Tensor:
@@ -69,6 +72,7 @@ def gather_scale_dense_tokens(
     return result
 
 
+@public("gemmsmith.compat.fbgemm")
 def gather_scale_quant_dense_tokens(
     x: Tensor,
     token_indices: Tensor,
@@ -84,6 +88,7 @@ def gather_scale_quant_dense_tokens(
     return result
 
 
+@public("gemmsmith.compat.fbgemm")
 def scatter_add_dense_tokens(
     out_tokens: Tensor, in_tokens: Tensor, token_indices: Tensor, valid_token_count: Tensor | None = None
 ) -> None:
@@ -91,6 +96,7 @@ def scatter_add_dense_tokens(
     moe.scatter_add(in_tokens, token_indices, out=out_tokens, valid_rows=valid_token_count)
 
 
+@public("gemmsmith.compat.fbgemm")
 def scatter_add_padded_tokens(
     in_tokens: Tensor, token_counts: Tensor, token_indices: Tensor, out_tokens: Tensor
 ) -> None:
@@ -106,6 +112,7 @@ def scatter_add_padded_tokens(
     moe.scatter_add(rows, token_indices, out=out_tokens, valid_rows=ends[-1:])
 
 
+@public("gemmsmith.compat.fbgemm")
 def silu_mul(x0: Tensor, x1: Tensor, valid_token_count: Tensor | None = None) -> Tensor:
     """`silu(x0) * x1`."""
     _checks.tensor("x1", x1)
@@ -113,6 +120,7 @@ def silu_mul(x0: Tensor, x1: Tensor, valid_token_count: Tensor | None = None) ->
     return result
 
 
+@public("gemmsmith.compat.fbgemm")
 def silu_mul_quant(
     x0: Tensor, x1: Tensor, scale_ub: Tensor | None = None, valid_token_count: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -122,6 +130,7 @@ def silu_mul_quant(
     return q, scale
 
 
+@public("gemmsmith.compat.fbgemm")
 def fused_moe(
     input: Tensor,
     gate_up_weight: Tensor,

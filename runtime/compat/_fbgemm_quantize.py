@@ -5,13 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from .._ops import checks
+from .._core import checks
+from .._core.public import public
 from .._ops.quantize import quantize_rowwise
-from .._ops.reference import MIN_AMAX
+from .._ops.quantize.reference import MIN_AMAX
 from . import _checks
 from ._products import refuse_int8
 
 
+@public("gemmsmith.compat.fbgemm")
 def quantize_fp8_per_row(
     input: Tensor,
     bs: Tensor | None = None,
@@ -26,6 +28,7 @@ def quantize_fp8_per_row(
     return list(quantize_rowwise(input, dtype=output_dtype, scale_ub=scale_ub))
 
 
+@public("gemmsmith.compat.fbgemm")
 def quantize_fp8_row(
     a: Tensor,
     scale_ub: Tensor | None = None,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import checks
+from .._core import checks
 from .._ops.gemm import grouped_gemm_wgrad
 from . import _checks
 from ._products import gemm, grouped_gemm

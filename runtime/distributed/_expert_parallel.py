@@ -7,15 +7,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import moe
-from .._ops import checks
-from .._ops.module import Experts
-from .._packed.weight import PackedWeight
+from .._core import checks
+from .._core.public import public
+from .._core.sharding import share
+from .._formats.packed_weight import PackedWeight
+from .._ops.moe.module import Experts
 from ._collectives import Exchange, Group
-from ._shards import place, rebuilt, share, sizes
+from ._shards import place, rebuilt, sizes
 
 MAX_EXPERTS = 2**24 - 1  # ids travel as float32
 
 
+@public("gemmsmith.distributed")
 class ExpertParallel(torch.nn.Module):
     """Called like `Experts`, with this rank's own tokens and with ids that count over all ranks' experts.
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._ops.experts import OPTIONS
-from .._ops.module import TENSORS, Experts
-from .._packed.weight import PackedWeight
+from .._formats.packed_weight import PackedWeight
+from .._ops.moe.experts_plan import OPTIONS
+from .._ops.moe.module import TENSORS, Experts
 from ._collectives import Group
 
 
@@ -17,12 +17,6 @@ def place(group: Group) -> tuple[int, int]:
     if (rank := dist.get_rank(group)) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in group")
     return rank, dist.get_world_size(group)
-
-
-def share(count: int, rank: int, ranks: int) -> slice:
-    """As `torch.tensor_split` cuts: the first ranks take one more."""
-    each, extra = divmod(count, ranks)
-    return slice(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
 
 def sizes(experts: Any) -> tuple[int, int, int]:

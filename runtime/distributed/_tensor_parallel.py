@@ -6,16 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._kernels.product import BLOCK
-from .._ops.checks import is_blockwise
-from .._ops.module import Experts
-from .._packed.weight import PackedWeight
+from .._core.checks import is_blockwise
+from .._core.public import public
+from .._core.sharding import STEP, share
+from .._core.vocabulary import BLOCK
+from .._formats.packed_weight import PackedWeight
+from .._ops.moe.module import Experts
 from ._collectives import Group, Shared, Summed
-from ._shards import place, rebuilt, share, sizes
-
-STEP = 16  # of the inner dimension: FP8 rows of such a length are read in place
+from ._shards import place, rebuilt, sizes
 
 
+@public("gemmsmith.distributed")
 class TensorParallel(torch.nn.Module):
     """Called like `Experts`, with the same tokens and routing on every rank. Every rank gets the whole result.
 

@@ -1,0 +1,132 @@
+"""A checked matrix product, in the one form that all GEMM families take."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .query import Query
+from .view import ALIGNMENT, View
+from .vocabulary import NO_ACTIVATION, TYPE_NAMES, Activation
+
+MAX_CLIPPED_PITCH = 2**34  # bytes from row to row; see templates/wgmma/tma.cuh
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a uint8 view of packed weights does not say."""
+
+    w_dtype: str  # the element type of its weight-only format
+    k: int
+    group_size: int  # 0 for one group a row
+    pairs: View  # [groups, n, groups of k]: a scale and an offset in each int32
+    dtype: torch.dtype  # of those, and of x
+
+
+@dataclass(frozen=True)
+class Gating:
+    """Where the up projection lies, counted from the gate projection, which is the product's `w`."""
+
+    up: View | None = None  # shaped like w; None without gating
+    row_step: int = 1  # column c of the result comes from row c * row_step of the stored weights,
+    up_row: int = 0  # and from the row this far on
+    w_scale_offset: int = 0  # in elements
+    bias_offset: int = 0
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Row r of the product's input is row `tokens[r]` of x, times `weights[r]` if given."""
+
+    tokens: View
+    weights: View | None
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Row r of the product goes to row `tokens[r]` of the result, times `weights[r]` if given."""
+
+    tokens: View
+    weights: View | None
+    positions: View  # each token's row, or -1 for a token that gets none and is cleared
+    valid_tokens: View | None
+
+
+@dataclass(frozen=True)
+class Product:
+    """out = activation((x @ w.mT) * x_scale * w_scale + bias). What all groups share has a first dimension of one."""
+
+    groups: str  # dense, stacked, padded or k_grouped
+    group_count: int
+    x: View  # [groups, m, k]
+    w: View  # [groups, n, k], or the bytes of each row if packed
+    out: View  # [groups, m, n]
+    x_scale: View | None = None  # [groups, m], or [groups, m, blocks of k]
+    w_scale: View | None = None  # [groups, n], or [groups, blocks of n, blocks of k]
+    bias: View | None = None  # [groups, n]
+    counts: View | None = None  # [groups]
+    cumulative: bool = False  # the counts are running totals
+    accumulate: bool = False  # adds to what `out` holds
+    zero_rest: bool = False  # clears the rows that are in no group
+    follows: bool = False  # a kernel of the same call comes just before
+    early_weights: bool = False  # and w and the counts are final when that lets this one start
+    packing: Packing | None = None
+    activation: Activation = NO_ACTIVATION
+    gating: Gating = Gating()
+    gather: Gather | None = None
+    scatter: Scatter | None = None
+    prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before
+
+    @property
+    def m(self) -> int:
+        return self.out.shape[1]
+
+    @property
+    def n(self) -> int:
+        return self.w.shape[1]
+
+    @property
+    def k(self) -> int:
+        return self.packing.k if self.packing else self.w.shape[2]
+
+    @property
+    def blockwise(self) -> bool:
+        return self.w_scale is not None and len(self.w_scale.shape) == 3
+
+    @property
+    def aligned_output(self) -> bool:
+        return self.out.runs_along(2) and self.out.shape[2] * self.out.dtype.itemsize % ALIGNMENT == 0
+
+    @property
+    def tma_store(self) -> bool:
+        """Whether TMA can store the result. 16-bit kernels are built to round only to their own type."""
+        rounds = self.out.dtype.itemsize == 2 if self.x.dtype.itemsize == 1 else self.out.dtype == self.x.dtype
+        return rounds and self.aligned_output and self.out.byte_stride(1) < MAX_CLIPPED_PITCH
+
+    @property
+    def layout(self) -> str:
+        """Of x and w as BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
+        if self.groups == "k_grouped":
+            x_fits, w_fits = (v.runs_along(1) and v.byte_stride(2) < MAX_CLIPPED_PITCH for v in (self.x, self.w))
+            return ("t" if x_fits else "?") + ("n" if w_fits else "?")
+        x = "n" if self.x.runs_along(2) else "t" if self.x.runs_along(1) else "?"
+        return x + ("t" if self.w.runs_along(2) else "n" if self.w.runs_along(1) else "?")
+
+    def query(self, fast_accum: bool, max_sms: int | None = None) -> Query:
+        return Query(
+            groups=self.groups,
+            group_count=self.group_count,
+            m=self.m,
+            n=self.n,
+            k=self.k,
+            dtype=TYPE_NAMES[self.x.dtype],
+            w_dtype=self.packing.w_dtype if self.packing else TYPE_NAMES[self.w.dtype],
+            layout=self.layout,
+            fast_accum=fast_accum,
+            tma_store=self.tma_store,
+            max_sms=max_sms,
+            activation=self.activation.name,
+            gated=self.gating.up is not None,
+            follows=self.follows,
+            blockwise=self.blockwise,
+            gather=self.gather is not None,
+        )

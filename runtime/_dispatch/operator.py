@@ -1,0 +1,157 @@
+"""How a call reaches its operator's plan: directly, through autograd, or through torch's dispatcher."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from .._core.plan import Planner, Tensors, argument_names, call
+from .fake import check_on_stand_ins
+from .gradient import Formula, Gradient
+from .namespace import define
+
+PLAIN = frozenset({Tensor, torch.nn.Parameter})  # a subclass may have no memory of its own
+Layout = tuple[tuple[int, ...], torch.dtype]
+
+
+class Operator:
+    """Registers `gemmsmith::<name>`, which returns new tensors, and `<name>_out`, which writes to the caller's.
+
+    Exported programs hold the tensors by position and the options by name. So a new input goes last, and every new
+    argument has a default.
+
+    Args:
+        planner: takes the inputs, the outputs and the options, in that order and under the schema's names.
+        inputs, options: those parts of the schema.
+        outputs: the names of the tensors to write to.
+        results: gives each result's shape and type from the checked arguments. None if the operator only writes.
+        returns: that part of the schema. `Tensor[]` is for results whose number depends on the arguments.
+        reverse: the registered form returns its results last first. opcheck cannot differentiate an operator whose
+            first result holds integers.
+        operands: the inputs that autocast narrows if they are float32.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        planner: Planner,
+        *,
+        inputs: str,
+        options: str = "",
+        outputs: Sequence[str] = ("out",),
+        results: Callable[[Any], Sequence[Layout]] | None,
+        returns: str = "Tensor",
+        reverse: bool = False,
+        operands: Sequence[str] = (),
+    ) -> None:
+        self.name, self.planner, self._results, self._returns = name, planner, results, returns
+        self._inputs, self._outputs, self._step = inputs.count(",") + 1, len(outputs), -1 if reverse else 1
+        arguments = f"{inputs}, *, {options}" if options else inputs
+        written = ", ".join(f"Tensor(a{i}!){'?' if i else ''} {each}" for i, each in enumerate(outputs))
+        self._writing = define(f"{name}_out({written}, {arguments}) -> ()", self._write, self._fake_write)
+        self._names = [argument.name for argument in self._writing._schema.arguments[self._outputs :]]
+        declared = [*self._names[: self._inputs], *outputs, *self._names[self._inputs :]]
+        if argument_names(planner)[: len(declared)] != declared:
+            raise TypeError(f"the planner of {name} must take {', '.join(declared)}")
+        self._operands = tuple(map(self._names.index, operands))
+        self._gradient = Gradient(name, self._names, self._inputs, self._compute)
+        if results:
+            self._pure = define(f"{name}({arguments}) -> {returns}", self._compute, self._fake_compute)
+            self._gradient.register(self._pure)
+
+    def differentiate(self, formula: Formula, **saving: Any) -> None:
+        self._gradient.define(formula, **saving)
+
+    def run(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+        """Every eager call passes here, so rare cases that planning refuses anyway are told apart only after it."""
+        if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0:
+            return self._through_torch(tensors, options, eager=False)
+        recording = is_grad_enabled()
+        for tensor in tensors:
+            if tensor is not None and (type(tensor) not in PLAIN or (recording and tensor.requires_grad)):
+                return self._through_torch(tensors, options, eager=self._has_memory(tensors))
+        try:
+            return call(self.planner, tensors, options)
+        except (TypeError, ValueError, RuntimeError):
+            if self._has_memory(tensors) and not self._to_narrow(tensors):
+                raise
+        return self._through_torch(tensors, options, eager=self._has_memory(tensors))
+
+    def _has_memory(self, tensors: Tensors) -> bool:
+        """What is no tensor at all counts as having it, so that planning names the argument."""
+        given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+        return not given or not (
+            _are_functorch_transforms_active()
+            or any(type(tensor) not in PLAIN for tensor in given)
+            or all(tensor.is_meta for tensor in given)
+        )
+
+    def _to_narrow(self, tensors: Tensors) -> list[int]:
+        return [
+            i
+            for i in self._operands
+            if isinstance(tensors[i], Tensor)
+            and tensors[i].dtype == torch.float32
+            and tensors[i].device.type in ("cpu", "cuda")
+            and torch.is_autocast_enabled(tensors[i].device.type)
+        ]
+
+    def _through_torch(self, tensors: Tensors, options: tuple[Any, ...], eager: bool) -> Any:
+        tensors = list(tensors)
+        for i in self._to_narrow(tensors):
+            tensors[i] = tensors[i].to(torch.get_autocast_dtype(tensors[i].device.type))
+        given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in given):
+            raise RuntimeError(f"{self.name} has no forward-mode derivative")
+        inputs, outs = tensors[: self._inputs], tensors[self._inputs :]
+        recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+        writes = outs[0] is not None or self._results is None
+        if recorded and writes:
+            raise RuntimeError(
+                f"{self.name} has no gradient when it writes to out, but an argument requires one; "
+                "call it under torch.no_grad(), or use a form that returns a new tensor"
+            )
+        if eager and not recorded:
+            return call(self.planner, tensors, options)
+        keywords = dict(zip(self._names[self._inputs :], options, strict=True))
+        if writes:
+            self._writing(*outs, *inputs, **keywords)
+            results = [out for out in outs if out is not None]
+        else:
+            result = self._gradient.apply(*inputs, *options) if eager else self._pure(*inputs, **keywords)
+            results = [result] if isinstance(result, Tensor) else result[:: self._step]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _split(self, outs: Tensors, arguments: Tensors) -> tuple[Tensors, tuple[Any, ...]]:
+        return (*arguments[: self._inputs], *outs), tuple(arguments[self._inputs :])
+
+    def _check(self, outs: Tensors, arguments: Tensors) -> None:
+        """Whether a named instance suits depends on the card and on addresses, which only the real call knows."""
+        arguments = [None if name == "instance" else each for name, each in zip(self._names, arguments, strict=True)]
+        check_on_stand_ins(self.planner, *self._split(outs, arguments))
+
+    def _write(self, *arguments: Any) -> None:
+        call(self.planner, *self._split(arguments[: self._outputs], arguments[self._outputs :]))
+
+    def _fake_write(self, *arguments: Any) -> None:
+        self._check(arguments[: self._outputs], arguments[self._outputs :])
+
+    def _compute(self, *arguments: Any) -> Any:
+        result = call(self.planner, *self._split((None,) * self._outputs, arguments))
+        return self._as_declared([result] if isinstance(result, Tensor) else result)
+
+    def _fake_compute(self, *arguments: Any) -> Any:
+        assert self._results
+        self._check((None,) * self._outputs, arguments)
+        layouts = self._results(SimpleNamespace(**dict(zip(self._names, arguments, strict=True))))
+        return self._as_declared([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts])
+
+    def _as_declared(self, results: Sequence[Tensor]) -> Any:
+        if self._returns == "Tensor":
+            return results[0]
+        return (list if self._returns == "Tensor[]" else tuple)(results[:: self._step])

@@ -1,0 +1,6 @@
+"""The kernel families. Each has a class for its instances, which says what they accept and how they are launched.
+
+Importing a family's module registers it, so a new family needs only its name in the line below.
+"""
+
+from . import combine, decode, direct, route, rows, sort, tiled, wgmma  # noqa: F401

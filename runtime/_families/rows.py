@@ -1,0 +1,168 @@
+"""The kernels that pass over each row once, to quantize, gather or activate it: templates/rows."""
+
+import math
+from typing import Any
+
+from .._core.device import Device
+from .._core.instance import Instance
+from .._core.plan import Launch
+from .._core.view import View, ceil_div, round_up
+from .._core.vocabulary import TYPE_NAMES, Activation
+from .params import counts, matrix, run_time_activation, vector
+
+PACK = 8  # elements that a thread moves at once
+ROWS_PER_BLOCK = 4  # where a warp takes a row
+
+
+class Rows(Instance, family="rows"):
+    source: str  # quantize, gather, activate or tiles
+    dtype: str
+    out_dtype: str
+    packs: int  # that a thread holds
+    aligned: bool
+    blockwise: bool
+
+
+def is_aligned(*views: View) -> bool:
+    """Whether these [rows, width] views can be moved a whole pack at a time."""
+    return all(view.shape[1] % PACK == 0 and view.runs_along(1, min(16, PACK * view.dtype.itemsize)) for view in views)
+
+
+def scaling(static_scale: View | None) -> dict[str, Any]:
+    """The parameters that quantize with this one scale, or with each row's own."""
+    if static_scale is None:
+        return {"amax_limit": math.inf}
+    return {"amax_limit_tensor": {"data": static_scale.address, "type": static_scale.dtype}, "limit_is_scale": True}
+
+
+def _scales(scale: View) -> dict[str, Any]:
+    """`scale` is [rows], or [rows, blocks]."""
+    return {"scale": scale.address, "scale_stride": scale.strides[0], "scale_block_stride": scale.strides[-1]}
+
+
+def _having(device: Device, axes: dict[str, Any]) -> list[Rows]:
+    return device.built(Rows, lambda each: all(getattr(each, axis) == axes[axis] for axis in axes), str(axes))
+
+
+def _threads(device: Device, instance: Rows, width: int) -> int:
+    return min(round_up(ceil_div(max(width, 1), PACK * instance.packs), device.warp), instance.threads)
+
+
+def choose(device: Device, count: int, width: int, **axes: Any) -> Rows:
+    """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight."""
+    found = sorted(_having(device, axes), key=lambda each: each.packs)
+    threads = 64 if count * width > device.sms * 1024 * PACK else 128
+    return next((each for each in found if each.packs * threads * PACK >= width), found[-1])
+
+
+def launch(device: Device, instance: Rows, out: View, params: dict[str, Any], follows: bool = False) -> Launch:
+    count, width = out.shape
+    threads = _threads(device, instance, width)
+    warp_per_row = threads == device.warp
+    per_block = min(ROWS_PER_BLOCK, ceil_div(count, device.sms)) if warp_per_row else 1
+    blocks = min(ceil_div(count, per_block), device.max_blocks)
+    if params.get("valid") and not params.get("zero_rest"):
+        # Blocks loop over the rows, so that none is started just to find that its row is padding.
+        blocks = min(blocks, device.sms * min(2048 // (threads * per_block), 16))
+    unbounded = params.get("amax_limit") == math.inf and not params.get("amax_limit_tensor")
+    held = count <= device.max_blocks and threads * instance.packs * PACK >= width
+    params = {**params, "out": matrix(out), "rows": count, "width": width, "warp_per_row": warp_per_row}
+    params["plain"] = unbounded and held and not params.get("valid")
+    return Launch(instance, (blocks, 1, 1), threads * per_block, 0, params, dependent=follows)
+
+
+def quantize(
+    device: Device,
+    x: View,
+    q: View,
+    scale: View,
+    params: dict[str, Any],
+    follows: bool = False,
+    name: str | None = None,
+) -> Launch:
+    """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
+    axes = {
+        "dtype": TYPE_NAMES[x.dtype],
+        "out_dtype": TYPE_NAMES[q.dtype],
+        "aligned": is_aligned(x, q),
+        "blockwise": len(scale.shape) == 2,
+    }
+    instance = choose(device, x.shape[0], x.shape[1], **axes | ({"name": name} if name else {}))
+    params = {"in": matrix(x), **_scales(scale), **params}
+    return launch(device, instance, q, params, follows)
+
+
+def quantize_tiles(device: Device, x: View, q: View, scale: View, height: int) -> Launch:
+    """`x` and `q` hold matrices of `height` rows, one after another."""
+    instance = _having(device, {"source": "tiles"})[0]
+    params = {"in": matrix(x), "in_type": x.dtype, "out": matrix(q), **_scales(scale), **scaling(None)}
+    params |= {"rows": x.shape[0], "width": x.shape[1], "rows_per_count": height}
+    return Launch(instance, (min(scale.numel, device.max_blocks), 1, 1), instance.threads, 0, params)
+
+
+def _computed(
+    device: Device,
+    source: str,
+    inputs: list[View],
+    out: View,
+    out_scale: View | None,
+    params: dict[str, Any],
+    follows: bool,
+) -> Launch:
+    aligned = inputs[0].dtype.itemsize == 2 and is_aligned(*inputs, out)
+    out_dtype = TYPE_NAMES[out.dtype] if out_scale else "any"
+    blockwise = out_scale is not None and len(out_scale.shape) == 2
+    instance = choose(device, *out.shape, source=source, out_dtype=out_dtype, aligned=aligned, blockwise=blockwise)
+    params = {"in": matrix(inputs[0]), "in_type": inputs[0].dtype, "out_type": out.dtype, **params}
+    if out_scale:
+        params = {**_scales(out_scale), **scaling(None), **params}
+    return launch(device, instance, out, params, follows)
+
+
+def gather(
+    device: Device,
+    x: View,
+    index: View,
+    out: View,
+    out_scale: View | None = None,
+    *,
+    factor: View | None = None,
+    limit: dict[str, Any] | None = None,
+    valid_rows: View | None = None,
+    zero_rest: bool = False,
+    follows: bool = False,
+) -> Launch:
+    """out[i] = x[index[i]] * factor[i], for at least one row. An FP8 `out` comes with `out_scale`."""
+    params = {
+        "index": vector(index.with_leading()),
+        "factor": vector(factor and factor.with_leading()),
+        "in_rows": x.shape[0],
+        "valid": counts(valid_rows),
+        "zero_rest": zero_rest,
+        **(limit or {}),
+    }
+    return _computed(device, "gather", [x], out, out_scale, params, follows)
+
+
+def activate(
+    device: Device,
+    gate: View,
+    up: View | None,
+    out: View,
+    out_scale: View | None = None,
+    *,
+    activation: Activation,
+    limit: dict[str, Any] | None = None,
+    valid_rows: View | None = None,
+    zero_rest: bool = False,
+    follows: bool = False,
+) -> Launch:
+    """out = activation(gate) * up, for at least one row."""
+    params = {
+        "up": up and matrix(up),
+        **run_time_activation(activation, device),
+        "valid": counts(valid_rows),
+        "zero_rest": zero_rest,
+        **(limit or {}),
+    }
+    return _computed(device, "activate", [gate, up] if up else [gate], out, out_scale, params, follows)

@@ -1,0 +1,44 @@
+"""Describes operands and results to TMA. templates/wgmma/tma.cuh explains the clipped maps."""
+
+from typing import Any
+
+from .._core.product import MAX_CLIPPED_PITCH
+from .._core.view import View
+
+CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH
+ROW_BYTES = 128  # of an operand in shared memory: one span of the swizzle
+CHUNK = 64  # rows and columns of the result that leave in one store
+L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
+
+
+def _map(
+    view: View, dims: list[int], strides: list[int], cols: int, rows: int, swizzle: int = ROW_BYTES
+) -> dict[str, Any]:
+    size = view.dtype.itemsize
+    return {
+        "address": view.address,
+        "element_bytes": size,
+        "dims": dims,
+        "strides": strides,
+        "box": [cols, rows, *[1] * (len(dims) - 2)],
+        "swizzle": swizzle,
+        "l2_promotion": L2_PROMOTION,
+    }
+
+
+def operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, row_bytes: int) -> dict[str, Any]:
+    tile_k = row_bytes // view.dtype.itemsize
+    (groups, rows, k), (group_pitch, row_pitch, k_pitch) = view.shape, map(view.byte_stride, range(3))
+    if clipped:
+        return _map(view, [rows, CLIP, k + 1, CLIP + 1], [k_pitch, k_pitch, WRAP - k_pitch], box_rows, tile_k)
+    if k_major:
+        return _map(view, [k, rows, groups], [row_pitch, group_pitch], tile_k, box_rows, row_bytes)
+    return _map(view, [rows, k, groups], [k_pitch, group_pitch], box_rows, tile_k)
+
+
+def output_map(view: View, box_cols: int) -> dict[str, Any]:
+    (groups, rows, cols), pitch = view.shape, view.byte_stride(1)
+    strides = [pitch, pitch, view.byte_stride(0), WRAP - pitch]
+    return _map(
+        view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, CHUNK, ROW_BYTES * (box_cols == CHUNK)
+    )

@@ -1,0 +1,191 @@
+"""Hopper's persistent GEMM: templates/wgmma. With the split-K schedule, each split of K is a block of one cluster."""
+
+from collections.abc import Sequence
+
+from .._core.device import MAX_CLUSTER, Device
+from .._core.plan import Launch
+from .._core.product import Product
+from .._core.query import Query
+from .._core.view import ceil_div
+from .._core.vocabulary import FP8
+from . import params, wgmma_cost
+from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
+from .l2 import BAND_ROWS, streams_weights
+from .tensor_maps import CHUNK, ROW_BYTES, operand_map, output_map
+
+BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
+EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what it gains
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+
+
+def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
+    """Weights that pass only once should not displace anything in L2.
+
+    With groups the result passes as quickly. At a higher rank it would push out weights that a second strip wants.
+    """
+    dense = query.groups == "dense"
+    w = EVICT_FIRST if streams_weights(query) or (dense and query.m <= strip_rows) else EVICT_NORMAL
+    return {"w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
+
+
+def _is_unclustered(choice: Choice) -> bool:
+    """Whether its blocks are in no cluster, and so share reads only with the SMs that happen to lie near."""
+    return choice.splits == 1 and tuple(choice.instance.cluster) == (1, 1)
+
+
+def _leans_on_l2(query: Query, choice: Choice) -> bool:
+    """Whether its tiles share so much that it loses more than the microsecond or two that an early start gains.
+
+    Blocks that start early take the SMs in the order in which they fall free, and then meet less well in L2. A dense
+    product so loses a part of its time that grows with K.
+    """
+    if query.groups != "dense":
+        return query.rows_per_group > 48 and choice.micros > 75
+    limit = EARLY_LIMIT * (3 if query.m * query.k <= BRIEF_ELEMENTS else 1)
+    return _is_unclustered(choice) and query.m > choice.instance.tile[0] and choice.micros * query.k > limit
+
+
+def _band_columns(query: Query, choice: Choice) -> int:
+    """Columns of tiles that are walked together.
+
+    About 16 consecutive blocks land on SMs that share their reads of L2, so their tiles should form a square.
+    Clusters land apart, and stacked groups gain under 1%.
+    """
+    tile_m, tile_n = choice.instance.tile
+    if not _is_unclustered(choice) or query.groups not in ("dense", "padded") or query.m <= 4 * tile_m:
+        return 1
+    return 4 if tile_m >= tile_n else 2
+
+
+def _indexed_rows(product: Product) -> params.Struct:
+    """The fields of a kernel that gathers its rows of x, or scatters those of its result."""
+    fields: params.Struct = {}
+    if gather := product.gather:
+        weights = gather.weights and gather.weights.address
+        fields["gather"] = {"x": params.operand(product.x), "tokens": gather.tokens.address, "weights": weights}
+    if scatter := product.scatter:
+        fields["scatter"] = {
+            "tokens": scatter.tokens.address,
+            "weights": scatter.weights and scatter.weights.address,
+            "positions": scatter.positions.address,
+            "valid": params.counts(scatter.valid_tokens),
+        }
+    return fields
+
+
+class Wgmma(GemmInstance, family="wgmma"):
+    activation: str
+    gated: bool
+    gather: bool
+    scatters: bool
+    cluster: Sequence[int]
+    min_blocks: int
+    schedule: str  # cooperative, pingpong or split_k
+    swap: bool  # w takes the instruction's 64-row side
+    promote: bool  # FP8 products are added up in float32
+    stages: int
+    consumers: int  # warp groups that multiply
+    row_step: int
+    x_box: int  # rows in one TMA load
+    w_box: int
+
+    hopper_limits = wgmma_cost.HOPPER_LIMITS
+
+    def objection(self, query: Query, device: Device) -> str | None:
+        if self.activation != "none" and not query.tma_store:
+            return "it activates only results that TMA can store"
+        if self.splits_across_blocks:
+            return NOT_PERSISTENT if query.limits_sms(device) else None
+        if not query.resident_clusters(device, self.cluster[0] * self.cluster[1]):
+            return "its cluster needs more SMs than it may use"
+        return None
+
+    @property
+    def is_accurate(self) -> bool:
+        return self.promote or self.dtype not in FP8
+
+    @property
+    def adds_in_order(self) -> bool:
+        return not self.splits_across_blocks
+
+    @property
+    def row_granularity(self) -> int:
+        return self.row_step
+
+    @property
+    def split_options(self) -> Sequence[int]:
+        return range(1, MAX_CLUSTER + 1) if self.splits_across_blocks else (1,)
+
+    @property
+    def splits_across_blocks(self) -> bool:
+        return self.schedule == "split_k"
+
+    def _operand_maps(self, product: Product, query: Query) -> tuple[dict[str, params.Struct], params.Struct]:
+        """The tensor maps, and the heights of the boxes that lie across an operand's end."""
+        maps, edges, clipped = {}, {}, product.groups == "k_grouped"
+        w_row_bytes = int(self.tile_k * query.w_bytes)
+        for name, view, k_major, box_rows, row_bytes in (
+            ("x", None if self.gather else product.x, self.layout[0] == "n", self.x_box, ROW_BYTES),
+            ("w", product.w, self.layout[1] == "t", self.w_box, w_row_bytes),
+            ("up", product.gating.up, self.layout[1] == "t", self.w_box, w_row_bytes),
+        ):
+            if view and product.k:
+                maps[name] = operand_map(view, k_major, clipped, box_rows, row_bytes)
+                if k_major and not self.gated and (edge_rows := view.shape[1] % box_rows):
+                    maps[f"{name}_edge"] = operand_map(view, k_major, clipped, edge_rows, row_bytes)
+                    edges[f"{name}_edge_rows"] = edge_rows
+        return maps, edges
+
+    def launch(self, product: Product, query: Query, choice: Choice, device: Device) -> Launch:
+        split_k, tma_store = self.splits_across_blocks, product.tma_store and not self.splits_across_blocks
+        maps, edges = self._operand_maps(product, query)
+        if tma_store:
+            maps["out"] = output_map(product.out, CHUNK)
+            if self.result_cols % CHUNK:
+                maps["out_tail"] = output_map(product.out, self.result_cols % CHUNK)
+
+        strip_rows = self.tile[0] * self.cluster[0]
+        units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
+        cluster = choice.splits if split_k else self.cluster[0] * self.cluster[1]
+        clusters = units if split_k else min(units, query.resident_clusters(device, cluster))
+        if query.groups == "dense":
+            # Blocks that save no wave only crowd L2, but it takes most of the SMs to keep memory busy.
+            clusters = max(ceil_div(units, ceil_div(units, clusters)), clusters * 5 // 6)
+        strips = ceil_div(product.m, strip_rows)
+        return Launch(
+            self,
+            grid=(clusters * cluster, 1, 1),
+            threads=self.threads,
+            shared_bytes=self.shared_bytes,
+            cluster=cluster,
+            dependent=product.follows and not _leans_on_l2(query, choice),
+            maps=maps,
+            params={
+                **params.product_fields(product),
+                "band": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
+                "abreast": _band_columns(query, choice),
+                "splits": choice.splits,
+                "tma_store": tma_store,
+                "early_weights": product.early_weights,
+                "clamp": params.clamp(product.activation),
+                "gating": params.gating(product.gating),
+                "prefetch": product.prefetch and params.prefetch(product.prefetch, params.PREFETCH_BYTES, device.sms),
+                **_eviction(query, strip_rows),
+                **edges,
+                **_indexed_rows(product),
+            },
+        )
+
+    def hopper_traits(self) -> HopperTraits:
+        pingpong = self.schedule == "pingpong"
+        take_turns = self.consumers == 2 and not pingpong  # so that one promotes while the other multiplies
+        return HopperTraits(
+            ahead=self.stages - 1,
+            consumers=self.consumers,
+            swapped=self.swap,
+            pingpong=pingpong,
+            serial=not pingpong,
+            last_store=0 if self.splits_across_blocks else 1 if take_turns else 2,
+            promoting=self.promote * (1 if take_turns else 3),
+            turns=self.promote * self.tile[self.swap] / (128 if take_turns else 64),
+        )

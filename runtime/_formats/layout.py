@@ -1,0 +1,143 @@
+"""The order in which kernels read packed weights, as the codecs in templates/formats expect it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.view import ceil_div
+from .weights import WeightOnly
+
+PIECE = 16  # bytes
+CHUNK = 1 << 22  # weights that are worked on at a time, which bounds the temporaries
+GROUP_SIZES = (32, 64, 128)
+
+Index = tuple[Any, ...]
+
+
+class Scheme(NamedTuple):
+    format: WeightOnly
+    k: int
+    group_size: int  # 0 for a scale per channel
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.k, self.group_size) if self.group_size else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return ceil_div(self.k * self.format.bits, 8 * PIECE) * PIECE
+
+
+class Rows(NamedTuple):
+    """Some rows in plain order: `(codes * scale + offset) * row_scale`."""
+
+    codes: Tensor  # [..., rows, K]
+    scale: Tensor  # [..., rows, groups] in 16 bits
+    offset: Tensor  # likewise
+    row_scale: Tensor | None  # [..., rows] in float32, for a scale per channel
+
+
+class Arranged(NamedTuple):
+    """Whole weights as kernels read them."""
+
+    codes: Tensor  # [..., N, row bytes] in uint8
+    pairs: Tensor  # [..., groups, 2N]: each row's scale, then its offset
+    row_scale: Tensor | None  # [..., N]
+
+
+def chunks(rows: Sequence[int], k: int) -> Iterator[Index]:
+    """Indices that cut `[*rows, k]` into a few whole matrices, or into runs of rows of one."""
+    step = max(CHUNK // max(k, 1), 1)
+    steps = (max(step // max(rows[-1], 1), 1), step)[-len(rows) :]
+    cuts = ([slice(at, at + each) for at in range(0, size, each)] for size, each in zip(rows, steps, strict=True))
+    return itertools.product(*cuts)
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    """Two codes to a byte, the even one low."""
+    nibbles = torch.nn.functional.pad(codes.view(torch.uint8) & 15, (0, codes.shape[-1] % 2))
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
+def split_nibbles(packed: Tensor) -> Tensor:
+    """Signed if `packed` is."""
+    return torch.stack((packed << 4 >> 4, packed >> 4), -1).flatten(-2)
+
+
+def _shuffled(codes: Tensor, scheme: Scheme) -> Tensor:
+    bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
+    padded = torch.nn.functional.pad(codes.view(torch.uint8), (0, scheme.row_bytes * 8 // bits - scheme.k))
+    ordered = torch.unflatten(padded, -1, (pieces, 16 // bits, 8)).mT.flatten(-3)
+    return join_nibbles(ordered) if bits == 4 else ordered
+
+
+def _unshuffled(packed: Tensor, scheme: Scheme) -> Tensor:
+    bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
+    ordered = split_nibbles(packed.view(torch.int8)) if bits == 4 else packed
+    return (
+        torch.unflatten(ordered, -1, (pieces, 8, 16 // bits))
+        .mT.flatten(-3)[..., : scheme.k]
+        .view(scheme.format.code_dtype)
+    )
+
+
+def by_row(pairs: Tensor) -> Tensor:
+    """A view shaped `[..., N, groups, 2]`."""
+    return torch.unflatten(pairs, -1, (pairs.shape[-1] // 2, 2)).transpose(-2, -3)
+
+
+def in_groups(values: Tensor, scheme: Scheme) -> Tensor:
+    """`[..., K]` as `[..., groups, size]`, filled up with zeros."""
+    size = scheme.group_size or max(scheme.k, 1)
+    return torch.unflatten(
+        torch.nn.functional.pad(values, (0, scheme.groups * size - scheme.k)), -1, (scheme.groups, size)
+    )
+
+
+def allocate(rows: Sequence[int], scheme: Scheme, dtype: torch.dtype, device: torch.device) -> Arranged:
+    return Arranged(
+        torch.empty((*rows, scheme.row_bytes), dtype=torch.uint8, device=device),
+        torch.empty((*rows[:-1], scheme.groups, 2 * rows[-1]), dtype=dtype, device=device),
+        None if scheme.group_size else torch.empty(rows, dtype=torch.float32, device=device),
+    )
+
+
+@torch.no_grad()
+def fill(weights: Arranged, scheme: Scheme, source: Callable[[Index], Rows]) -> None:
+    if weights.codes.is_meta:
+        return
+    for index in chunks(weights.codes.shape[:-1], scheme.k):
+        codes, scale, offset, row_scale = source(index)
+        if (is_nan := scheme.format.is_nan(codes)) is not None:  # kernels read no NaN, so its group's scale carries it
+            codes = codes.view(torch.uint8).masked_fill(is_nan, 0)
+            scale = scale.masked_fill(in_groups(is_nan, scheme).any(-1), torch.nan)
+        weights.codes[index] = _shuffled(codes, scheme)
+        by_row(weights.pairs)[index] = torch.stack((scale, offset), -1)
+        if weights.row_scale is not None:
+            weights.row_scale[index] = 1 if row_scale is None else row_scale
+
+
+def read(weights: Arranged, scheme: Scheme, index: Index) -> Rows:
+    scale, offset = by_row(weights.pairs)[index].unbind(-1)
+    row_scale = None if weights.row_scale is None else weights.row_scale[index]
+    return Rows(_unshuffled(weights.codes[index], scheme), scale, offset, row_scale)
+
+
+def dequantize(weights: Arranged, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    """The weights' values, with the kernels' rounding to 16 bits before the scale of the row."""
+    rows = weights.codes.shape[:-1]
+    result = torch.empty((*rows, scheme.k), dtype=dtype, device=weights.codes.device)
+    for index in chunks(rows, scheme.k):
+        codes, scale, offset, row_scale = read(weights, scheme, index)
+        values = (
+            in_groups(scheme.format.decode(codes), scheme)
+            .mul_(scale[..., None])
+            .add_(offset[..., None])
+            .to(scale.dtype)
+        )
+        values = values.flatten(-2)[..., : scheme.k]
+        result[index] = values if row_scale is None else values * row_scale[..., None]
+    return result

@@ -1,0 +1,111 @@
+"""Gradients of the matrix products."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.checks import HALVES
+from . import reference
+from .functions import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD, gemm, grouped_gemm, grouped_gemm_wgrad
+from .linear import LINEAR
+
+
+def group_sums(rows: Tensor, sizes: Tensor | None, ends: Tensor | None = None) -> Tensor:
+    """The sum of each group's rows: `[G, N]` in float32."""
+    ones = rows.new_ones(rows.shape[0], 8)  # the narrowest aligned operand
+    return grouped_gemm_wgrad(rows, ones, group_sizes=sizes, group_ends=ends, out_dtype=torch.float32)[..., 0]
+
+
+def _flat(values: Tensor) -> Tensor:
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
+
+
+def _has_halves(a: Any) -> bool:
+    """An operand is kept only if the other one needs a gradient."""
+    return any(kept is not None and kept.dtype in HALVES for kept in (a.x, a.w))
+
+
+def _bias(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+    return {"bias": _flat(dy).sum(0, dtype=torch.float32)} if "bias" in needs else {}
+
+
+def _dense(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+    found = _bias(a, needs, dy)
+    if not _has_halves(a):
+        return found
+    x_scale, w_scale = reference.per_row(a.x_scale, dy.shape[:-1]), reference.per_row(a.w_scale, dy.shape[-1:])
+    if "x" in needs:
+        left = dy if w_scale is None else dy * w_scale
+        found["x"] = gemm(left.to(a.w.dtype), a.w.T, x_scale, max_sms=a.max_sms)
+    if "w" in needs:
+        left = _flat(dy if x_scale is None else dy * x_scale[..., None]).to(a.x.dtype)
+        if a.transposed["w"]:
+            found["w"] = gemm(_flat(a.x).T, left.T, None, w_scale, max_sms=a.max_sms).T
+        else:
+            found["w"] = gemm(left.T, _flat(a.x).T, w_scale, max_sms=a.max_sms)
+    return found
+
+
+def _row_groups(rows: int, sizes: Tensor | None, ends: Tensor | None) -> Tensor:
+    """Each stacked row's group. A row in none gets the last."""
+    if sizes is not None:
+        stops = sizes.clamp(0, rows).cumsum(0)
+    else:
+        assert ends is not None
+        stops = ends.long().cummax(0).values
+    return torch.searchsorted(stops[:-1], torch.arange(rows, device=stops.device), right=True)
+
+
+def _grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+    found, stacked, rows = {}, dy.dim() == 2, dy.shape[-2]
+    counts = {"group_sizes": a.group_sizes, "group_ends": a.group_ends}
+    groups = (a.group_ends if a.group_sizes is None else a.group_sizes).shape[0] if stacked else dy.shape[0]
+
+    def cleared(padded: Tensor) -> Tensor:
+        if a.group_sizes is None:
+            return padded
+        return padded.where(torch.arange(rows, device=dy.device)[:, None] < a.group_sizes[:, None, None], 0)
+
+    if "bias" in needs and stacked:
+        found["bias"] = group_sums(dy if dy.dtype in HALVES else dy.bfloat16(), a.group_sizes, a.group_ends)
+    elif "bias" in needs:
+        found["bias"] = cleared(dy).sum(1, dtype=torch.float32)
+    if not _has_halves(a):
+        return found
+    x_scale = reference.per_row(a.x_scale, dy.shape[:-1])
+    w_scale = reference.per_row(a.w_scale, (groups, dy.shape[-1]))
+    if "x" in needs:
+        left = dy
+        if w_scale is not None and groups:
+            left = dy * (w_scale[_row_groups(rows, a.group_sizes, a.group_ends)] if stacked else w_scale[:, None])
+        found["x"] = grouped_gemm(left.to(a.w.dtype), a.w.mT, x_scale, **counts, max_sms=a.max_sms)
+    if "w" in needs:
+        left = (dy if x_scale is None else dy * x_scale[..., None]).to(a.x.dtype)
+        first, second = (a.x, left) if a.transposed["w"] else (left, a.x)
+        if stacked:
+            dw = grouped_gemm_wgrad(first, second, **counts, max_sms=a.max_sms)
+        else:
+            dw = grouped_gemm(cleared(first).mT, cleared(second).mT, max_sms=a.max_sms)
+        dw = dw.mT if a.transposed["w"] else dw
+        found["w"] = dw if w_scale is None else dw * w_scale[..., None]
+    return found
+
+
+def _wgrad(a: Any, needs: Collection[str], upstream: Tensor) -> dict[str, Tensor]:
+    found, keywords = {}, {"group_sizes": a.group_sizes, "group_ends": a.group_ends, "max_sms": a.max_sms}
+    if "dy" in needs:
+        found["dy"] = grouped_gemm(a.x, upstream.to(a.x.dtype), **keywords)
+    if "x" in needs:
+        found["x"] = grouped_gemm(a.dy, upstream.to(a.dy.dtype).mT, **keywords)
+    return found
+
+
+DENSE.differentiate(_dense, saved_for={"x": ["w"], "w": ["x"], "bias": []})
+GROUPED.differentiate(_grouped, saved_for={"x": ["w"], "w": ["x"], "bias": []})
+WGRAD.differentiate(_wgrad, saved_for={"x": ["dy"], "dy": ["x"]})
+PACKED_DENSE.differentiate(_bias, saved_for={"x": [], "w": [], "bias": []})
+PACKED_GROUPED.differentiate(_grouped, saved_for={"x": [], "w": [], "bias": []})
+LINEAR.differentiate(_bias, saved_for={"x": [], "w": [], "w_scale": [], "bias": []})

@@ -1,0 +1,46 @@
+"""Small steps that the gradients of the layer and of its stages share. None reads the device from the host."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._formats.activations import Gradients, checked_activation, formula_of
+from ..gemm import grouped_gemm_wgrad
+from .row_stages import activate, gather
+
+
+def activation_gradients(a: Any, gate: Tensor, up: Tensor | None, dy: Tensor) -> Gradients:
+    """`a` holds the call's activation, alpha and limit."""
+    kernel = partial(activate, activation=a.activation, alpha=a.alpha, limit=a.limit)
+    return formula_of(checked_activation(a.activation, a.alpha, a.limit)).gradients(gate, up, dy, kernel)
+
+
+def first_rows(values: Tensor, valid: Tensor | None) -> Tensor:
+    """Zero past the count, whatever was there."""
+    if valid is None:
+        return values
+    return values.where(torch.arange(values.shape[0], device=values.device)[:, None] < valid.reshape(()), 0)
+
+
+def row_dots(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() * b).sum(-1)
+
+
+def scaled_rows(values: Tensor, factors: Tensor) -> Tensor:
+    """In one pass and rounded once, where torch would round the factors or widen the result."""
+    result: Tensor = gather(values, torch.arange(values.shape[0], device=values.device), factors)
+    return result
+
+
+def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) -> Tensor:
+    """Each pair's value, from its sorted row; zero for dropped pairs and padding tokens."""
+    return first_rows(gather(per_row[:, None], positions.flatten()).view(positions.shape), valid_tokens)
+
+
+def weight_gradient(dy: Tensor, x: Tensor, transposed: bool, sizes: Tensor) -> Tensor:
+    """In the weights' own memory order, which saves autograd a copy."""
+    if transposed:
+        return grouped_gemm_wgrad(x, dy, group_sizes=sizes).mT
+    return grouped_gemm_wgrad(dy, x, group_sizes=sizes)

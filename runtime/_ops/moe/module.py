@@ -1,0 +1,117 @@
+"""The expert layer as a module."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.plan import views_of
+from ..._core.public import public
+from ..._formats.packed_weight import PackedWeight
+from .experts import experts, packed_arguments
+from .experts_plan import OPTIONS, Options, check_packing, check_weights
+
+TENSORS = (
+    "gate_up",
+    "down",
+    "gate_up_scale",
+    "down_scale",
+    "gate_up_bias",
+    "down_bias",
+    "gate_up_input_scale",
+    "down_input_scale",
+    "expert_map",
+)
+
+
+def _check(tensors: dict[str, Any], options: Options) -> None:
+    projections, packings = {name: tensors[name] for name in ("gate_up", "down")}, []
+    if is_packed := any(isinstance(each, PackedWeight) for each in projections.values()):
+        scales = (tensors[name + part] for part in ("_scale", "_input_scale") for name in projections)
+        packed_arguments(None, *projections.values(), *scales)
+        for name, weight in projections.items():
+            tensors = tensors | dict(zip((name, f"{name}_pairs", f"{name}_scale"), weight._operands(None), strict=True))
+    views = dict(zip(tensors, views_of(list(tensors), list(tensors.values()), ("cpu", "cuda", "meta")), strict=True))
+    if is_packed:
+        packings = [
+            check_packing(name, views[name], views.pop(f"{name}_pairs"), views[f"{name}_scale"], *weight._options)
+            for name, weight in projections.items()
+        ]
+    elif all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in projections.values()):
+        views |= {name: replace(views[name], dtype=torch.bfloat16) for name in projections}  # as autocast will
+    check_weights(options, packings=(packings[0], packings[1]) if packings else None, **views)
+
+
+class CheckedLoading(torch.nn.Module):
+    """Int8 and FP8 layers have the same names and shapes, so loading would cast one's codes to the other's."""
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: Any, errors: Any
+    ) -> None:
+        copies = not metadata.get("assign_to_params_buffers")
+        for name in ("weight", "gate_up", "down"):
+            own, given = getattr(self, name, None), state.get(prefix + name)
+            if not (copies and isinstance(own, Tensor) and isinstance(given, Tensor)):
+                continue
+            if (own.dtype == torch.int8) != (given.dtype == torch.int8):
+                errors.append(f"{prefix}{name} is {given.dtype}, but the layer holds {own.dtype}")
+                return
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+
+@public("gemmsmith")
+class Experts(CheckedLoading):
+    """A mixture-of-experts layer. `gemmsmith.moe.experts` describes the arguments.
+
+    It aliases the tensors and never changes or repacks them, so writing to them, as `load_state_dict` does, takes
+    effect at once, in captured graphs too. Parameters stay parameters and other tensors become buffers.
+    Parameters may be float32, for calls under `torch.autocast`.
+    """
+
+    def __init__(
+        self,
+        gate_up: Tensor | PackedWeight,
+        down: Tensor | PackedWeight,
+        gate_up_scale: Tensor | None = None,
+        down_scale: Tensor | None = None,
+        *,
+        activation: str = "silu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        gate_up_input_scale: Tensor | None = None,
+        down_input_scale: Tensor | None = None,
+        interleaved: bool = False,
+        weight_input: bool = False,
+        alpha: float | None = None,
+        limit: float | None = None,
+        expert_map: Tensor | None = None,
+        first_expert: int = 0,
+        fast_accum: bool = True,
+    ) -> None:
+        super().__init__()
+        input_scales = (gate_up_input_scale, down_input_scale)
+        tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
+        options = Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
+        _check(dict(zip(TENSORS, tensors, strict=True)), options)
+        for name, tensor in zip(TENSORS, tensors, strict=True):
+            if isinstance(tensor, torch.nn.Parameter):
+                self.register_parameter(name, tensor)
+            elif isinstance(tensor, PackedWeight):
+                self.register_module(name, tensor)
+            else:
+                # The map says where a layer runs, not what it has learnt.
+                self.register_buffer(name, tensor, persistent=name != "expert_map")
+        for name, option in zip(OPTIONS, options, strict=True):
+            setattr(self, name, option)
+
+    def forward(
+        self, x: Tensor, ids: Tensor, weights: Tensor, *, valid_tokens: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        stored = {name: getattr(self, name) for name in TENSORS + OPTIONS}
+        return experts(x, ids, weights, **stored, valid_tokens=valid_tokens, out=out)
+
+    def extra_repr(self) -> str:
+        down: Any = self.down
+        count, hidden, inner = down.shape
+        return f"experts={count}, hidden={hidden}, inner={inner}, dtype={down.dtype}, activation={self.activation}"

@@ -1,0 +1,192 @@
+"""The sorted path of an expert layer, for many tokens: sort, first GEMM, second GEMM and, as a rule, combine."""
+
+from dataclasses import replace
+
+import torch
+
+from ..._core.layer import Layer, Projection
+from ..._core.plan import Builder
+from ..._core.product import Gather, Product, Scatter
+from ..._core.view import ALIGNMENT, View, ceil_div, round_up
+from ..._core.vocabulary import BLOCK
+from ..._families import combine, rows, sort
+from ..._families.params import counts
+from ..._select.choose import decide
+from ..._select.legal import has_kind
+from ..gemm.launch import add_product
+
+Rows = tuple[View, View | None]  # values, and their scales if they are quantized
+
+
+def _product(projection: Projection, x: Rows, sizes: View, out: View, early_weights: bool) -> Product:
+    return Product(
+        "stacked",
+        projection.w.shape[0],
+        x[0].with_leading(),
+        projection.w,
+        out.with_leading(),
+        x[1] and x[1].with_leading(),
+        projection.scale,
+        projection.bias,
+        sizes,
+        follows=True,
+        early_weights=early_weights,
+        packing=projection.packing,
+    )
+
+
+def _padded(view: View) -> View:
+    """Scratch rows with their padding, which lets TMA store any width."""
+    return view.reshaped((view.shape[0], round_up(view.shape[1], ALIGNMENT // view.dtype.itemsize)), view.strides)
+
+
+def _add(builder: Builder, layer: Layer, product: Product, instance: str | None = None) -> None:
+    add_product(builder, product, product.query(layer.fast_accum), instance)
+
+
+def _rows(builder: Builder, count: int, reader: Projection) -> Rows:
+    """Scratch for the input of a projection."""
+    dtype, k = reader.input_dtype, reader.k
+    scale_shape = (count, ceil_div(k, BLOCK)) if reader.blockwise else (count,)
+    values = builder.scratch((count, k), dtype)
+    return values, builder.scratch(scale_shape, torch.float32) if dtype.itemsize == 1 else None
+
+
+def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None, overlap: str) -> None:
+    assert to[1]
+    params = {
+        **rows.scaling(reader.input_scale),
+        "valid": counts(valid),
+        "overlap": builder.device.manifest.enumerator("Overlap", overlap),
+    }
+    builder.launches.append(rows.quantize(builder.device, x, to[0], to[1], params, follows=True))
+
+
+def fuses(builder: Builder, layer: Layer) -> bool:
+    """Whether one kernel can gather, multiply and activate."""
+    dtype, gate, up = layer.gate_up.input_dtype, layer.gate, layer.gating.up
+    stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
+    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, packing=gate.packing)
+    query = product.query(layer.fast_accum)._replace(
+        layout="n" + product.layout[1], activation=layer.activation.name, gated=layer.gated, gather=True
+    )
+    return (
+        layer.hidden * dtype.itemsize % ALIGNMENT == 0
+        and (not up or up.runs_along(2 if query.layout == "nt" else 1))
+        # A static scale is meant for the weighted rows, and this kernel weighs them after they are quantized.
+        and not (layer.weight_input and gate.input_scale)
+        # Each slab of 64 up rows must lie in one block.
+        and not (gate.blockwise and up and not layer.interleaved and layer.inner % 64)
+        and has_kind(query, builder.device)
+    )
+
+
+def first_gemm(
+    builder: Builder,
+    layer: Layer,
+    x: Rows,
+    sizes: View,
+    tokens: View,
+    row_weights: View | None,
+    out: View,
+    instance: str | None = None,
+) -> None:
+    # It may start while the sort still writes the counts.
+    product = replace(
+        _product(layer.gate, x, sizes, _padded(out), early_weights=False),
+        activation=layer.activation,
+        gating=layer.gating,
+        gather=Gather(tokens, row_weights),
+        prefetch=layer.gate_up.w,
+    )
+    _add(builder, layer, product, instance)
+
+
+def _fused(
+    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
+) -> None:
+    if out[1] is None:
+        return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
+    x = _rows(builder, layer.x.shape[0], layer.gate_up)
+    hidden = builder.scratch(out[0].shape, layer.intermediate_dtype)
+    _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens, "beside")
+    first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
+    return _quantize(builder, hidden, out, layer.down, total, "bridging")
+
+
+def _unfused(
+    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
+) -> None:
+    device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
+    x = _rows(builder, pairs, layer.gate_up)
+    both = builder.scratch((pairs, w.shape[1]), layer.intermediate_dtype)
+    limit = rows.scaling(layer.gate_up.input_scale)
+    builder.launches.append(
+        rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
+    )
+    _add(builder, layer, _product(layer.gate_up, x, sizes, _padded(both), early_weights=True))
+    gate, up = both.sliced(1, *layer.half(up=False)), both.sliced(1, *layer.half(up=True)) if layer.gated else None
+    limit = rows.scaling(layer.down.input_scale)
+    builder.launches.append(
+        rows.activate(device, gate, up, *out, activation=layer.activation, limit=limit, valid_rows=total, follows=True)
+    )
+
+
+def _scatters(builder: Builder, layer: Layer, second: Product) -> bool:
+    """Whether the second GEMM can store the layer's result, so that there is nothing to combine."""
+    if layer.ids.shape[1] != 1 or layer.out.dtype != layer.intermediate_dtype or not second.tma_store:
+        return False
+    choice, _ = decide(second.query(layer.fast_accum), builder.device)
+    return choice.instance.scatters
+
+
+def add_launches(builder: Builder, layer: Layer) -> None:
+    pairs = layer.ids.numel
+    sizes, total = builder.scratch((layer.experts,), torch.int32), builder.scratch((1,), torch.int32)
+    positions = builder.scratch((pairs,), torch.int32).reshaped(layer.ids.shape, (layer.ids.shape[1], 1))
+    hidden = _rows(builder, pairs, layer.down)
+    inputs = hidden if layer.inner else (hidden[0], None)
+    second = _product(layer.down, inputs, sizes, layer.out, early_weights=layer.inner > 0)
+    scatters = _scatters(builder, layer, second)
+
+    # Unless it scatters, what follows is dead before the second GEMM, whose result takes its place.
+    reusable = builder.scratch_end
+    tokens = builder.scratch((pairs,), torch.int32)
+    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input or scatters else None
+    sort.sort(
+        builder,
+        layer.ids,
+        layer.experts,
+        valid_tokens=layer.valid_tokens,
+        expert_map=layer.expert_map,
+        first_expert=layer.first_expert,
+        sizes=sizes,
+        tokens=tokens,
+        positions=positions,
+        total=total,
+        weights=layer.weights if row_weights else None,
+        row_weights=row_weights,
+    )
+    before, after = (row_weights, None) if layer.weight_input else (None, row_weights)
+    if layer.inner:
+        (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, before, total, hidden)
+    if scatters:
+        scatter = Scatter(tokens, after, positions, layer.valid_tokens)
+        _add(builder, layer, replace(second, scatter=scatter, zero_rest=layer.zero_rest))
+        return
+
+    y = builder.scratch((pairs, layer.hidden), layer.intermediate_dtype, at=reusable)
+    _add(builder, layer, replace(second, out=_padded(y).with_leading()))
+    weights = None if layer.weight_input else layer.weights
+    builder.launches.append(
+        combine.combine(
+            builder.device,
+            y,
+            positions,
+            weights,
+            layer.out,
+            valid_tokens=layer.valid_tokens,
+            zero_rest=layer.zero_rest,
+            follows=True,
+        )
+    )

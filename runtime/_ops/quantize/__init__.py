@@ -1,0 +1,6 @@
+"""Quantization to FP8 and int8, by rows and by blocks."""
+
+from .blockwise import quantize_blockwise
+from .rowwise import quantize_rowwise
+
+__all__ = ["quantize_blockwise", "quantize_rowwise"]

@@ -1,0 +1,1 @@
+"""What users run beside the operators: `configure`, `explain`, the tuner, the demo and `info`."""

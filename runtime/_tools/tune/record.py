@@ -1,0 +1,115 @@
+"""Writes down the shapes that a running program calls."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._core import checks
+from ..._core.plan import Planner
+from ..._core.view import View
+from ..._core.vocabulary import TYPE_NAMES
+from ..._formats.weights import format_of
+from ..._ops.gemm.functions import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
+from ..._ops.gemm.linear import LINEAR
+from ..._ops.moe.experts import EXPERTS, PACKED_EXPERTS
+from ..._select.decision import warn
+from ..names import dtype_name, label_of
+from .shape import HEADER, Shape, shapes
+
+OPERATORS = {
+    each.planner: each
+    for each in (DENSE, GROUPED, WGRAD, LINEAR, EXPERTS, PACKED_DENSE, PACKED_GROUPED, PACKED_EXPERTS)
+}
+SIGNATURE = "operator,m,n,k,"  # of a header, whatever columns its release has
+STEPS = 4  # values of M that are kept, from one power of two to the next
+MAX_REMEMBERED = 65536
+
+
+def _weights(w: View, scale: View | None, packing: str | None) -> str:
+    return label_of(format_of(packing or TYPE_NAMES[w.dtype], checks.is_blockwise(scale, w)))
+
+
+def _is_turned(view: View) -> bool:
+    return len(view.shape) > 1 and not view.runs_along(-1) and view.runs_along(-2)
+
+
+def _layout(x: View | None, w: View) -> str | None:
+    return "nt"[bool(x and _is_turned(x))] + "tn"[_is_turned(w)] if w.dtype.itemsize == 2 else None
+
+
+def _out_dtype(a: Mapping[str, Any], x: View) -> str | None:
+    dtype = a["out"].dtype if a["out"] else a.get("out_dtype")
+    return None if dtype in (None, x.dtype if x.dtype.itemsize == 2 else torch.bfloat16) else TYPE_NAMES[dtype]
+
+
+def _columns(name: str, a: Mapping[str, Any]) -> dict[str, Any]:
+    x = a["x"]
+    common = {"dtype": dtype_name(x.dtype), "fast_accum": a.get("fast_accum"), "max_sms": a.get("max_sms")}
+    if name == "experts":
+        w, (tokens, top_k), hidden = a["gate_up"], a["ids"].shape, x.shape[1]
+        inner, weights = (
+            a.get("down_k") or a["down"].shape[2],
+            _weights(w, a.get("gate_up_scale"), a.get("down_packing")),
+        )
+        sizes = {"m": tokens, "n": inner, "k": hidden, "groups": w.shape[0], "top_k": top_k}
+        layer = {"activation": a["activation"], "interleaved": a["interleaved"]}
+        layer |= {"gated": w.shape[1] != inner, "layout": _layout(None, w)}
+        return {"operator": name, "weights": weights} | common | sizes | layer
+    if name == "grouped_gemm_wgrad":
+        (m, n), groups = a["dy"].shape, (a["group_sizes"] or a["group_ends"]).shape[0]
+        sizes = {"m": m, "n": n, "k": x.shape[1], "groups": groups}
+        return {"operator": "wgrad", "out_dtype": _out_dtype(a, x)} | common | sizes
+    w = a["w"]
+    weights = _weights(w, a.get("w_scale"), a.get("packing"))
+    common |= {"m": math.prod(x.shape[:-1]), "n": w.shape[-2], "k": x.shape[-1], "weights": weights}
+    if name == "linear":
+        return {"operator": name, "out_dtype": _out_dtype(a, x)} | common
+    common |= {"layout": _layout(x, w), "out_dtype": _out_dtype(a, x)}
+    if name == "gemm":
+        return {"operator": name} | common
+    return common | {"operator": "grouped" if len(x.shape) == 2 else "padded", "groups": w.shape[0], "m": x.shape[-2]}
+
+
+class Recording:
+    """A CSV file that any number of threads and processes add to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._seen: set[Shape] = set()
+        try:
+            with path.open("a") as file:
+                lines = path.read_text("utf-8-sig", "replace").split("\n")
+                if any(lines) and not lines[0].startswith(SIGNATURE):
+                    raise ValueError(f"{path} exists and is no recording; record to another file")
+                headers = [line for line in lines if line.startswith(SIGNATURE)]
+                file.write("\n" * bool(lines[-1]) + f"{HEADER}\n" * (headers[-1:] != [HEADER]))
+        except OSError as error:
+            raise ValueError(f"cannot record to {path}: {error.strerror}") from None
+
+    def add(self, planner: Planner, arguments: Mapping[str, Any]) -> None:
+        if operator := OPERATORS.get(planner):
+            try:
+                (shape,) = shapes(_columns(operator.name.removeprefix("packed_"), arguments), (), "")
+            except ValueError:  # an empty call, for instance, which leaves nothing to tune
+                return
+            self._write(shape)
+
+    def _write(self, shape: Shape) -> None:
+        # A server calls with thousands of values of M, and an entry serves its neighbours too.
+        rounded = replace(shape, m=math.ceil(STEPS * math.log2(shape.m)))
+        if rounded in self._seen:
+            return
+        if len(self._seen) >= MAX_REMEMBERED:
+            self._seen.clear()
+        try:
+            with self.path.open("a") as file:
+                if is_new := not file.tell():  # it was taken away meanwhile
+                    self._seen.clear()
+                self._seen.add(rounded)  # two threads may both write it, and `tune` reads it once
+                file.write(f"{HEADER}\n" * is_new + f"{shape.line()}\n")
+        except OSError as error:  # which must not stop the program
+            warn(f"cannot record to {self.path}: {error.strerror}")
