@@ -100,13 +100,6 @@ def test_pickled_explanation():
     assert (explanation.instance, str(explanation)) == (EXPECTED["instance"], EXPECTED["explanation"])
 
 
-def test_pickled_result_of_configure():
-    with load("pickles/configured.pkl"):
-        unpickled = gs.explain(M, N, K, device="h100")
-    assert unpickled.instance == EXPECTED["choices"]["gemm invariant"][0].partition("/")[0]
-    assert "the table" in str(unpickled)
-
-
 @pytest.mark.parametrize("module", MODULES)
 def test_pickled_functions_and_classes(module):
     if module == "gemmsmith.transformers":

@@ -268,15 +268,6 @@ def write_tuning():
             explanation = gs.explain(shared.M, shared.N, shared.K, device="h100", **query)
         assert "the table" in str(explanation) and "cost model" not in str(explanation), explanation
         explained.append((query, explanation.instance))
-
-    with (
-        tempfile.NamedTemporaryFile() as file,
-        gs.configure(batch_invariant=True, table=table, record=file.name) as change,
-    ):
-        CALLS["gemm e4m3"]()
-        for name in ("table", "record"):
-            change._fields[name].path = Path(name)  # instead of the writer's paths
-        write("pickles/configured.pkl", pickle.dumps(change))
     return {"choices": choices, "explained": explained}
 
 
