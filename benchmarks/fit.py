@@ -188,6 +188,7 @@ def main() -> None:
     torch.set_num_threads(1)  # the tensors are too small to share out
     torch.set_flush_denormal(True)
     sweep = records.read(arguments.sweeps)
+    print(records.provenance(arguments.sweeps), end="\n\n")
     if arguments.catalog:
         return print(gaps.spare_instances(sweep), gaps.missing_tiles(sweep), sep="\n\n")
     if arguments.validate:
@@ -203,7 +204,7 @@ def main() -> None:
     print(regret.summary(results), regret.worst(results, arguments.worst), sep="\n")
     if arguments.doubts:
         doubted = {each.query._replace(fast_accum=True) for each in results if each.loss >= 0.08 or each.untimed}
-        arguments.doubts.write_text("".join(records.line(*race) for race in sweep.items() if race[0] in doubted))
+        arguments.doubts.write_text("".join(records.Row(*race).line() for race in sweep.items() if race[0] in doubted))
     return None
 
 

@@ -57,7 +57,7 @@ def main() -> None:
         queries = dict.fromkeys(query for layer in LAYERS for query in risky(layer, card(0)))
         with arguments.results.open("a") as output:
             races = measure((query, dict(list(plausible(query, MARGIN, RIVALS).items())[:RIVALS])) for query in queries)
-            output.writelines(records.line(*race) for race in races)
+            output.writelines(records.measured(*race, card(0).name).line() for race in races)
     sweep = records.read([arguments.results])
     found = excesses(sweep)
     for layer in dict.fromkeys(query._replace(m=0) for query in found):

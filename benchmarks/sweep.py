@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from gemmsmith._core.device import card
 from gemmsmith._core.query import Query
 
 from .selector import records
@@ -40,7 +41,7 @@ def _record(work: Iterator[tuple[Query, Times]], title: str, arguments: argparse
     start, count = time.monotonic(), 0
     with arguments.output.open("a") as output:
         for race in measure(itertools.takewhile(lambda _: time.monotonic() < start + arguments.seconds, work)):
-            print(records.line(*race), end="", file=output, flush=True)
+            print(records.measured(*race, card(0).name).line(), end="", file=output, flush=True)
             count += 1
     print(f"{title}: {count} races in {time.monotonic() - start:.1f} s")
 
