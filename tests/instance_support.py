@@ -15,6 +15,7 @@ from target import INSTANCES, TARGET
 from gemmsmith._core import vocabulary
 from gemmsmith._core.plan import Builder, call
 from gemmsmith._core.product import Product
+from gemmsmith._families.decode import Decode
 from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._formats.weights import WEIGHT_ONLY
 from gemmsmith._ops.gemm import linear
@@ -37,13 +38,9 @@ def laid_out(values, k_major):
     return copy if k_major else copy.mT
 
 
-def has_blocks(instance):
-    return getattr(instance, "blockwise", False)
-
-
 def is_quantized(instance):
     """In any way but FP8 with a scale for each row."""
-    return has_blocks(instance) or instance.w_dtype in ("i8", *PACKED)
+    return instance.blockwise or instance.w_dtype in ("i8", *PACKED)
 
 
 def group_sizes(instance):
@@ -62,14 +59,14 @@ def weights_for(instance, shape, group_size, whole=False, positive=False, gain=1
         how = {"whole": whole, "positive": positive, "gain": gain}
         return packed(shape, PACKED[instance.w_dtype], DTYPES[instance.dtype], "cuda", group_size, **how), None
     w, scale = scaled(shape, DTYPES[instance.w_dtype], whole, positive)
-    scale = block_scales(w, 128) if has_blocks(instance) else scale
-    return laid_out(w, getattr(instance, "layout", "nt")[1] == "t"), scale * gain
+    scale = block_scales(w, 128) if instance.blockwise else scale
+    return laid_out(w, isinstance(instance, Decode) or instance.layout[1] == "t"), scale * gain
 
 
 def operands(instance, x_shape, w_shape, group_size=None, whole=True, positive=False, gain=1):
     """x, w and their scales. `whole` ones have an exact product."""
     x, x_scale = scaled(x_shape, DTYPES[instance.dtype], whole, positive)
-    x_scale = block_scales(x, 1) if has_blocks(instance) else None if instance.w_dtype in PACKED else x_scale
+    x_scale = block_scales(x, 1) if instance.blockwise else None if instance.w_dtype in PACKED else x_scale
     w, w_scale = weights_for(instance, w_shape, group_size, whole, positive, gain)
     return laid_out(x, instance.layout[0] == "n"), w, x_scale, w_scale
 
@@ -89,9 +86,7 @@ def size_patterns(groups, rows):
 
 def gemms(*groups, only=lambda _: True):
     def wanted(each):
-        return (
-            isinstance(each, GemmInstance) and each.groups in groups and getattr(each, "activation", "none") == "none"
-        )
+        return isinstance(each, GemmInstance) and each.groups in groups and each.activation == "none"
 
     return instances(lambda each: wanted(each) and only(each))
 
@@ -100,7 +95,7 @@ def variants(instance):
     """Its name with the ways of sharing out K, and the keywords that make each block take many tiles."""
     if instance.family == "direct":
         return [{"instance": f"{instance.name}/{warps}"} for warps in (1, 3, 16)]
-    if getattr(instance, "schedule", None) == "split_k":
+    if instance.splits_across_blocks:
         return [{"instance": f"{instance.name}/{blocks}"} for blocks in (1, 3, 8)]
     return [{"instance": instance.name}, {"instance": instance.name, "max_sms": 4}]
 

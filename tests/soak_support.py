@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from moe_support import routed_tokens
 from support import BF16, F16, F32
-from tune_support import shape
+from tune_support import WEIGHTS, shape
 
 import gemmsmith as gs
-from gemmsmith._tools.names import WEIGHTS
 from gemmsmith._tools.tune.operands import activations, weights
 
 GROUPS = 6
@@ -60,7 +59,7 @@ def products(stored, m, n, k, place):
     yield by_row(f"gemm {s}", dense, (x.values, x.scale), (w.values, w.scale, bias))
     yield by_row(f"stacked {s}", stacked, (x.values, x.scale, groups), (stack.values, stack.scale))
     yield by_row(f"padded {s}", padded, (x.values, x.scale), (stack.values, stack.scale))
-    if WEIGHTS[stored].quantizes:
+    if WEIGHTS[stored].quantizes_inputs:
         s = shape(operator="linear", m=m, n=n, k=k, weights=stored)
         yield by_row(str(s), gs.linear, (activations(s, (m,), place).values,), (w.values, w.scale))
 
@@ -69,7 +68,8 @@ def layer(stored, m, inner, hidden, place):
     s = shape(m=m, n=inner, k=hidden, groups=GROUPS, top_k=2, weights=stored)
     first, down = (weights(s, (GROUPS, *each), place) for each in ((2 * inner, hidden), (hidden, inner)))
     rows = activations(s, (m,), place).values, *routed_tokens(m, 1, GROUPS, 2, place)[1:]
-    activation, limit = random.choice(["silu", "silu", "gelu"]), REQUANTIZED if WEIGHTS[stored].quantizes else ROUNDED
+    activation = random.choice(["silu", "silu", "gelu"])
+    limit = REQUANTIZED if WEIGHTS[stored].quantizes_inputs else ROUNDED
 
     def experts(*tensors):
         return gs.moe.experts(*tensors, activation=activation)

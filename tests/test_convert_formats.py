@@ -76,7 +76,7 @@ def test_any_module_that_holds_packed_weights_saves_and_loads(tmp_path):
 
 def test_layers_of_another_scheme_are_named():
     model = gs.convert(network(), progress=False)
-    with pytest.warns(UserWarning, match="layers in fp8 stay so"):
+    with pytest.warns(UserWarning, match="layers in fp8_rowwise stay so"):
         gs.convert(model, scheme="int4_weights", progress=False)
 
 

@@ -12,8 +12,11 @@ from benchmarks.selector import calls, gaps, records, regret, shapes
 from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
 from gemmsmith._core.query import Query
-from gemmsmith._select import choose, hopper_cost, hopper_factors, rank
+from gemmsmith._families import direct_cost
+from gemmsmith._families.gemm import GemmInstance
+from gemmsmith._select import choose, hopper_cost, rank
 from gemmsmith._select.legal import by_kind, has_kind, objection
+from gemmsmith._select.tiling import Candidates
 
 H100 = profile("h100")
 LAYER = Query("dense", 1, 300, 4096, 4096, "e4m3", "e4m3")
@@ -26,7 +29,7 @@ def sweep():
 
 
 def written(path, *races):
-    path.write_text("".join(records.line(*race) for race in races))
+    path.write_text("".join(records.Row(*race).line() for race in races))
     return path
 
 
@@ -39,9 +42,9 @@ def test_the_shipped_calibration_chooses_well_on_every_kind(sweep):
 
 
 def test_the_calibration_names_only_instances_that_ship():
-    names = {hopper_factors.twin(each.name) for each in H100.instances}
+    names = {each.calibration_name for each in H100.instances if isinstance(each, GemmInstance)}
     assert not set(hopper_cost.calibration()["instances"]) - names, "run `python -m benchmarks.fit`"
-    assert not set(hopper_factors.RESIDENT_WARPS) - names
+    assert not set(direct_cost.RESIDENT_WARPS) - names
 
 
 def test_a_short_fit_chooses_well_on_layers_left_out(sweep):
@@ -82,7 +85,7 @@ def test_predicting_all_instances_at_once_equals_predicting_each(name):
     device = profile(name)
     for kind in shapes.KINDS:
         query = next(shapes.queries(kind))._replace(fast_accum=random.random() < 0.5, max_sms=random.choice([None, 50]))
-        choices = rank.candidates(query, device)
+        choices = rank.legal_choices(query, device)
         legal = {each for each in by_kind(device).get(query.kind, ()) if not objection(each, query, device)}
         assert {each.instance for each in choices} == legal
         assert rank.fastest(query, device) == (choices[0] if legal else None)
@@ -107,7 +110,7 @@ def test_k_is_shared_only_among_clusters_that_run_at_once_and_have_work():
 def test_expected_strips_are_those_of_random_routing(monkeypatch, groups, m):
     monkeypatch.setattr(calls, "PLACE", "cpu")
     instance = H100.manifest.instances["sm90_stacked_e4m3_nt_t128x128x128_pingpong_swapped"]
-    tiling = Ways([(instance, 1)], H100, None).tiling(LAYER._replace(groups="stacked", group_count=groups, m=m))
+    tiling = Candidates([(instance, 1)], H100, None).tiling(LAYER._replace(groups="stacked", group_count=groups, m=m))
     drawn = statistics.mean(float((calls._sizes(m, groups) / 128).ceil().sum()) for _ in range(50))
     assert tiling.strips[0] == pytest.approx(drawn, rel=0.05)
 
@@ -115,9 +118,9 @@ def test_expected_strips_are_those_of_random_routing(monkeypatch, groups, m):
 def test_the_model_bounds_strips_as_the_launch_does():
     for kind in ("dense", "grouped", "padded", "wgrad"):
         for query in itertools.islice(shapes.queries(kind), 20):
-            ways, _ = regret.ways_of_kind(query.kind)
-            launched = [query.most_strips(int(rows)) for rows in ways.tile_m * ways.cluster_m]
-            assert ways.tiling(query).most_strips.tolist() == launched
+            candidates, _ = regret.candidates_of_kind(query.kind)
+            launched = [query.most_strips(int(rows)) for rows in candidates.tile_m * candidates.cluster_m]
+            assert candidates.tiling(query).most_strips.tolist() == launched
 
 
 def test_what_selection_remembers_is_bounded():
@@ -156,7 +159,7 @@ def test_merging_drops_only_stale_times_and_adds_a_race_once(tmp_path):
     new = written(tmp_path / "new", (LAYER, {A: 11, B: 5.5}))
     records.merge(stored, [new], stale="t64x128")
     records.merge(stored, [new])
-    assert list(records.races([stored])) == [(LAYER, {A: 10}), (LAYER, {A: 11, B: 5.5})]
+    assert list(records.rows([stored])) == [records.Row(LAYER, {A: 10}), records.Row(LAYER, {A: 11, B: 5.5})]
 
 
 def test_of_two_equal_instances_only_one_is_spare():

@@ -41,8 +41,8 @@ def test_explain_answers_for_every_profile(name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_gpu_serves_all_that_hopper_does(name):
     """AMD's lack packed weights. Plain 8-bit weights beside 16-bit x are only a short cut, which `linear` can spare."""
-    for axes in sorted({kind(each) for each in profile("h100").instances if each.family == "wgmma"}):
-        groups, dtype, w_dtype, layout, blockwise, activation, gated = axes
+    for kind in sorted({kind for each in profile("h100").instances if each.family == "wgmma" for kind in each.kinds()}):
+        groups, dtype, w_dtype, layout, blockwise, activation, gated, gather = kind
         if profile(name).is_amd if w_dtype in PACKED else dtype in ("bf16", "f16") and w_dtype != dtype:
             continue
         for _ in range(3):
@@ -50,7 +50,7 @@ def test_every_gpu_serves_all_that_hopper_does(name):
             count, sms = 1 if groups == "dense" else random.choice([1, 7, 4096]), random.choice([None, 1, 999])
             query = Query(
                 groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, False, False, sms, activation, gated
-            )._replace(blockwise=blockwise)
+            )._replace(blockwise=blockwise, gather=gather)
             choice = choose(query, profile(name))
             assert 0 < choice.micros < float("inf") and choice.instance.is_accurate
 
@@ -87,7 +87,8 @@ def card_with(monkeypatch, tmp_path):
 
     def make(own, built, **held):
         amd = own.startswith("gfx")
-        entries = [{"name": arch, "archs": [arch], "shared_bytes": 0} for arch in built]
+        entry = {"family": "sort", "step": "count", "params": "", "threads": 32, "shared_bytes": 0}
+        entries = [entry | {"name": arch, "archs": [arch]} for arch in built]
         text = json.dumps({"version": 1, "enums": {}, "structs": {}, "instances": entries})
         properties = SimpleNamespace(name="Card", multi_processor_count=100, gcnArchName=f"{own}:xnack-")
         if not amd:

@@ -41,6 +41,7 @@ from test_route import expected_row, logits_with_ties
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.plan import call
+from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._ops.gemm import linear
 from gemmsmith._ops.moe import experts_plan
 from native.wave64 import ARCHS, ROOT
@@ -59,8 +60,8 @@ def gemms(*groups):
     found = [
         pytest.param(each, next(turns.get("blocks" if each.blockwise else each.dtype, iter(["gfx942"]))), id=each.name)
         for each in shipped().instances.values()
-        if each.platform == "cdna" and getattr(each, "groups", None) in groups
-        if getattr(each, "activation", "none") == "none"
+        if isinstance(each, GemmInstance) and "gfx942" in each.archs
+        if each.groups in groups and each.activation == "none"
     ]
     return pytest.mark.parametrize(("instance", "arch"), found)
 
@@ -247,13 +248,13 @@ def check_layer(path, weights, dtype, activation, limit, e4m3=None):
     tensors = dict(weights)
     for name in ("gate_up", "down") if weights["down"].dtype == E4M3 else ():
         tensors[name], tensors[f"{name}_scale"] = gs.fp8.convert(weights[name], weights[f"{name}_scale"], dtype=e4m3)
-    with mock.patch.object(experts_plan, "_decodes", lambda *_: path == "decode"):
+    with mock.patch.object(experts_plan, "_path", lambda *_: path):
         y = gs.Experts(**tensors, activation=activation)(x, ids, factors, valid_tokens=counts([len(x) - 1], "cpu"))
     answer = expected_layer(x, ids, factors, **weights, activation=activation)
     assert relative_error(y[:-1], answer[:-1]) < limit and not y[-1].any()
 
 
-@pytest.mark.parametrize("path", ["decode", "chain"])
+@pytest.mark.parametrize("path", ["decode", "sorted"])
 @pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
@@ -265,7 +266,7 @@ def test_layer(emulate, dtype, activation, gated, path):
 
 
 @every_arch
-@pytest.mark.parametrize("path", ["decode", "chain"])
+@pytest.mark.parametrize("path", ["decode", "sorted"])
 def test_layer_with_converted_fp8_weights(emulate, arch, path):
     with emulate(arch) as gpu:
         limit = HALF_ERROR if path == "decode" else FP8_ERROR

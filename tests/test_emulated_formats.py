@@ -23,6 +23,7 @@ from support import (
 
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped
+from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._ops.moe import experts_plan, sorted_path
 from native.wave64 import ARCHS
 
@@ -96,13 +97,14 @@ def check_layer(gpu, blockwise, tokens, limit, inner=192, gated=True, **options)
 
 
 def taking(path):
-    return mock.patch.object(experts_plan, "_decodes", lambda *_: path == "decode")
+    return mock.patch.object(experts_plan, "_path", lambda *_: path)
 
 
 FIRST_GEMMS = [
     each
     for each in shipped().instances.values()
-    if each.platform == "cdna" and getattr(each, "gated", False) and (each.blockwise or each.dtype == "i8")
+    if isinstance(each, GemmInstance) and "gfx942" in each.archs
+    if each.gated and (each.blockwise or each.dtype == "i8")
 ]
 
 
@@ -114,8 +116,8 @@ FIRST_GEMMS = [
     ],
 )
 def test_layer_with_each_first_gemm(emulate, instance, arch, interleaved):
-    named = mock.Mock(wraps=functools.partial(sorted_path.first_gemm, name=instance.name))
-    with emulate(arch) as gpu, taking("chain"), mock.patch.object(chain, "first_gemm", named):
+    named = mock.Mock(wraps=functools.partial(sorted_path.first_gemm, instance=instance.name))
+    with emulate(arch) as gpu, taking("sorted"), mock.patch.object(sorted_path, "first_gemm", named):
         limit = FP8_ERROR if instance.blockwise else INT8_ERROR
         check_layer(gpu, instance.blockwise, 30, limit, interleaved=interleaved)
     named.assert_called_once()
@@ -123,7 +125,7 @@ def test_layer_with_each_first_gemm(emulate, instance, arch, interleaved):
 
 @pytest.mark.parametrize("blockwise", [False, True], ids=["int8", "blocks"])
 def test_layer_that_gathers_and_activates_apart(emulate, blockwise):
-    with emulate("gfx942") as gpu, taking("chain"):
+    with emulate("gfx942") as gpu, taking("sorted"):
         check_layer(gpu, blockwise, 30, FP8_ERROR if blockwise else INT8_ERROR, 144, gated=False, activation="gelu")
 
 

@@ -13,7 +13,6 @@ from instance_support import (
     fuses_quantizing,
     gemms,
     group_sizes,
-    has_blocks,
     instances,
     is_quantized,
     laid_out,
@@ -59,7 +58,7 @@ def shapes(instance):
     odd = 3 if instance.family != "direct" else 8 if instance.w_dtype in PACKED else 16
     return [
         (2 * cols + 72, 17 * step + 16, own or BF16),
-        (cols + 8 + 128 * has_blocks(instance), step - 16, own or F16),
+        (cols + 8 + 128 * instance.blockwise, step - 16, own or F16),
         (3 * cols + 13, 2 * step + odd, BF16),
         (cols + 4, 3 * step, F32),
     ]
@@ -116,7 +115,7 @@ def test_every_fp8_code_is_read_exactly(instance):
     x_type, w_type = DTYPES[instance.dtype], DTYPES[instance.w_dtype]
     ones = torch.ones(256, 256, device="cuda")
     cases = [(ones.to(x_type), codes.view(w_type)), *[(codes.view(x_type), ones.to(w_type))] * (x_type.itemsize == 1)]
-    scales = (ones[:, :2], ones[:2, :2]) if has_blocks(instance) else (None, None)
+    scales = (ones[:, :2], ones[:2, :2]) if instance.blockwise else (None, None)
     for x, w in cases:
         out = guarded((256, 256), F32, "cuda")[0]
         y, answer = run_dense(instance, x, w, *scales, None, out, instance=instance.name)
@@ -168,7 +167,7 @@ def longest_case(axes):
 
 @gemms("dense", "stacked", "padded", only=is_quantized)
 def test_an_odd_number_of_blocks_and_the_longest_sums_are_exact(instance):
-    axes = {name: getattr(instance, name, False) for name in ("dtype", "w_dtype", "layout", "blockwise")}
+    axes = {name: getattr(instance, name) for name in ("dtype", "w_dtype", "layout", "blockwise")}
     axes["groups"] = "dense" if instance.groups == "dense" else "stacked"
     for (tensors, answer), keywords in itertools.product(longest_case(tuple(axes.items())), variants(instance)):
         out, check_guards = guarded(answer.shape, F32, "cuda", pad=8)
@@ -190,7 +189,7 @@ def test_grouped_is_exact_with_any_counts(instance):
             given = {"group_ends": sizes.cumsum(0)} if stacked and i % 3 == 2 else {"group_sizes": sizes}
             answer, used = expected_grouped(x, plain(w), x_scale, w_scale, bias=bias, **given)
             spoilt = laid_out(x.float().masked_fill(~used[..., None], torch.nan).to(x.dtype), instance.layout[0] == "n")
-            unused = ~used[..., None] if has_blocks(instance) else ~used
+            unused = ~used[..., None] if instance.blockwise else ~used
             arguments = (spoilt, w, None if x_scale is None else x_scale.masked_fill(unused, torch.nan), w_scale)
             for keywords in variants(instance):
                 out, check_guards = guarded((*leading, n), dtype, "cuda", pad=8)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from instance_support import DTYPES, fuses_quantizing, gemms, has_blocks, operands, run_fused, variants
+from instance_support import DTYPES, fuses_quantizing, gemms, operands, run_fused, variants
 from packed_support import plain
 from support import BF16, F32, counts, expected_gemm, expected_grouped, expected_wgrad, integer_bias, integers
 
@@ -52,7 +52,7 @@ def product(groups, dtype, w_dtype, layout, blockwise, m, n, k, group_size, wide
 
 @gemms("dense", "stacked", "padded", "k_grouped")
 def test_operands_that_end_with_their_allocations(instance):
-    kind = (instance.groups, instance.dtype, instance.w_dtype, instance.layout, has_blocks(instance))
+    kind = (instance.groups, instance.dtype, instance.w_dtype, instance.layout, instance.blockwise)
     for shape in [*RAGGED, *[ODD] * (instance.layout == "nt")]:
         run, answer = product(*kind, *shape)
         out = torch.empty_like(answer)

@@ -9,7 +9,6 @@ from instance_support import (
     LONG_K,
     PACKED,
     group_sizes,
-    has_blocks,
     instances,
     is_quantized,
     laid_out,
@@ -37,10 +36,12 @@ from support import (
 
 import gemmsmith as gs
 from gemmsmith._core import plan
-from gemmsmith._core.device import card
 from gemmsmith._core.layer import Layer, Projection
 from gemmsmith._core.plan import Builder, call
+from gemmsmith._core.vocabulary import ACTIVATIONS as DEFAULTS
+from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._formats.operands import check as check_packing
+from gemmsmith._ops.gemm import launch
 from gemmsmith._ops.moe import experts_plan, sorted_path
 from gemmsmith._ops.moe.experts import packed_arguments
 from gemmsmith._select.choose import choose
@@ -101,23 +102,23 @@ def test_decode_layer_with_the_longest_sums(instance):
     check_decode(instance, 3, 64, LONG_K, 32, count=2)
 
 
-def plan_first_gemm(x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, out, *options):
-    name, activation, gated, *packing = options
-    views = (x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, out)
-    builder = Builder(card(0), views, plan_first_gemm, options)
+def plan_first_gemm(
+    request, x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, out, name, activation, gated, packing
+):
+    builder = Builder(request)
     packing = check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing) if pairs else None
     down = Projection(w.reshaped((w.shape[0], x.shape[1], out.shape[1]), w.strides), None, None)
-    settings = {"activation": activation, "gated": gated, "clamp": {"alpha": 1.702, "limit": 7.0}}
+    settings = {"activation": DEFAULTS[activation], "gated": gated}
     layer = Layer(x, index, weights, Projection(w, w_scale, bias, packing=packing), down, out, **settings)
     sorted_path.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
     return builder.finish(out)
 
 
-@instances(lambda each: getattr(each, "activation", "none") != "none")
+@instances(lambda each: isinstance(each, GemmInstance) and each.activation != "none")
 def test_first_gemm_of_experts(instance):
     """Alone, so that the rounding of later stages hides nothing."""
     dtype, tokens, k = DTYPES[instance.dtype], 300, 8 * instance.tile_k + 16
-    rows, inner = 5 * instance.tile[0] + 37, 2 * instance.tile_cols + (64 if has_blocks(instance) else 24)
+    rows, inner = 5 * instance.tile[0] + 37, 2 * instance.result_cols + (64 if instance.blockwise else 24)
     patterns = size_patterns(7, rows)
     cases = [(inner, k + i % 2 * instance.tile_k, False, each) for i, each in enumerate(patterns[2:] + patterns[:1])]
     cases += [(inner, 16384, True, [9, 0, 0, 0, 0, 0, 70])] * instance.is_accurate
@@ -132,7 +133,7 @@ def test_first_gemm_of_experts(instance):
         bias = torch.randn(shape[:2], device="cuda")
         out, check_guards = guarded((rows, inner), BF16 if dtype.itemsize == 1 else dtype, "cuda", pad=8)
         stored, packing = (w._operands(x), w._options) if instance.w_dtype in PACKED else ((w, None, w_scale), ())
-        options = (instance.name, activation, instance.gated, *packing)
+        options = (instance.name, activation, instance.gated, packing)
         call(plan_first_gemm, (x, x_scale, *stored, bias, sizes, index, weights, out), options)
         gathered = dequantize(x, x_scale)[index] * weights[:, None]
         both, used = expected_grouped(gathered, plain(w), None, w_scale, group_sizes=sizes, bias=bias)
@@ -142,10 +143,10 @@ def test_first_gemm_of_experts(instance):
         check_guards()
 
 
-@instances(lambda each: getattr(each, "scatters", False) and each.dtype != "e5m2")
+@instances(lambda each: isinstance(each, GemmInstance) and each.scatters and each.dtype != "e5m2")
 @pytest.mark.parametrize(("tokens", "used", "weight_input"), [(9000, 8950, False), (700, 650, True), (21, 21, False)])
 def test_second_gemm_scatters_the_bits_that_combine_gives(monkeypatch, instance, tokens, used, weight_input):
-    hidden, inner = 2 * instance.tile_cols + 40, 2 * instance.tile_k + 16
+    hidden, inner = 2 * instance.result_cols + 40, 2 * instance.tile_k + 16
     x, ids, weights, stored = layer_case(instance, tokens, hidden, inner, group_sizes(instance)[0], True, 1, 5)
     ids[tokens // 2 :] = ids[: tokens // 8].repeat(8, 1)[: tokens - tokens // 2]
     ids[1], weights[2] = -1, -0.0
@@ -154,7 +155,7 @@ def test_second_gemm_scatters_the_bits_that_combine_gives(monkeypatch, instance,
     def named(query, gpu, _=None):
         return choose(query, gpu, instance.name if query.n == hidden else None)
 
-    monkeypatch.setattr(sorted_path, "choose", named)
+    monkeypatch.setattr(launch, "choose", named)
     monkeypatch.setattr(sorted_path, "decide", lambda *each: (named(*each), ""))
 
     def run(allowed, out):
@@ -163,7 +164,7 @@ def test_second_gemm_scatters_the_bits_that_combine_gives(monkeypatch, instance,
             sorted_path, "_scatters", lambda *each: taken.append(allowed and scatters(*each)) or taken[-1]
         )
         poison_freed_memory("cuda")
-        result = run_layer("chain", x, ids, weights, stored, "gelu", weight_input, out, valid)
+        result = run_layer("sorted", x, ids, weights, stored, "gelu", weight_input, out, valid)
         assert taken[-1] == allowed
         return result
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from moe_support import expert_weights, routed_tokens
 from support import BF16, E4M3, F32, assert_same_bits, bits, operand, poison
-from target import INSTANCES, TARGET
-from tune_support import decisions, shape, work_of
+from target import INSTANCES, SERVED, TARGET
+from tune_support import WEIGHTS, decisions, shape, work_of
 
 import gemmsmith as gs
 from gemmsmith._core import plan, settings
@@ -16,15 +16,12 @@ from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
 from gemmsmith._core.query import Query
 from gemmsmith._families.gemm import GemmInstance
-from gemmsmith._select import invariant
 from gemmsmith._select.choose import choose
 from gemmsmith._select.legal import by_kind
 from gemmsmith._select.table import Entry, Gpu, Table
-from gemmsmith._tools.names import WEIGHTS
 from gemmsmith._tools.tune.operands import activations, weights
 
 MODE = settings.Settings(batch_invariant=True)
-SERVED = {each.w_dtype for each in INSTANCES if isinstance(each, GemmInstance)}
 FORMATS = [name for name, each in WEIGHTS.items() if each.w_dtype in SERVED and name != "f16"]
 
 
@@ -42,35 +39,32 @@ def order_of(choice):
     each = choice.instance
     if each.family == "wgmma":
         return each.schedule == "split_k", choice.splits, each.promote
-    return each.family, choice.splits, each.tile_k, getattr(each, "warps_k", 0), getattr(each, "fast", False)
+    return each.family, choice.splits, each.tile_k, *((each.warps_k, each.fast) if each.family == "tiled" else ())
 
 
 @pytest.mark.parametrize("name", ["h100", "a10", "l40s", "mi300x"])
 def test_one_order_of_summation_serves_every_batch(mode, name):
     gpu = profile(name)
     kinds = {axes for axes, own in by_kind(gpu).items() if any(each.family != "direct" for each in own)}
-    for groups, dtype, w_dtype, layout, blockwise, activation, gated in sorted(kinds):
+    for kind in sorted(kinds):
+        groups, dtype, w_dtype, layout, blockwise, activation, gated, gather = kind
         n, k = random.choice([32, 4096]), random.choice([128, 8192, 65536])
         query = Query(groups, 1 if groups == "dense" else 8, 1, n, k, dtype, w_dtype, layout, random.random() < 0.7)
-        query = query._replace(activation=activation.replace("any", "silu"), gated=gated, blockwise=blockwise)
-        layouts = [
-            x + layout[1]
-            for x in "nt"
-            if (groups, dtype, w_dtype, x + layout[1], blockwise, activation, gated) in kinds
-        ]
+        query = query._replace(activation=activation, gated=gated, blockwise=blockwise, gather=gather)
+        layouts = [x + layout[1] for x in "nt" if kind._replace(layout=x + layout[1]) in kinds]
         choices = [
-            choose(query._replace(m=m, layout=random.choice(layouts), tma_store=m % 2 == 0, max_sms=sms), gpu)
+            choose(query._replace(m=m, layout=random.choice(layouts), tma_store=gather or m % 2 == 0, max_sms=sms), gpu)
             for m, sms in ((1, None), (18, None), (300, 1), (8192, None))
         ]
         assert dtype == "i8" or len(set(map(order_of, choices))) == 1, query
-        assert dtype == "i8" or all(invariant.adds_in_order(each.instance) for each in choices)
+        assert dtype == "i8" or all(each.instance.adds_in_order for each in choices)
         assert query.fast_accum or all(each.instance.is_accurate for each in choices)
 
 
 def test_every_gpu_has_an_instance_for_every_kind():
     for gpu in map(profile, PROFILES):
         for axes, own in by_kind(gpu).items():
-            assert all(each.family == "direct" for each in own) or any(map(invariant.adds_in_order, own)), axes
+            assert all(each.family == "direct" for each in own) or any(each.adds_in_order for each in own), axes
 
 
 def test_the_mode_still_fits_the_tile_to_the_batch(mode):
@@ -91,7 +85,7 @@ def test_plans_do_not_leak_between_modes(pretended, columns, usual):
 
 
 def test_a_plan_keeps_its_mode_while_another_thread_changes_it():
-    def planner(x):
+    def planner(request, x):
         other = threading.Thread(target=block.__exit__)
         other.start()
         other.join()
@@ -145,11 +139,11 @@ def test_configure_refuses_bad_arguments(keywords):
 
 
 def columns_of(axes):
-    groups, dtype, w_dtype, layout, blockwise, activation, gated = axes
+    groups, dtype, w_dtype, layout, blockwise, activation, gated, _ = axes
     stored = next(name for name, each in WEIGHTS.items() if (each.w_dtype, each.blockwise) == (w_dtype, blockwise))
     columns = {"m": 328, "n": 392, "k": 1200, "weights": stored, "dtype": dtype.replace("i8", "int8")}
     if activation != "none":
-        own = {"activation": activation.replace("any", "gelu"), "gated": gated, "layout": layout, "n": 384}
+        own = {"activation": activation, "gated": gated, "layout": layout, "n": 384}
         return columns | own | {"groups": 3, "top_k": 2, "dtype": dtype if dtype in ("bf16", "f16") else "bf16"}
     if groups == "k_grouped":
         return columns | {"operator": "wgrad", "groups": 3}
@@ -159,10 +153,12 @@ def columns_of(axes):
 
 KINDS = sorted(
     {
-        kind(each)
+        kind
         for each in INSTANCES
-        if isinstance(each, GemmInstance) and invariant.adds_in_order(each)
+        if isinstance(each, GemmInstance) and each.adds_in_order
         if each.w_dtype not in ("e4m3", "i8") or each.dtype not in ("bf16", "f16")  # as `linear` always quantizes
+        for kind in each.kinds()
+        if each.activation != "any" or kind.activation == "gelu"  # one stands for all that are told at run time
     }
 )
 
@@ -240,7 +236,7 @@ def test_the_layout_of_x_and_max_sms_change_nothing(mode, device, w_turned):
     assert_same_bits(gs.gemm(x, w, out_dtype=F32, max_sms=1), expected)
 
 
-@pytest.mark.parametrize("stored", [name for name in FORMATS if WEIGHTS[name].quantizes])
+@pytest.mark.parametrize("stored", [name for name in FORMATS if WEIGHTS[name].quantizes_inputs])
 def test_linear(mode, device, stored):
     m, n, k = sizes_for(device)
     _, w = operands(device, operator="linear", m=1, n=n, k=k, weights=stored)

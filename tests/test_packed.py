@@ -216,7 +216,7 @@ def test_weights_without_memory_load_later():
 
 
 SPOILT = {
-    "version": (lambda s: s | {"w.header": torch.tensor([2, 75, 32, 0])}, "version"),
+    "version": (lambda s: s | {"w.header": torch.tensor([3, 75, 32, 1])}, "version"),
     "k": (lambda s: s | {"w.header": torch.tensor([1, 76, 32])}, r"shape=\[24, 76\]"),
     "missing": (lambda s: {name: each for name, each in s.items() if name != "w.offset"}, "w.offset"),
     "short": (lambda s: s | {"w.scale": s["w.scale"][1:]}, "w.scale must be shaped"),
@@ -269,7 +269,8 @@ def test_version_1_still_opens():
     }
     module = torch.nn.ModuleDict({name: PackedWeight.from_state_dict(state, f"{name}.") for name in values})
     assert {name: each.dequantize().tolist() for name, each in module.items()} == values
-    assert_same_state(module.state_dict(), state)
+    headers = {"groups.header": [2, 33, 32, 1], "channels.header": [2, 3, 0, 2], "fp8.header": [2, 2, 64, 3]}
+    assert_same_state(module.state_dict(), state | {name: torch.tensor(each) for name, each in headers.items()})
     with torch.serialization.safe_globals([PackedWeight]):
         pickled = torch.load(Path(__file__).with_name("samples") / "packed-v1.pt")
     assert {name: each.dequantize().tolist() for name, each in pickled.items()} == values
@@ -358,6 +359,6 @@ def test_an_amd_gpu_refuses_them_before_anything_moves(monkeypatch):
     w = packed((4, 64), "int4", BF16, "cpu")
     monkeypatch.setattr(torch.version, "hip", "7")
     monkeypatch.setattr(packed_weight, "card", lambda _: profile("mi300x"))
-    with pytest.raises(RuntimeError, match=r"packed int4 weights, which .*gfx942"):
+    with pytest.raises(RuntimeError, match=r"format int4_weights, which .*gfx942"):
         w._apply(lambda _: SimpleNamespace(device=torch.device("cuda", 0)))
     assert torch.equal(w.dequantize(), w.expected)

@@ -15,6 +15,8 @@ from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
 from gemmsmith._families import wgmma
 from gemmsmith._formats import layout
+from gemmsmith._ops.gemm.linear import plan as plan_linear
+from gemmsmith._ops.gemm.plan import plan_dense
 
 
 @pytest.fixture(params=["h100", "a10", "mi355x"])
@@ -139,14 +141,14 @@ def test_every_call_has_a_launchable_plan(launches, operator):
 @pytest.mark.parametrize("operator", [product, linear, layer])
 @pytest.mark.parametrize("format", RANGES)
 def test_a_format_that_the_gpu_lacks_is_named(launches, operator, format):
-    with pytest.raises(RuntimeError, match=rf"(?i)packed {format} weights, which .*\(gfx9..\) lacks; .* sm_80"):
+    with pytest.raises(RuntimeError, match=rf"format {format}_weights, which .*\(gfx9..\) lacks; .* sm_80"):
         operator(format)
 
 
 def test_rows_too_far_apart_for_tma_are_stored_by_threads(launches):
     x, w = (View.of(torch.empty(rows, 256, dtype=BF16), slot) for slot, rows in ((1, 300), (2, 256)))
     out = View.of(torch.empty(300, 256, dtype=BF16), 6).reshaped((300, 256), (2**33, 1))
-    gs._ops.gemm.plan_dense(x, w, None, None, None, out, None, True, None, None)
+    plan.Request(plan_dense, (x, w, None, None, None, out), (None, True, None, None)).plan()
     assert_launchable(*launches[1][0])
 
 
@@ -189,7 +191,7 @@ def test_groups_weights_leave_l2_first_only_while_x_and_the_result_fit(launches,
 )
 def test_only_a_short_or_clustered_product_starts_beside_its_quantizer(launches, tile, n, k, early):
     tensors = (torch.empty(1024, k, dtype=BF16), torch.empty(n, k, dtype=E4M3), torch.empty(n), None, None, None, None)
-    plan.call(gs._ops.linear.plan, tensors, (None, True, f"sm90_dense_e4m3_nt_t{tile}"))
+    plan.call(plan_linear, tensors, (None, True, f"sm90_dense_e4m3_nt_t{tile}"))
     _, (_, product) = launches[1]
     assert product.dependent == early
 

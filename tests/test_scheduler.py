@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from raw_manifest import shipped
 from support import group_spans
 
 from codegen.spec import enumerator
-from gemmsmith._core.manifest import shipped
-from gemmsmith._select.query import Query
+from gemmsmith._core.query import Query
 
 ROOT = Path(__file__).parent.parent
 CAPACITY = 1 << 16

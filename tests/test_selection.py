@@ -18,7 +18,7 @@ from gemmsmith._select.choose import choose
 from gemmsmith._select.rank import legal_choices
 
 H100 = profile("h100")
-KINDS = sorted({kind(each) for each in H100.instances if each.family == "wgmma"})
+KINDS = sorted({kind for each in H100.instances if each.family == "wgmma" for kind in each.kinds()})
 
 
 def dense(m, n, k, **more):
@@ -27,17 +27,25 @@ def dense(m, n, k, **more):
 
 @pytest.mark.parametrize("axes", KINDS, ids=lambda axes: "-".join(map(str, axes)))
 def test_every_kind_serves_any_shape_and_option(axes):
-    groups, dtype, w_dtype, layout, blockwise, activation, gated = axes
+    groups, dtype, w_dtype, layout, blockwise, activation, gated, gather = axes
     for _ in range(25):
         m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))
         count = 1 if groups == "dense" else random.choice([1, 7, 4096])
         fast, sms = random.random() < 0.5, None if activation != "none" else random.choice([None, 1, 3, 120, 999])
+        tma_store = gather or k % 2  # an expert's first GEMM writes to padded scratch
         query = Query(
-            groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, fast, k % 2, sms, activation, gated
+            groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, fast, tma_store, sms, activation, gated
         )
-        choice = choose(query._replace(blockwise=blockwise), H100)
-        assert kind(choice.instance) == axes and 0 < choice.micros < float("inf")
+        choice = choose(query._replace(blockwise=blockwise, gather=gather), H100)
+        assert list(choice.instance.kinds()) == [axes] and 0 < choice.micros < float("inf")
         assert fast or choice.instance.is_accurate
+
+
+def test_an_experts_first_gemm_refuses_a_result_that_tma_cannot_store():
+    query = Query("stacked", 8, 300, 512, 512, "bf16", "bf16", activation="silu", gated=True, gather=True)
+    name = choose(query, H100).instance.name
+    with pytest.raises(ValueError, match="TMA can store"):
+        choose(query._replace(tma_store=False), H100, name)
 
 
 def test_a_narrow_layer_has_an_instance_for_every_m():
@@ -68,8 +76,8 @@ def test_tiles_are_chosen_to_fill_the_waves():
 
 
 def test_a_very_long_sum_is_always_promoted():
-    assert not is_accurate(choose(dense(4096, 4096, 8192), H100).instance)
-    assert is_accurate(choose(dense(4096, 4096, 65536), H100).instance)
+    assert not choose(dense(4096, 4096, 8192), H100).instance.is_accurate
+    assert choose(dense(4096, 4096, 65536), H100).instance.is_accurate
 
 
 def test_explain_shows_the_choice_and_its_rivals():

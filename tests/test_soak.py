@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 from soak_support import cases
-from target import INSTANCES
+from target import SERVED
+from tune_support import WEIGHTS
 
 import gemmsmith as gs
 from gemmsmith._core import plan, settings
 from gemmsmith._core.memo import once
-from gemmsmith._tools.names import WEIGHTS
 
 THREADS, ROUNDS = 2, 4
 PATIENCE = 120  # seconds, after which a thread counts as hung
@@ -78,8 +78,8 @@ def memory(device):
 
 @torch.no_grad()
 def test_soak(device, monkeypatch):
-    on_gpu, served = device == "cuda", {getattr(each, "w_dtype", None) for each in INSTANCES}
-    formats = [name for name, each in WEIGHTS.items() if each.w_dtype in served]
+    on_gpu = device == "cuda"
+    formats = [name for name, each in WEIGHTS.items() if each.w_dtype in SERVED]
     calls, rows, sizes = (10000, 600, [(256, 2304), (200, 328)]) if on_gpu else (600, 24, [(24, 136)])
     all_cases = cases(formats, rows, sizes, torch.empty(0, device=device).device)
     streams = [torch.cuda.Stream() if on_gpu else None for _ in range(2)]

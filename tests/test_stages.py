@@ -31,7 +31,10 @@ from target import INSTANCES, TARGET
 import gemmsmith as gs
 from gemmsmith import moe
 from gemmsmith._core import plan
+from gemmsmith._core.device import Device
+from gemmsmith._core.vocabulary import Activation
 from gemmsmith._families import rows as row_kernels
+from gemmsmith._families.combine import Combine
 
 
 def normal(shape, dtype, device, std=1.0):
@@ -236,24 +239,23 @@ def test_the_stages_make_a_layer(device):
     assert relative_error(moe.combine(y, pairs.positions, weights), expected_layer(x, ids, weights, **w)) < FP8_ERROR
 
 
-STAGES = [
-    each for each in INSTANCES if each.family == "combine" or getattr(each, "source", None) in ("gather", "activate")
+ROW_STAGES = [
+    each for each in INSTANCES if isinstance(each, row_kernels.Rows) and each.source in ("gather", "activate")
 ]
+SUMS = [each for each in INSTANCES if isinstance(each, Combine)]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "instance", [each for each in STAGES if getattr(each, "blockwise", False)], ids=lambda each: each.name
-)
+@pytest.mark.parametrize("instance", [each for each in ROW_STAGES if each.blockwise], ids=lambda each: each.name)
 def test_every_blockwise_instance(instance):
     """Only the layer reaches these, so they are planned here."""
 
-    def planner(x, index, q, scale):
-        builder = plan.Builder(TARGET, (x, index, q, scale), planner, ())
+    def planner(request, x, index, q, scale):
+        builder = plan.Builder(request, TARGET)
         if instance.source == "gather":
             builder.launches.append(row_kernels.gather(TARGET, x, index, q, scale))
         else:
-            builder.launches.append(row_kernels.activate(TARGET, x, x, q, scale, activation="relu"))
+            builder.launches.append(row_kernels.activate(TARGET, x, x, q, scale, activation=Activation("relu")))
         assert builder.launches[0].instance.name == instance.name
         return builder.finish(q, scale)
 
@@ -270,11 +272,19 @@ def test_every_blockwise_instance(instance):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "instance", [each for each in STAGES if not getattr(each, "blockwise", False)], ids=lambda each: each.name
+    "instance", [each for each in ROW_STAGES if not each.blockwise] + SUMS, ids=lambda each: each.name
 )
 def test_every_instance(instance, monkeypatch):
+    def alone_in_its_family(gpu, family, suits, purpose, built=Device.built):
+        return built(
+            gpu,
+            family,
+            lambda each: suits(each) and (each.name == instance.name or each.family != instance.family),
+            purpose,
+        )
+
     monkeypatch.setattr(plan, "_plans", {})
-    monkeypatch.setattr(row_kernels, "built", lambda _device, _family, suits, _purpose: list(filter(suits, [instance])))
+    monkeypatch.setattr(Device, "built", alone_in_its_family)
     odd = 0 if instance.aligned else 3
     for dtype, count, width in ((BF16, 301, 136 + odd), (F16, 3, 8 * instance.packs * instance.threads + 1040 + odd)):
         if instance.family == "rows":

@@ -9,8 +9,8 @@ import zlib
 
 import pytest
 import torch
-from target import INSTANCES, TARGET
-from tune_support import MadeUpBench, decisions, stored_entries, tune, work_of
+from target import SERVED, TARGET
+from tune_support import WEIGHTS, MadeUpBench, decisions, stored_entries, tune, work_of
 
 import gemmsmith as gs
 from gemmsmith.__main__ import main
@@ -20,7 +20,6 @@ from gemmsmith._core.installation import ROOT
 from gemmsmith._select import tuned_libraries
 from gemmsmith._select.table import Entry, Gpu, Table
 from gemmsmith._tools import timing
-from gemmsmith._tools.names import WEIGHTS
 from gemmsmith._tools.tune import search
 from gemmsmith._tools.tune.store import Store
 
@@ -265,8 +264,8 @@ REAL = [
 @pytest.fixture
 def brief(monkeypatch):
     """Short races, as the times themselves are not tested."""
-    for name, value in {"_timing.GRAPH_US": 20, "_timing.MAX_COPIES": 2, "_tune.search.MOST_RIVALS": 3}.items():
-        monkeypatch.setattr(f"gemmsmith.{name}", value)
+    for name, value in {"timing.GRAPH_US": 20, "timing.MAX_COPIES": 2, "tune.search.MOST_RIVALS": 3}.items():
+        monkeypatch.setattr(f"gemmsmith._tools.{name}", value)
     monkeypatch.setattr(timing, "race", lambda graphs, *more, race=timing.race: race(graphs, *more[:2], rounds=1))
 
 
@@ -282,7 +281,7 @@ def assert_follows(path, columns):
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", REAL, ids=lambda columns: "-".join(map(str, columns.values())))
 def test_tuning_a_recording(brief, tmp_path, table, columns, capsys, caplog):
-    if not any(getattr(each, "w_dtype", "") == WEIGHTS[columns.get("weights", "e4m3")].w_dtype for each in INSTANCES):
+    if WEIGHTS[columns.get("weights", "e4m3")].w_dtype not in SERVED:
         pytest.skip("this GPU lacks the format")
     with gs.configure(record=tmp_path / "run.csv"):
         work_of("cuda", **columns).calls[0]()

@@ -6,12 +6,11 @@ import random
 import pytest
 import torch
 from support import BF16, E4M3
-from tune_support import arguments, decisions, shape, work_of
+from tune_support import WEIGHTS, arguments, decisions, shape, work_of
 
 import gemmsmith as gs
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
-from gemmsmith._tools.names import WEIGHTS
 from gemmsmith._tools.tune.command import read_shapes
 from gemmsmith._tools.tune.workload import workload
 

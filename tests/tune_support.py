@@ -11,10 +11,14 @@ import torch
 
 from gemmsmith._core import device, plan, settings
 from gemmsmith._core.view import View
+from gemmsmith._formats.weights import FORMATS
 from gemmsmith._select import decision
+from gemmsmith._tools.names import label_of
 from gemmsmith._tools.tune import command
 from gemmsmith._tools.tune.shape import shapes
 from gemmsmith._tools.tune.workload import workload
+
+WEIGHTS = {label_of(each): each for each in FORMATS.values()}  # each once, by the name that the tuner prints
 
 
 def shape(**columns):

@@ -13,10 +13,10 @@ from unittest import mock
 
 import jinja2
 import torch
+from raw_manifest import shipped
 
 from codegen.toolchain import find_clang, find_cxx
 from gemmsmith._core import device, plan
-from gemmsmith._core.manifest import shipped
 from gemmsmith._core.profiles import PROFILES
 from gemmsmith._core.view import View
 
