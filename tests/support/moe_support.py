@@ -3,7 +3,7 @@
 import math
 
 import torch
-from support import BF16, E4M3, dequantize
+from support import BF16, E4M3, F32, dequantize
 
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped"]
 HALF_ERROR, FP8_ERROR = 0.006, 0.06  # relative, of a layer with 16-bit and with FP8 weights
@@ -22,6 +22,31 @@ def expected_activation(gate, up=None, activation="silu", alpha=1.702, limit=7.0
         "swiglu_clamped": lambda: g * (alpha * g).sigmoid(),
     }[activation]()
     return value if u is None else value * u
+
+
+def expected_row(row, top_k, method, renormalize=None, bias=None, groups=1, top_groups=1, scale=1.0, jitter_eps=0.01):
+    """One token, in Python's own floats. Sorting is stable, so ties go to the lower index."""
+    sigmoids = [1 / (1 + math.exp(-logit)) for logit in row]
+    scores, size = row, len(row) // groups
+    if method == "grouped_sigmoid":
+        scores = sigmoids if bias is None else [a + b for a, b in zip(sigmoids, bias.tolist(), strict=True)]
+    kept = sorted(range(groups), key=lambda g: -sum(sorted(scores[g * size : (g + 1) * size])[-2:]))[:top_groups]
+    order = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -scores[e])
+    weights = []
+    for slot, expert in enumerate(order[:top_k]):
+        top = row[expert]
+        rivals = order[:top_k] if method == "topk_softmax" else order
+        if method == "sparse_mixer":
+            rivals = [e for e in order[slot:] if top - row[e] <= 2 * jitter_eps * max(abs(row[e]), top)]
+        weights.append(sigmoids[expert] if "sigmoid" in method else 1 / sum(math.exp(row[e] - top) for e in rivals))
+    if method in ("softmax", "grouped_sigmoid") if renormalize is None else renormalize:
+        weights = [weight / sum(weights) for weight in weights]
+    return order[:top_k], [weight * scale for weight in weights]
+
+
+def logits_with_ties(tokens, experts, device, dtype=F32):
+    """Every type holds these exactly, and none lies on the sparse mixer's threshold."""
+    return torch.randint(-47, 48, (tokens, experts)).div(16).to(dtype).to(device)
 
 
 def quantized(weights):

@@ -21,7 +21,7 @@ from gemmsmith._core.profiles import PROFILES
 from gemmsmith._core.view import View
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
+ROOT = HERE.parents[3]
 ARCHS = ["gfx90a", "gfx942", "gfx950"]
 SHARED = ["-std=c++20", "-shared", "-fPIC"]
 LOADER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)

@@ -2,11 +2,10 @@
 
 import json
 import logging
-from pathlib import Path
 
 import pytest
 import torch
-from support import E4M3, assert_exact, expected_gemm, integers
+from support import E4M3, SAMPLES, assert_exact, expected_gemm, integers
 from tune_support import decisions, work_of
 
 import gemmsmith as gs
@@ -17,7 +16,7 @@ from gemmsmith._select import tuned_libraries
 from gemmsmith._select.legal import MAX_FAST_K
 from gemmsmith._select.table import Gpu
 
-VERSION_1 = Path(__file__).parent / "data" / "table-v1.json"  # as users hold it, so it never changes
+VERSION_1 = SAMPLES / "table-v1.json"  # as users hold it, so it never changes
 WIDE = "sm90_dense_e4m3_nt_t128x256x128_c2x1_cooperative"
 PROMOTED = "sm90_dense_e4m3_nt_t256x128x128_c1x2_cooperative_promoted"
 

@@ -9,6 +9,7 @@ import zlib
 
 import pytest
 import torch
+from support import SAMPLES
 from target import SERVED, TARGET
 from tune_support import WEIGHTS, MadeUpBench, decisions, stored_entries, tune, work_of
 
@@ -149,7 +150,7 @@ def test_an_interrupted_run_keeps_its_work_and_resumes(bench, table, capsys):
 
 def test_merging_loses_no_entry(bench, table):
     table.parent.mkdir()
-    earlier = json.loads((ROOT / "tests/data/table-v1.json").read_text())
+    earlier = json.loads((SAMPLES / "table-v1.json").read_text())
     earlier["devices"].append(earlier["devices"][0] | {"name": "Another card", "note": "mine"})
     table.write_text(json.dumps(earlier))
     tune(bench, "64x512x256", "100x512x256", "--table", table)

@@ -13,7 +13,7 @@ from support import group_spans
 from codegen.spec import enumerator
 from gemmsmith._core.query import Query
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CAPACITY = 1 << 16
 
 TILINGS = sorted(
@@ -47,9 +47,10 @@ def library(tmp_path_factory):
             members = "".join(f"static constexpr auto {n} = {v};" for n, v in zip(names, values, strict=False))
             print(f"struct C_{label(tiling)} {{{members}}}; WALKER({label(tiling)}, C_{label(tiling)})", file=header)
     includes = [
-        f"-I{path}" for path in (ROOT / "tests/native/host_warp", ROOT / "templates", ROOT / "templates/cuda", folder)
+        f"-I{path}"
+        for path in (ROOT / "tests/support/native/host_warp", ROOT / "templates", ROOT / "templates/cuda", folder)
     ]
-    command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", *includes, ROOT / "tests/native/walk_tiles.cpp"]
+    command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", *includes, ROOT / "tests/support/native/walk_tiles.cpp"]
     subprocess.run([*command, "-o", folder / "walk.so"], check=True)
     return ctypes.CDLL(folder / "walk.so")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from codegen.build import build
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def kernel(name, body="*p = 1;", include=None):

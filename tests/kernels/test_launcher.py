@@ -32,7 +32,9 @@ def environment(tmp_path_factory):
         pytest.skip("needs nvcc")
     folder = tmp_path_factory.mktemp("driver")
     compile_mock = [*find_nvcc().command, "-c", "-std=c++20", "-Xcompiler=-fPIC", "mock_driver.cpp"]
-    subprocess.run([*compile_mock, "-o", folder / "mock.o"], cwd=Path(__file__).parent / "native", check=True)
+    subprocess.run(
+        [*compile_mock, "-o", folder / "mock.o"], cwd=Path(__file__).parents[1] / "support/native", check=True
+    )
     subprocess.run([*find_cxx().command, "-shared", "mock.o", "-o", "libcuda.so.1"], cwd=folder, check=True)
     return {
         **os.environ,

@@ -4,14 +4,13 @@ import copy
 import io
 import pickle
 import random
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 from packed_support import GROUP_SIZES, I8, RANGES, packed
-from support import ACCURATE, BF16, E4M3, F16, F32, assert_same_bits, label, relative_error
+from support import ACCURATE, BF16, E4M3, F16, F32, SAMPLES, assert_same_bits, label, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -272,7 +271,7 @@ def test_version_1_still_opens():
     headers = {"groups.header": [2, 33, 32, 1], "channels.header": [2, 3, 0, 2], "fp8.header": [2, 2, 64, 3]}
     assert_same_state(module.state_dict(), state | {name: torch.tensor(each) for name, each in headers.items()})
     with torch.serialization.safe_globals([PackedWeight]):
-        pickled = torch.load(Path(__file__).with_name("samples") / "packed-v1.pt")
+        pickled = torch.load(SAMPLES / "packed-v1.pt")
     assert {name: each.dequantize().tolist() for name, each in pickled.items()} == values
 
 

@@ -11,7 +11,9 @@ from moe_support import (
     HALF_ERROR,
     expected_activation,
     expected_layer,
+    expected_row,
     expert_weights,
+    logits_with_ties,
     routed_tokens,
 )
 from packed_support import int8_operand
@@ -36,7 +38,6 @@ from support import (
     relative_error,
     untouched,
 )
-from test_route import expected_row, logits_with_ties
 
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from moe_support import expected_row, logits_with_ties
 from support import (
     BF16,
     F16,
@@ -25,37 +26,12 @@ from gemmsmith._core.manifest import shipped
 METHODS = ["softmax", "topk_softmax", "sigmoid", "grouped_sigmoid", "sparse_mixer"]
 
 
-def expected_row(row, top_k, method, renormalize=None, bias=None, groups=1, top_groups=1, scale=1.0, jitter_eps=0.01):
-    """One token, in Python's own floats. Sorting is stable, so ties go to the lower index."""
-    sigmoids = [1 / (1 + math.exp(-logit)) for logit in row]
-    scores, size = row, len(row) // groups
-    if method == "grouped_sigmoid":
-        scores = sigmoids if bias is None else [a + b for a, b in zip(sigmoids, bias.tolist(), strict=True)]
-    kept = sorted(range(groups), key=lambda g: -sum(sorted(scores[g * size : (g + 1) * size])[-2:]))[:top_groups]
-    order = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -scores[e])
-    weights = []
-    for slot, expert in enumerate(order[:top_k]):
-        top = row[expert]
-        rivals = order[:top_k] if method == "topk_softmax" else order
-        if method == "sparse_mixer":
-            rivals = [e for e in order[slot:] if top - row[e] <= 2 * jitter_eps * max(abs(row[e]), top)]
-        weights.append(sigmoids[expert] if "sigmoid" in method else 1 / sum(math.exp(row[e] - top) for e in rivals))
-    if method in ("softmax", "grouped_sigmoid") if renormalize is None else renormalize:
-        weights = [weight / sum(weights) for weight in weights]
-    return order[:top_k], [weight * scale for weight in weights]
-
-
 def check(logits, top_k, method, **options):
     ids, weights = gs.route(logits, top_k, method=method, **options)
     answers = [expected_row(row, top_k, method, **options) for row in logits.tolist()]
     assert (ids.dtype, weights.dtype) == (torch.int32, F32)
     assert ids.tolist() == [answer[0] for answer in answers]
     torch.testing.assert_close(weights.cpu(), torch.tensor([answer[1] for answer in answers]), rtol=1e-5, atol=0)
-
-
-def logits_with_ties(tokens, experts, device, dtype=F32):
-    """Every type holds these exactly, and none lies on the sparse mixer's threshold."""
-    return torch.randint(-47, 48, (tokens, experts)).div(16).to(dtype).to(device)
 
 
 @pytest.mark.parametrize("method", METHODS)

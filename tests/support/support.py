@@ -4,9 +4,12 @@ import inspect
 import itertools
 import math
 import os
+from pathlib import Path
 
 import pytest
 import torch
+
+SAMPLES = Path(__file__).with_name("samples")  # files as users hold them, which therefore never change
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -15,7 +15,7 @@ from codegen.families.wgmma import SHARED_LIMIT
 from codegen.generate import drift, generate, render
 from codegen.spec import IllegalInstanceError
 
-GENERATED = Path(__file__).parent.parent / "generated"
+GENERATED = Path(__file__).parents[2] / "generated"
 
 
 def names_in(folder):

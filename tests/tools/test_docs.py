@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from gemmsmith.__main__ import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(
     r"^(?P<gpu> *<!-- needs a GPU -->\s*\n)?(?P<indent> *)```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?)(?P=indent)```",
     re.MULTILINE,
