@@ -107,7 +107,9 @@ def _stated_format(quantization: dict[str, Any]) -> str:
 def _stored_weights(c: _Config) -> str:
     """An unquantized model gets the format that `convert` gives it."""
     key = next((key for key in CONFIG_KEYS if isinstance(c.values.get(key), dict)), None)
-    if (weights := _stated_format(c.values[key]) if key else "e4m3") not in WEIGHTS:
+    weights = _stated_format(c.values[key]) if key else "e4m3"
+    # Here "int4" means that the activations are quantized too, so it is not the alias of int4_weights.
+    if weights == "int4" or weights not in WEIGHTS:
         raise ValueError(f"its {key} asks for {weights} products, which gemmsmith lacks; give --weights")
     return weights
 
