@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import random
 from types import SimpleNamespace
@@ -273,6 +274,58 @@ def test_version_1_still_opens():
     with torch.serialization.safe_globals([PackedWeight]):
         pickled = torch.load(SAMPLES / "packed-v1.pt")
     assert {name: each.dequantize().tolist() for name, each in pickled.items()} == values
+
+
+NUMBERS = {"int4": 1, "int8": 2, "fp8": 3}
+
+
+@formats
+@pytest.mark.parametrize("size", [None, 32])
+def test_the_saved_form_names_its_format(format, size):
+    header = holder(format, size).state_dict()["w.header"]
+    assert (header.dtype, header.tolist()) == (torch.int64, [2, 75, size or 0, NUMBERS[format]])
+
+
+def assert_header_refused(format, header, cause):
+    """By both ways of loading. The module keeps its weights."""
+    target, state = holder(format, 32), holder(format, 32).state_dict() | {"w.header": torch.tensor(header)}
+    with pytest.raises((TypeError, ValueError), match=cause):
+        PackedWeight.from_state_dict(state, "w.")
+    with pytest.raises(RuntimeError, match=cause):
+        target.load_state_dict(state)
+    assert torch.equal(target.w.dequantize(), target.w.expected)
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        *(([2, 75, 32, number], f"header gives the format {number}, which .* not know") for number in (0, -1, 99)),
+        ([3, 75, 32, 1], r"header gives the version \[3\], .* only 1 to 2"),
+        ([3, 75, 32, 1, 0], r"header gives the version \[3\]"),
+        ([2, 75, 32], r"header must be shaped \[4\]"),
+        ([1, 75, 32, 1], r"header must be shaped \[3\]"),
+    ],
+)
+def test_a_header_that_this_release_does_not_know_is_refused(header, cause):
+    assert_header_refused("int4", header, cause)
+
+
+@pytest.mark.parametrize(("format", "claimed"), list(itertools.permutations(NUMBERS, 2)))
+def test_a_format_that_contradicts_the_codes_is_refused(format, claimed):
+    assert_header_refused(format, [2, 75, 32, NUMBERS[claimed]], r"w\.codes must be .*(int8|e4m3)")
+
+
+@formats
+@pytest.mark.parametrize(("part", "size", "dtype"), [("groups", 32, BF16), ("channels", None, F16)], ids=label)
+def test_version_2_still_opens(device, format, part, size, dtype):
+    """Each sample is the state of a module that holds two weights, and the values that they stand for."""
+    sample = safetensors.torch.load_file(SAMPLES / f"packed-v2-{format}_weights.safetensors")
+    state = {name: tensor for name, tensor in sample.items() if name.startswith(f"{part}.")}
+    w = PackedWeight.from_state_dict(state, f"{part}.").to(device)
+    assert state[f"{part}.header"].tolist() == [2, 75, size or 0, NUMBERS[format]]
+    assert (w.format, w.group_size, w.dtype) == (format, size, dtype)
+    assert_same_bits(w.dequantize().cpu(), sample[f"expected.{part}"])
+    assert_same_state(w.state_dict(prefix=f"{part}."), state)
 
 
 CASTS = {

@@ -1,6 +1,7 @@
-"""`python -m gemmsmith explain` and `info`."""
+"""`python -m gemmsmith explain`, `info` and `--version`."""
 
 import re
+import tomllib
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith.__main__ import main
 from gemmsmith._core.device import profile
+from gemmsmith._core.installation import ROOT
 from gemmsmith._tools import info
 
 
@@ -22,6 +24,15 @@ from gemmsmith._tools import info
 def test_explain_prints_what_the_function_gives(capsys, flags, keywords):
     main(["explain", "4096", "7168", "2048", *flags.split()])
     assert capsys.readouterr().out == f"{gs.explain(4096, 7168, 2048, **keywords)}\n"
+
+
+def test_the_package_its_metadata_and_the_command_have_one_version(capsys):
+    assert re.fullmatch(r"\d+\.\d+\.\d+\S*", gs.__version__)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert project["tool"]["setuptools"]["dynamic"]["version"] == {"attr": "gemmsmith.__version__"}
+    with pytest.raises(SystemExit) as end:
+        main(["--version"])
+    assert (end.value.code, capsys.readouterr().out) == (0, f"gemmsmith {gs.__version__}\n")
 
 
 def test_explain_names_a_bad_size():
