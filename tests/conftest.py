@@ -13,6 +13,8 @@ from gemmsmith._core.device import held
 
 pytest.register_assert_rewrite("support")
 
+COMPILING_FIXTURES = {"emulate", "library", "project"}  # a test that uses one is slow
+
 
 def pytest_addoption(parser):
     parser.addoption("--arch", help="run this architecture of the build, such as the stand-in sm_80@sm_90")
@@ -24,15 +26,17 @@ def pytest_configure(config):
     held.update(
         arch=config.getoption("emulate") or config.getoption("arch"), shared_bytes=config.getoption("shared_bytes")
     )
-    config.addinivalue_line("markers", "large: needs several GB of GPU memory")
-    config.addinivalue_line("markers", "packed: on a GPU, needs the weight-only kernels, which AMD lacks")
     if config.getoption("emulate"):
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # which skips the tests of graphs and of the allocator
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if not COMPILING_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available() and not config.getoption("emulate"):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from moe_support import (
+    ACTIVATIONS,
     FP8_ERROR,
     HALF_ERROR,
     expected_activation,
@@ -14,6 +15,7 @@ from moe_support import (
     expected_row,
     expert_weights,
     logits_with_ties,
+    options_for,
     routed_tokens,
 )
 from packed_support import int8_operand
@@ -246,18 +248,18 @@ def test_row_stages_with_a_valid_count(emulate, width):
 def check_layer(path, weights, dtype, activation, limit, e4m3=None):
     x, ids, factors = routed_tokens(5 if path == "decode" else 70, 80, 5, 2, "cpu", dtype)
     ids[ids == 3] = -1
-    tensors = dict(weights)
+    tensors, options = dict(weights), options_for(activation, limit=1.5)
     for name in ("gate_up", "down") if weights["down"].dtype == E4M3 else ():
         tensors[name], tensors[f"{name}_scale"] = gs.fp8.convert(weights[name], weights[f"{name}_scale"], dtype=e4m3)
     with mock.patch.object(experts_plan, "_path", lambda *_: path):
-        y = gs.Experts(**tensors, activation=activation)(x, ids, factors, valid_tokens=counts([len(x) - 1], "cpu"))
-    answer = expected_layer(x, ids, factors, **weights, activation=activation)
+        y = gs.Experts(**tensors, **options)(x, ids, factors, valid_tokens=counts([len(x) - 1], "cpu"))
+    answer = expected_layer(x, ids, factors, **weights, biting=True, **options)
     assert relative_error(y[:-1], answer[:-1]) < limit and not y[-1].any()
 
 
 @pytest.mark.parametrize("path", ["decode", "sorted"])
 @pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
 def test_layer(emulate, dtype, activation, gated, path):
     with emulate("gfx942"):

@@ -16,7 +16,7 @@ from instance_support import (
     size_patterns,
     weights_for,
 )
-from moe_support import ACTIVATIONS, FP8_ERROR, HALF_ERROR, expected_activation, expected_layer
+from moe_support import ACTIVATIONS, FP8_ERROR, HALF_ERROR, expected_activation, expected_layer, options_for
 from packed_support import plain
 from support import (
     ACCURATE,
@@ -38,8 +38,8 @@ import gemmsmith as gs
 from gemmsmith._core import plan
 from gemmsmith._core.layer import Layer, Projection
 from gemmsmith._core.plan import Builder, call
-from gemmsmith._core.vocabulary import ACTIVATIONS as DEFAULTS
 from gemmsmith._families.gemm import GemmInstance
+from gemmsmith._formats.activations import checked_activation
 from gemmsmith._formats.operands import check as check_packing
 from gemmsmith._ops.gemm import launch
 from gemmsmith._ops.moe import experts_plan, sorted_path
@@ -49,8 +49,8 @@ from gemmsmith._select.choose import choose
 pytestmark = pytest.mark.gpu
 
 
-def run_layer(path, x, ids, weights, stored, activation, weight_input, out, valid=None):
-    options = (activation, False, weight_input, None, None, 0, True)
+def run_layer(path, x, ids, weights, stored, activation, weight_input, out, valid=None, limit=None):
+    options = (activation, False, weight_input, None, limit, 0, True)
     if isinstance(stored[0], gs.PackedWeight):
         tensors, packings = packed_arguments(x, *stored[:4], None, None)
         tensors = (x, ids, weights, *tensors, *stored[4:], None, valid, out)
@@ -72,17 +72,20 @@ def layer_case(instance, tokens, hidden, inner, group_size, gated, top_k, count)
     return x, ids, torch.rand(tokens, top_k, device="cuda"), (gate_up, down, gate_up_scale, down_scale, *biases)
 
 
-def expected(x, ids, weights, stored, weight_input):
+def expected(x, ids, weights, stored, weight_input, activation="gelu", **constants):
     names = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias")
     named = dict(zip(names, map(plain, stored), strict=True))
-    return expected_layer(x, ids, weights, **named, activation="gelu", weight_input=weight_input)
+    return expected_layer(
+        x, ids, weights, **named, activation=activation, **constants, weight_input=weight_input, biting=True
+    )
 
 
-def check_decode(instance, *sizes, gated=True, weight_input=False, top_k=3, count=5):
+def check_decode(instance, *sizes, gated=True, weight_input=False, top_k=3, count=5, activation="gelu"):
     x, ids, weights, stored = layer_case(instance, *sizes, gated, top_k, count)
     out, check_guards = guarded(x.shape, F32, "cuda", pad=3)
-    run_layer("decode", x, ids, weights, stored, "gelu", weight_input, out)
-    assert relative_error(out, expected(x, ids, weights, stored, weight_input)) < ACCURATE
+    options = options_for(activation, limit=2.0)  # the first product's values are about 3
+    run_layer("decode", x, ids, weights, stored, weight_input=weight_input, out=out, **options)
+    assert relative_error(out, expected(x, ids, weights, stored, weight_input, **options)) < ACCURATE, activation
     check_guards()
 
 
@@ -94,6 +97,12 @@ def test_decode_layer(instance, gated, weight_input, top_k):
     turn = (gated + weight_input * 2) % len(group_sizes(instance))  # so that each size meets several shapes
     for sizes, group_size in zip(cases, (group_sizes(instance) * 5)[turn:], strict=False):
         check_decode(instance, *sizes, group_size, gated=gated, weight_input=weight_input, top_k=top_k)
+
+
+@instances(lambda each: each.family == "decode" and each.stage == "up")
+def test_decode_layer_with_every_activation(instance):
+    for activation, gated in itertools.product(ACTIVATIONS, (True, False)):
+        check_decode(instance, 6, 384, 256, group_sizes(instance)[0], gated=gated, activation=activation)
 
 
 @instances(lambda each: each.family == "decode" and each.stage == "up" and is_quantized(each))
@@ -108,7 +117,7 @@ def plan_first_gemm(
     builder = Builder(request)
     packing = check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing) if pairs else None
     down = Projection(w.reshaped((w.shape[0], x.shape[1], out.shape[1]), w.strides), None, None)
-    settings = {"activation": DEFAULTS[activation], "gated": gated}
+    settings = {"activation": activation, "gated": gated}
     layer = Layer(x, index, weights, Projection(w, w_scale, bias, packing=packing), down, out, **settings)
     sorted_path.first_gemm(builder, layer, (x, x_scale), sizes, index, weights, out, name)
     return builder.finish(out)
@@ -119,12 +128,13 @@ def test_first_gemm_of_experts(instance):
     """Alone, so that the rounding of later stages hides nothing."""
     dtype, tokens, k = DTYPES[instance.dtype], 300, 8 * instance.tile_k + 16
     rows, inner = 5 * instance.tile[0] + 37, 2 * instance.result_cols + (64 if instance.blockwise else 24)
-    patterns = size_patterns(7, rows)
-    cases = [(inner, k + i % 2 * instance.tile_k, False, each) for i, each in enumerate(patterns[2:] + patterns[:1])]
+    patterns, names = size_patterns(7, rows), ACTIVATIONS if instance.activation == "any" else [instance.activation]
+    patterns = patterns[2:] + patterns[:1]
+    patterns = itertools.islice(itertools.cycle(patterns), max(len(patterns), len(names)))  # one for each activation
+    cases = [(inner, k + i % 2 * instance.tile_k, False, each) for i, each in enumerate(patterns)]
     cases += [(inner, 16384, True, [9, 0, 0, 0, 0, 0, 70])] * instance.is_accurate
     cases += [(64, LONG_K, False, [79])] * is_quantized(instance)
-    activations = itertools.cycle(ACTIVATIONS if instance.activation == "any" else [instance.activation])
-    turns = zip(cases, activations, itertools.cycle(group_sizes(instance)), strict=False)
+    turns = zip(cases, itertools.cycle(names), itertools.cycle(group_sizes(instance)), strict=False)
     for (inner, k, positive, pattern), activation, group_size in turns:
         shape, gain = (len(pattern), (1 + instance.gated) * inner, k), 4 / (k if positive else k**0.5)
         x, w, x_scale, w_scale = operands(instance, (tokens, k), shape, group_size, False, positive, gain)
@@ -133,12 +143,13 @@ def test_first_gemm_of_experts(instance):
         bias = torch.randn(shape[:2], device="cuda")
         out, check_guards = guarded((rows, inner), BF16 if dtype.itemsize == 1 else dtype, "cuda", pad=8)
         stored, packing = (w._operands(x), w._options) if instance.w_dtype in PACKED else ((w, None, w_scale), ())
-        options = (instance.name, activation, instance.gated, packing)
+        constants = options_for(activation, limit=5.0)  # the product's values are about 4
+        options = (instance.name, checked_activation(activation, limit=constants.get("limit")), instance.gated, packing)
         call(plan_first_gemm, (x, x_scale, *stored, bias, sizes, index, weights, out), options)
         gathered = dequantize(x, x_scale)[index] * weights[:, None]
         both, used = expected_grouped(gathered, plain(w), None, w_scale, group_sizes=sizes, bias=bias)
-        answer = expected_activation(*both.chunk(1 + instance.gated, -1), activation=activation)
-        assert relative_error(out[used], answer[used]) < (ACCURATE if instance.is_accurate else FAST)
+        answer = expected_activation(*both[used].chunk(1 + instance.gated, -1), biting=not positive, **constants)
+        assert relative_error(out[used], answer) < (ACCURATE if instance.is_accurate else FAST)
         assert untouched(out[~used])
         check_guards()
 

@@ -222,6 +222,7 @@ def wrong_arguments_are_refused_before_any_launch(bench):
     assert bench.events("launch") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_launcher(name, environment):
     result = subprocess.run([sys.executable, __file__, name], env=environment, capture_output=True, text=True)

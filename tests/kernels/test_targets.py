@@ -53,6 +53,7 @@ def folder(tmp_path_factory):
     return start_from_host_code(tmp_path_factory.mktemp("targets"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", LIMITS)
 def test_a_sample_compiles(folder, arch):
     amd = vendor_of(arch) == "hip"

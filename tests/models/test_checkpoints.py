@@ -49,6 +49,7 @@ def quantized_in(folder, marker=""):
     return [name for name, each in tensors.items() if each.dtype == E4M3 and marker in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8"], ids=["by_row", "by_tensor_static"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compressed_tensors_with_split_experts_in_shards(device, tmp_path, family, preset):

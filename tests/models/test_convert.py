@@ -397,6 +397,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_import_and_convert_need_no_optional_dependency():
     code = """
 import sys

@@ -46,6 +46,7 @@ def test_every_token_has_the_logits_of_eager(device, family, dtype, fused_calls)
     assert token_errors(logits(ours), logits(eager)).median() > 3 * ROUNDING[BF16], "the experts must matter"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_deeper_model_is_as_close_to_float32_as_eager_is(device, family):
     """Rounding can change a token's experts, and so all later tokens: hence short prompts, and the median."""
@@ -194,6 +195,7 @@ def losses(model, device):
     return torch.stack(history).view(10, 20).mean(1)
 
 
+@pytest.mark.slow
 def test_200_training_steps_track_eager(device):
     eager = tiny_model("qwen3_moe", device, F32, layers=1).train()
     actual, expected = losses(switched(eager), device), losses(eager, device)
@@ -202,6 +204,7 @@ def test_200_training_steps_track_eager(device):
     assert (actual / expected - 1).abs().max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 @pytest.mark.parametrize("scheme", [None, "fp8"])
 def test_a_block_compiles_to_one_graph(device, family, scheme):

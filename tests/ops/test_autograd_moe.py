@@ -6,7 +6,16 @@ import random
 import pytest
 import torch
 from autograd_support import LAYER_ERROR, PRODUCT_ERROR, check_gradients, gradients, normal
-from moe_support import ACTIVATIONS, expected_activation, expected_layer, expert_weights, routed_tokens
+from moe_support import (
+    ACTIVATIONS,
+    CLAMPED,
+    LOW_LIMIT,
+    expected_activation,
+    expected_layer,
+    expert_weights,
+    options_for,
+    routed_tokens,
+)
 from support import (
     BF16,
     F16,
@@ -32,17 +41,24 @@ def layer_problem(device, tokens=150, experts=5, top_k=2, hidden=72, inner=56, d
     return ids, {"x": x, "weights": weights, **expert_weights(experts, hidden, inner, device, dtype, **options)}
 
 
-def check_layer(ids, tensors, limit=LAYER_ERROR, **options):
+def check_layer(ids, tensors, biting=False, **options):
     def formula(gate_up, down, **others):  # the float64 answer takes weights through float32, which loses nothing here
-        return expected_layer(ids=ids, gate_up=gate_up, down=down, **others, **options)
+        return expected_layer(ids=ids, gate_up=gate_up, down=down, biting=biting, **others, **options)
 
-    return check_gradients(lambda **tensors: moe.experts(ids=ids, **tensors, **options), formula, tensors, limit)
+    return check_gradients(lambda **tensors: moe.experts(ids=ids, **tensors, **options), formula, tensors, LAYER_ERROR)
 
 
 @pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_layer_with_every_activation(device, activation, gated):
     check_layer(*layer_problem(device, gated=gated, biases=activation != "relu"), activation=activation)
+
+
+@pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
+@pytest.mark.parametrize("activation", CLAMPED)
+def test_layer_whose_clamps_act(device, activation, gated):
+    options = options_for(activation, alpha=1.3, limit=LOW_LIMIT)
+    check_layer(*layer_problem(device, gated=gated, biases=True), biting=True, **options)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
@@ -250,12 +266,23 @@ def test_gather_and_combine_with_repeated_and_absent_rows(device, dtype):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activate(device, activation):
-    options = {"activation": activation} | ({"alpha": 1.3, "limit": 0.9} if activation == "swiglu_clamped" else {})
+    options = options_for(activation, alpha=1.3, limit=0.9)
     used, valid = torch.arange(50, device=device)[:, None] < 30, counts([30], device)
     check_gradients(
         lambda gate, up: moe.activate(gate, up, valid_rows=valid, **options),
-        lambda gate, up: expected_activation(gate, up, **options) * used,
+        lambda gate, up: expected_activation(gate, up, biting=True, **options) * used,
         {name: normal(50, 40, device=device, dtype=F32) for name in ("gate", "up")},
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("names", [("gate", "up"), ("gate",)], ids=["gated", "plain"])
+@pytest.mark.parametrize("activation", CLAMPED)
+def test_activate_beyond_the_default_limit(device, activation, names):
+    check_gradients(
+        lambda **tensors: moe.activate(**tensors, activation=activation),
+        lambda **tensors: expected_activation(**tensors, activation=activation, biting=True),
+        {name: 8 * normal(50, 40, device=device, dtype=F32) for name in names},
         1e-5,
     )
 

@@ -84,6 +84,7 @@ def test_scales_in_any_order_and_type(device, scale_dtype, view, m):
     assert_exact(gs.gemm(**moved), expected_gemm(**p))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [2, 150])
 def test_a_sum_as_long_as_a_vocabulary(device, m):
     x, w = (operand((rows, 128256), E4M3, device, positive=True)[0] for rows in (m, 136))

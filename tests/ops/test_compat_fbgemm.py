@@ -244,6 +244,7 @@ def tensors_of(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+@pytest.mark.slow
 def test_every_function_compiles_into_one_graph(device):
     def everything(problems):
         return [getattr(fbgemm, name)(*arguments) for name, arguments in problems.items()]

@@ -156,6 +156,7 @@ def test_scaled_grouped_mm_is_torchs(form, fast):
         assert relative_error(ours, theirs) < limit
 
 
+@pytest.mark.slow
 def test_all_forms_compile_into_one_graph(device):
     def everything(dense, grouped):
         results = [scaled_mm(*each, out_dtype=dtype) for each in dense for dtype in (None, BF16)]

@@ -102,6 +102,7 @@ def registered_calls(case, device):
     return recorder.calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MARKED_CASES)
 def test_opcheck(device, case, monkeypatch):
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
@@ -173,6 +174,7 @@ def test_exported_programs_still_fit_the_schemas(name):
     assert all(each.has_default_value() for each in arguments if each.name not in tensors + options)
 
 
+@pytest.mark.slow
 def test_every_operator_compiles_into_one_graph(device):
     def everything(problems, outs):
         results = {case: function(**tensors, **options) for case, (function, tensors, options) in problems.items()}
@@ -231,6 +233,7 @@ def test_functorch_gradients_raise(device):
         torch.func.grad(lambda x: gs.gemm(x, x).sum())(tokens(4, device))
 
 
+@pytest.mark.slow
 def test_a_model_with_graph_breaks(device):
     def broken(x):
         y = block(x)
@@ -264,6 +267,7 @@ def tokens(count, device):
 formats = pytest.mark.parametrize("fp8", [False, True], ids=["16-bit", "fp8"])
 
 
+@pytest.mark.slow
 @formats
 def test_one_graph_serves_every_token_count(device, fp8):
     block = Block(device, fp8)
@@ -274,6 +278,7 @@ def test_one_graph_serves_every_token_count(device, fp8):
             assert_same_bits(compiled(x), block(x))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @formats
 def test_reduce_overhead(fp8):
@@ -291,6 +296,7 @@ def test_reduce_overhead(fp8):
     assert not [event for event in profile.events() if "gemmsmith" in event.name], "it was not replayed from a graph"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "keywords"),
     [
@@ -311,6 +317,7 @@ def test_compiled_training(device, keywords):
             assert relative_error(ours, eager) < 0.005  # fused elementwise steps skip some roundings
 
 
+@pytest.mark.slow
 def test_a_compiled_model_without_gradients_raises_only_in_backward(device):
     block, x = Block(device, fp8=True), tokens(5, device)
     y = torch.compile(block, backend="aot_eager", fullgraph=True)(x)
@@ -319,6 +326,7 @@ def test_a_compiled_model_without_gradients_raises_only_in_backward(device):
         y.sum().backward()
 
 
+@pytest.mark.slow
 def test_compiled_autocast(device):
     block, x = Block(device, fp8=False), tokens(5, device)
     expected = block(x)
@@ -336,6 +344,7 @@ def test_a_row_count_that_depends_on_data(device):
     assert_same_bits(found, chosen_rows(x, mask, x))
 
 
+@pytest.mark.slow
 @formats
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(device, fp8, strict):
@@ -348,6 +357,7 @@ def test_export(device, fp8, strict):
         assert_same_results(loaded(x), block(x))
 
 
+@pytest.mark.slow
 def test_eager_calls_load_no_compiler():
     code = """if True:
         import sys, torch, gemmsmith

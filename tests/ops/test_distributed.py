@@ -12,6 +12,8 @@ from distributed_ranks import KINDS, LAYERS
 from moe_support import FP8_ERROR
 from support import assert_same_bits, relative_error
 
+pytestmark = pytest.mark.slow
+
 # Each rank rounds its part to 16 bits, and so does each step of a sum. Below that, the same products are formed.
 ERROR = 0.008
 

@@ -4,7 +4,16 @@ import math
 
 import pytest
 import torch
-from moe_support import ACTIVATIONS, FP8_ERROR, HALF_ERROR, expected_layer, expert_weights, routed_tokens
+from moe_support import (
+    ACTIVATIONS,
+    CLAMPED,
+    FP8_ERROR,
+    HALF_ERROR,
+    expected_layer,
+    expert_weights,
+    options_for,
+    routed_tokens,
+)
 from support import (
     BF16,
     E4M3,
@@ -44,9 +53,9 @@ def problem(tokens, device, fp8, **options):
     )
 
 
-def check_batch_sizes(inputs, w, **options):
+def check_batch_sizes(inputs, w, biting=False, **options):
     """Small batches run many times, because the error of one token is too noisy to hold to a limit."""
-    answer = expected_layer(*inputs, **w, **options)
+    answer = expected_layer(*inputs, **w, biting=biting, **options)
     for size, tokens in ((1, 24), (3, 24), (40, 80), (len(answer), len(answer))):
         parts = zip(*(tensor[:tokens].split(size) for tensor in inputs), strict=True)
         result = torch.cat([moe.experts(*part, **w, **options) for part in parts])
@@ -55,6 +64,7 @@ def check_batch_sizes(inputs, w, **options):
     assert_close(result, answer, limit("down_scale" in w))
 
 
+@pytest.mark.slow
 @formats
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
 @pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
@@ -118,10 +128,19 @@ def test_static_input_scales(device, weight_input, tokens):
         assert relative_error(without, answer) > FP8_ERROR
 
 
-@pytest.mark.parametrize("constants", [{}, {"alpha": 0.7, "limit": 3.0}], ids=["gpt-oss", "own"])
-def test_the_clamp_acts(device, constants):
+@pytest.mark.parametrize("constants", [{}, {"alpha": 0.7, "limit": 3.0}], ids=["default", "own"])
+@pytest.mark.parametrize("activation", CLAMPED)
+def test_the_clamp_acts(device, activation, constants):
     w, (x, ids, weights) = problem(100, device, False)
-    check_batch_sizes((x * 8, ids, weights), w, activation="swiglu_clamped", **constants)
+    check_batch_sizes((x * 8, ids, weights), w, biting=True, **options_for(activation, **constants))
+
+
+@formats
+@pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
+@pytest.mark.parametrize("activation", CLAMPED)
+def test_a_low_clamp_acts_after_the_bias(device, activation, gated, fp8):
+    w, inputs = problem(300, device, fp8, gated=gated, biases=True)
+    check_batch_sizes(inputs, w, biting=True, activation=activation, limit=1.5)
 
 
 @pytest.mark.parametrize("shape", ["rows", "column", "experts", "one"])

@@ -1,11 +1,12 @@
 """Int8 and packed weights through every operator. test_gpu_rules.py has their graphs, streams and repeatable bits."""
 
 import io
+import itertools
 import random
 
 import pytest
 import torch
-from moe_support import ACTIVATIONS, HALF_ERROR, expected_layer, routed_tokens
+from moe_support import ACTIVATIONS, HALF_ERROR, expected_layer, options_for, routed_tokens
 from packed_support import GROUP_SIZES, I8, RANGES, int8_operand, packed, plain
 from support import (
     BF16,
@@ -162,10 +163,11 @@ def layer_weights(format, device, hidden, inner, dtype=BF16, gated=True, experts
 @pytest.mark.parametrize("tokens", [3, 260])
 def test_layers_of_any_kind(device, format, tokens):
     sizes = [(256, 128), (136, 200), (272, 48), (131, 77), (384, 0), (144, 328)]
-    for turn, (hidden, inner) in enumerate(sizes * 2):
+    activations = ["silu"] * len(sizes) + ACTIVATIONS
+    for turn, ((hidden, inner), activation) in enumerate(zip(itertools.cycle(sizes), activations)):
         dtype, gated = random.choice([BF16, F16]), turn % 5 != 4
         options = {"interleaved": gated and random.random() < 0.5, "weight_input": random.random() < 0.3}
-        options["activation"] = "silu" if turn < len(sizes) else ACTIVATIONS[turn - len(sizes)]
+        options |= options_for(activation, limit=0.75)
         w, (x, ids, weights) = (
             layer_weights(format, device, hidden, inner, dtype, gated),
             routed_tokens(tokens, hidden, 5, 3, device, dtype),
@@ -173,7 +175,7 @@ def test_layers_of_any_kind(device, format, tokens):
         ids[::2, 0], ids[1::3, 1] = -1, 5
         y, answer = (
             gs.Experts(**w, **options)(x, ids, weights),
-            expected_layer(x, ids, weights, **plainly(w), **options),
+            expected_layer(x, ids, weights, **plainly(w), biting=inner > 0, **options),
         )
         assert y.dtype == dtype
         assert relative_error(y, answer) < (INT8_ERROR if format == "integers" else HALF_ERROR), (
@@ -259,6 +261,7 @@ class Block(torch.nn.Module):
         return self.head(self.experts(x, ids, weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["integers", PACKED[0]])
 def test_a_module_compiles_and_exports(device, format):
     block, (few, many) = Block(format, device), (routed_tokens(tokens, 64, 5, 2, device) for tokens in (5, 90))

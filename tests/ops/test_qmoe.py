@@ -41,6 +41,7 @@ def qmoe(x, logits, projections, biases, **attributes):
     return torch.from_numpy(runtime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, feed)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize("block_size", [None, 32, 64, 128])
 @pytest.mark.parametrize("bits", [4, 8])

@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from soak_support import cases
 from target import SERVED
@@ -76,6 +77,7 @@ def memory(device):
     return torch.cuda.memory_allocated() if device == "cuda" else 0, resident
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_soak(device, monkeypatch):
     on_gpu = device == "cuda"
@@ -119,6 +121,7 @@ def test_threads_that_arrive_together_share_one_result():
     assert slow.cache_info().currsize == 2
 
 
+@pytest.mark.slow
 def test_importing_leaves_the_tuner_and_the_manifest_alone():
     heavy = ("gemmsmith._tools.tune", "gemmsmith.codegen", "charset_normalizer", "transformers")
     code = (

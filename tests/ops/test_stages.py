@@ -4,7 +4,17 @@ import math
 
 import pytest
 import torch
-from moe_support import ACTIVATIONS, FP8_ERROR, expected_activation, expected_layer, expert_weights, routed_tokens
+from moe_support import (
+    ACTIVATIONS,
+    CLAMPED,
+    FORMULAS,
+    FP8_ERROR,
+    expected_activation,
+    expected_layer,
+    expert_weights,
+    options_for,
+    routed_tokens,
+)
 from support import (
     BF16,
     E4M3,
@@ -89,12 +99,12 @@ def check_gather(device, count, width, dtype, out_dtype):
             assert_exact(result, answer)
 
 
-def check_activate(device, count, width, dtype, out_dtype, gated=True, **options):
-    gate, up = normal((count, 2 * width), dtype, device, std=4).split([width, width], 1)
+def check_activate(device, count, width, dtype, out_dtype, gated=True, std=4, biting=False, **options):
+    gate, up = normal((count, 2 * width), dtype, device, std).split([width, width], 1)
     up = up if gated else None
     result, answer = (
         both_ways(moe.activate, gate, up, out_dtype=out_dtype, **options),
-        expected_activation(gate, up, **options),
+        expected_activation(gate, up, biting=biting, **options),
     )
     floor = 2e-5  # of float32's own error, where gelu cancels
     if out_dtype == E4M3:
@@ -148,8 +158,17 @@ def test_activations(device, activation):
             check_activate(device, 6, width, BF16, out_dtype, gated, activation=activation)
 
 
-def test_the_clamps_constants(device):
-    check_activate(device, 6, 264, BF16, F32, activation="swiglu_clamped", alpha=0.9, limit=2.5)
+@pytest.mark.parametrize("constants", [{}, {"alpha": 0.9, "limit": 2.5}], ids=["default", "own"])
+@pytest.mark.parametrize("activation", CLAMPED)
+def test_the_clamps_act(device, activation, constants):
+    options, std = options_for(activation, **constants), 4 if constants else 8
+    for gated in (False, True):
+        for width, out_dtype in ((264, F32), (101, F32), (264, E4M3)):
+            check_activate(device, 6, width, BF16, out_dtype, gated, std, biting=True, **options)
+
+
+def test_every_activation_has_a_reference_formula():
+    assert not set(ACTIVATIONS) - set(FORMULAS), "add it to FORMULAS in moe_support.py"
 
 
 @pytest.mark.parametrize("top_k", [0, 1, 2, 3, 8, 11, 70])

@@ -33,6 +33,7 @@ def written(path, *races):
     return path
 
 
+@pytest.mark.slow
 def test_the_shipped_calibration_chooses_well_on_every_kind(sweep):
     losses = {}
     for each in regret.regrets(sweep):
@@ -47,6 +48,7 @@ def test_the_calibration_names_only_instances_that_ship():
     assert not set(direct_cost.RESIDENT_WARPS) - names
 
 
+@pytest.mark.slow
 def test_a_short_fit_chooses_well_on_layers_left_out(sweep):
     """Among so many noisy times the very worst choice is a matter of luck, so a quantile stands for it."""
     losses = [each.loss for each in fit.held_out(sweep, fold=1, steps=800)]
@@ -55,6 +57,7 @@ def test_a_short_fit_chooses_well_on_layers_left_out(sweep):
     assert np.quantile(losses, 0.99) < 0.12
 
 
+@pytest.mark.slow
 def test_the_layers_of_the_steps_are_outside_the_fit(sweep):
     assert not {(each.n, each.k) for each in steps.LAYERS} & {(each.n, each.k) for each in sweep}
 
@@ -65,6 +68,7 @@ def test_no_recorded_step_of_one_row_costs_much_more_than_it_costs_the_best():
     assert max(excesses.values()) < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", steps.LAYERS, ids=lambda layer: f"{layer.n}x{layer.k}")
 def test_the_model_has_no_cliff_that_would_make_a_choice_jump(layer):
     """A row more never helps a kernel much, so a prediction that falls is a fault of the model."""

@@ -2,10 +2,11 @@
 
 import random
 import threading
+from functools import partial
 
 import pytest
 import torch
-from moe_support import expert_weights, routed_tokens
+from moe_support import ACTIVATIONS, expert_weights, options_for, routed_tokens
 from support import BF16, E4M3, F32, assert_same_bits, bits, operand, poison
 from target import INSTANCES, SERVED, TARGET
 from tune_support import WEIGHTS, decisions, shape, work_of
@@ -277,10 +278,8 @@ def test_routing_and_the_row_stages(mode, device):
     assert_invariant(lambda rows: gs.route(rows, 6, method="grouped_sigmoid", groups=4, top_groups=2), logits)
     assert_invariant(gs.quantize_rowwise, x)
     assert_invariant(gs.quantize_blockwise, x)
-    for activation in ("silu", "gelu", "gelu_tanh", "swiglu_clamped"):
-        assert_invariant(
-            lambda g, u, name=activation: gs.moe.activate(g, u, activation=name, out_dtype=F32), x, x.flip(0)
-        )
+    for activation in ACTIVATIONS:
+        assert_invariant(partial(gs.moe.activate, **options_for(activation, limit=1.5), out_dtype=F32), x, x.flip(0))
     positions, shares = torch.randint(m, (m, 5), device=device), torch.rand(m, 5, device=device)
     assert_invariant(lambda own, factors: gs.moe.combine(x, own, factors, out_dtype=F32), positions, shares)
 

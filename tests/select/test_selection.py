@@ -133,6 +133,7 @@ def test_remembered_plans_are_bounded(monkeypatch):
         assert len(plan._plans) <= 5
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_says_what_it_did(tmp_path):
     text = subprocess.run(
         [sys.executable, "-m", "gemmsmith", "demo"], cwd=tmp_path, check=True, capture_output=True, text=True

@@ -88,6 +88,7 @@ def one_rank(monkeypatch, device):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, device, one_rank, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

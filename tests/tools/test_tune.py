@@ -222,6 +222,7 @@ def installed(monkeypatch):
     monkeypatch.setattr(gs, "__path__", [*gs.__path__, str(ROOT)])
 
 
+@pytest.mark.slow
 def test_a_further_tile_is_built_stored_and_chosen(bench, table, installed, capsys):
     bench.micros = lambda name: 1 if "t64x24" in name else 10
     words = ("64x512x256", "--dtype=e5m2", "--tile=64x24", "--tile=50x50", "--table", table)
@@ -291,6 +292,7 @@ def test_tuning_a_recording(brief, tmp_path, table, columns, capsys, caplog):
     assert not capsys.readouterr().err and not caplog.messages and settings.current() == settings.Settings()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.skipif(TARGET.arch != HOPPER, reason="the tile is Hopper's")
 def test_a_further_tile_runs_beside_the_shipped_kernels(brief, table, installed, monkeypatch):
