@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from . import catalog_cdna, catalog_sm80
+from .catalog_portable import HALVES
 from .families import Combine, Decode, Direct, Route, Rows, Sort, Wgmma
 from .spec import ACTIVATIONS, PACKED_BITS, Instance, each
+from .vocabulary import FP8
 
-HALVES = ["bf16", "f16"]
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
 
 cooperative = partial(each, Wgmma, schedule="cooperative")
@@ -88,7 +89,7 @@ def stacked() -> Iterator[Instance]:
 
 def padded() -> Iterator[Instance]:
     yield from direct(groups="padded", tile=(8, 16), dtype=["e4m3", *HALVES])
-    yield from cooperative(groups="padded", tile=(128, 128), swap=True, promote=True, dtype=["e4m3", "e5m2"])
+    yield from cooperative(groups="padded", tile=(128, 128), swap=True, promote=True, dtype=list(FP8))
     yield from pingpong(groups="padded", tile=(128, 128), swap=True, dtype=["e4m3", *HALVES])
     yield from cooperative(groups="padded", tile=(128, 256), cluster=SHARE_X, dtype=["e4m3", *HALVES])
     yield from pingpong(groups="padded", tile=(128, 128), dtype=HALVES, layout=["nn", "tn"])
@@ -198,7 +199,7 @@ def quantizers() -> Iterator[Instance]:
     yield from each(Rows, dtype=HALVES, packs=[1, 2, 4])
     yield from each(Rows, dtype="f32", packs=4)
     yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype="e5m2", packs=4)
-    yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=["e4m3", "e5m2"], packs=2, aligned=False)
+    yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=list(FP8), packs=2, aligned=False)
 
 
 def moe_stages() -> Iterator[Instance]:

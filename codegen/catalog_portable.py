@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from . import vocabulary
 from .spec import Instance
 
 Tile = Callable[..., Iterator[Instance]]  # takes the remaining axes
 
-HALVES = ["bf16", "f16"]
+HALVES = list(vocabulary.HALVES)
 TYPES = ["e4m3", *HALVES]
 FIRST = {"groups": "stacked", "activation": "any"}  # an expert's first GEMM
 

@@ -6,15 +6,19 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any, ClassVar
 
+from . import vocabulary
 from .platforms import PLATFORMS
 
-BYTES = {"e4m3": 1, "e5m2": 1, "i8": 1, "bf16": 2, "f16": 2, "f32": 4}
-FP8 = ("e4m3", "e5m2")
-PACKED_BITS = {"pi4": 4, "pi8": 8, "pe4m3": 8}  # the weight-only formats, beside 16-bit x
+BITS = {element.name: element.bits for element in vocabulary.ELEMENTS}
+PACKED_BITS = {element: BITS[element] for element in vocabulary.PACKINGS}  # of the weight-only formats
+INPUT_TYPES = tuple(dict.fromkeys(dtype for each in vocabulary.FORMATS for dtype in each.inputs))  # of a GEMM's x
+ACTIVATIONS = tuple(activation.name for activation in vocabulary.ACTIVATIONS)
+GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
 BLOCK = 128  # elements of K that share a block scale
 LEAST_GROUP = 32  # elements of packed weights that share a scale
-GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
+
+# The plain weights that each type of x is multiplied by.
+_PLAIN_WEIGHTS = {dtype: each.element for each in vocabulary.FORMATS if not each.packing for dtype in each.inputs}
 
 
 class IllegalInstanceError(ValueError):
@@ -25,18 +29,19 @@ class Cpp(str):
     """Text that goes into the source as it is, where a plain string would be quoted."""
 
 
+def member(value: str, enum: str) -> str:
+    """How a C++ enum spells an axis value: "k_grouped" is KGrouped, and the Type "e4m3" is E4M3."""
+    return value.upper() if enum == "Type" else value.title().replace("_", "")
+
+
 def enumerator(enum: str, value: str) -> Cpp:
-    """The C++ name of an axis value: ("Groups", "k_grouped") gives Groups::KGrouped."""
-    return Cpp(f"{enum}::{value.upper() if enum == 'Type' else value.title().replace('_', '')}")
+    """The qualified C++ name of an axis value: ("Groups", "k_grouped") gives Groups::KGrouped."""
+    return Cpp(f"{enum}::{member(value, enum)}")
 
 
 def weight_type(dtype: str, weights: str = "plain") -> str:
-    """Plain weights are of x's type, except that FP8 ones are always e4m3."""
-    return weights if weights != "plain" else "e4m3" if dtype in FP8 else dtype
-
-
-def bits(dtype: str) -> int:
-    return PACKED_BITS.get(dtype) or 8 * BYTES[dtype]
+    """The element type of w. Plain weights are of x's type, except that FP8 ones are always e4m3."""
+    return _PLAIN_WEIGHTS[dtype] if weights == "plain" else weights
 
 
 def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """The one definition of every element type, weight format and activation.
 
-The generator turns these rows into the C++ enums and into generated/vocabulary.json, which the runtime reads.
-Stored tables, recordings and exported programs hold the names, so a name that has shipped never changes.
+The generator turns these rows into the C++ enums, traits and dispatch in generated/include, and into
+generated/vocabulary.json, which the runtime reads. Stored tables, recordings and exported programs hold the names, so a
+name that has shipped never changes.
 """
 
 from dataclasses import asdict, dataclass
@@ -40,7 +41,10 @@ class Format:
 
 @dataclass(frozen=True)
 class Activation:
-    """`alpha` and `limit` are the defaults of the constants that it takes, and None for those that it does not."""
+    """An activation function. Its struct is in templates/common/activation.cuh.
+
+    `alpha` and `limit` are the defaults of the constants that it takes, and None for those that it does not.
+    """
 
     name: str
     alpha: float | None = None
@@ -82,6 +86,7 @@ ACTIVATIONS = (
 )
 
 ELEMENTS = (*PLAIN_ELEMENTS, *(Element(each.element, each.packing.bits) for each in FORMATS if each.packing))
+PACKINGS = {each.element: each.packing for each in FORMATS if each.packing}  # of the weight-only formats
 
 
 def table() -> dict[str, list[dict[str, Any]]]:

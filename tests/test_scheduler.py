@@ -46,9 +46,8 @@ def library(tmp_path_factory):
             values = (enumerator("Groups", tiling[0]), *tiling[1:])
             members = "".join(f"static constexpr auto {n} = {v};" for n, v in zip(names, values, strict=False))
             print(f"struct C_{label(tiling)} {{{members}}}; WALKER({label(tiling)}, C_{label(tiling)})", file=header)
-    includes = [
-        f"-I{path}" for path in (ROOT / "tests/native/host_warp", ROOT / "templates", ROOT / "templates/cuda", folder)
-    ]
+    ours = ("tests/native/host_warp", "templates", "templates/cuda", "generated/include")
+    includes = [*(f"-I{ROOT / path}" for path in ours), f"-I{folder}"]
     command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", *includes, ROOT / "tests/native/walk_tiles.cpp"]
     subprocess.run([*command, "-o", folder / "walk.so"], check=True)
     return ctypes.CDLL(folder / "walk.so")

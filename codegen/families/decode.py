@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
+from ..spec import BITS, BLOCK, PACKED_BITS, Instance, enumerator, one_of, weight_type
+from ..vocabulary import HALVES
 from .direct import weight_objections
 
 
@@ -24,7 +25,7 @@ class Decode(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("stage", self.stage, ("up", "down"))
-        yield from one_of("dtype", self.dtype, ("bf16", "f16"))
+        yield from one_of("dtype", self.dtype, HALVES)
         yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
         yield from one_of("unroll", self.unroll, (1, 2, 4))
         if self.blockwise and (not self.fp8_weights or self.tile_k != BLOCK):
@@ -36,7 +37,7 @@ class Decode(Instance):
 
     @property
     def tile_k(self) -> int:
-        return 512 * self.unroll // bits(self.w_dtype)
+        return 512 * self.unroll // BITS[self.w_dtype]
 
     @property
     def name(self) -> str:
@@ -52,7 +53,7 @@ class Decode(Instance):
         # With two, a thread has 64 registers.
         if self.weights in PACKED_BITS:
             return 2 if self.unroll == 1 and self.platform == "sm90" else 1
-        if self.platform != "sm90" and (bits(self.w_dtype) < 16 or self.vendor == "hip"):
+        if self.platform != "sm90" and (BITS[self.w_dtype] < 16 or self.vendor == "hip"):
             return 1
         return 2 if self.unroll <= 2 and not (self.blockwise and self.stage == "down") else 1
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, BYTES, FP8, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
+from ..spec import BITS, BLOCK, INPUT_TYPES, PACKED_BITS, Instance, enumerator, one_of, weight_type
+from ..vocabulary import HALVES
 
 MAX_LOAD_REGISTERS = 80
 
@@ -14,7 +15,7 @@ def weight_objections(dtype: str, weights: str, fp8_weights: bool, vendor: str) 
     yield from one_of("weights", weights, ("plain", "i8", *PACKED_BITS))
     if fp8_weights and weights != "plain":
         yield f"the weights cannot be both FP8 and {weights}"
-    if (fp8_weights or weights != "plain") and BYTES[dtype] == 1:
+    if (fp8_weights or weights != "plain") and dtype not in HALVES:
         yield "fp8_weights and weights are for 16-bit x; 8-bit x has weights of its own kind anyway"
     if weights in PACKED_BITS and vendor != "cuda":
         yield "packed weights are for NVIDIA's GPUs only"
@@ -36,7 +37,7 @@ class Direct(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
-        yield from one_of("dtype", self.dtype, (*FP8, "i8", "bf16", "f16"))
+        yield from one_of("dtype", self.dtype, INPUT_TYPES)
         yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
         yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
         yield from one_of("the tile's N", self.tile[1], (16, 32))
@@ -52,17 +53,17 @@ class Direct(Instance):
 
     @property
     def name(self) -> str:
-        types = f"{self.dtype}_{self.w_dtype}" if bits(self.w_dtype) < bits(self.dtype) else self.dtype
+        types = f"{self.dtype}_{self.w_dtype}" if BITS[self.w_dtype] < BITS[self.dtype] else self.dtype
         tile = f"t{self.tile[0]}x{self.tile[1]}x{self.tile_k}"
         return f"{self.platform}_{self.groups}_{types}_nt_{tile}_direct" + "_blockwise" * self.blockwise
 
     @property
     def tile_k(self) -> int:
-        return 512 * self.unroll // bits(self.w_dtype)
+        return 512 * self.unroll // BITS[self.w_dtype]
 
     @property
     def load_registers(self) -> int:
-        return self.unroll * (self.tile[1] + self.tile[0] * bits(self.dtype) // bits(self.w_dtype)) * 16 // self.warp
+        return self.unroll * (self.tile[1] + self.tile[0] * BITS[self.dtype] // BITS[self.w_dtype]) * 16 // self.warp
 
     @property
     def threads(self) -> int:

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, FP8, Instance, enumerator, one_of
+from ..spec import BLOCK, Instance, enumerator, one_of
+from ..vocabulary import FP8, HALVES
+
+HEADERS = {  # that define each source's kernel
+    "quantize": "rows/kernel.cuh",
+    "gather": "rows/sources.cuh",
+    "activate": "rows/sources.cuh",
+    "tiles": "rows/tiles.cuh",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +31,8 @@ class Rows(Instance):
 
     def objections(self) -> Iterator[str]:
         computed = self.source != "quantize"
-        yield from one_of("source", self.source, ("quantize", "gather", "activate", "tiles"))
-        yield from one_of("dtype", self.dtype, ("any",) if computed else ("bf16", "f16", "f32"))
+        yield from one_of("source", self.source, HEADERS)
+        yield from one_of("dtype", self.dtype, ("any",) if computed else (*HALVES, "f32"))
         yield from one_of("out_dtype", self.out_dtype, (*FP8, "i8", "any") if computed else (*FP8, "i8"))
         yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
         if self.blockwise and self.out_dtype not in FP8:
@@ -47,7 +55,7 @@ class Rows(Instance):
 
     @property
     def header(self) -> str:
-        return {"quantize": "rows/kernel.cuh", "tiles": "rows/tiles.cuh"}.get(self.source, "rows/sources.cuh")
+        return HEADERS[self.source]
 
     @property
     def entry(self) -> str:

@@ -6,18 +6,18 @@ from typing import Any
 
 from ..platforms import PLATFORMS
 from ..spec import (
+    BITS,
     BLOCK,
-    BYTES,
-    FP8,
     GROUP_LAYOUTS,
+    INPUT_TYPES,
     LEAST_GROUP,
     PACKED_BITS,
     Instance,
-    bits,
     enumerator,
     one_of,
     weight_type,
 )
+from ..vocabulary import FP8, HALVES
 
 ATOM = 16  # rows of x and of w in one multiplication
 PIECE = 16  # bytes that a thread fetches at once
@@ -53,7 +53,7 @@ class Tiled(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
-        yield from one_of("dtype", self.dtype, (*FP8, "i8", "bf16", "f16"))
+        yield from one_of("dtype", self.dtype, INPUT_TYPES)
         yield from one_of("weights", self.weights, ("plain", *PACKED_BITS))
         yield from one_of("layout", self.layout, ("nt", "nn", "tn", "tt"))
         yield from one_of("activation", self.activation, ("none", "any"))
@@ -78,7 +78,7 @@ class Tiled(Instance):
             yield f"it needs about {self.registers} registers a thread, and would spill"
 
     def _layout_objections(self) -> Iterator[str]:
-        if bits(self.w_dtype) < 16 and self.layout != "nt":
+        if BITS[self.w_dtype] < 16 and self.layout != "nt":
             yield "FP8, int8 and packed operands must have K contiguous (layout nt)"
         if self.groups == "k_grouped" and self.layout != "tn":
             yield "groups that split K need layout tn"
@@ -92,7 +92,7 @@ class Tiled(Instance):
                 yield f"{rows} rows of {size} bytes cannot be fetched {at_once} bytes at a time"
 
     def _scale_objections(self) -> Iterator[str]:
-        if self.packed and (self.vendor != "cuda" or BYTES[self.dtype] != 2):
+        if self.packed and (self.vendor != "cuda" or self.dtype not in HALVES):
             yield "packed weights are for 16-bit x on NVIDIA's GPUs"
         if self.sizes[1] < 2 * PIECE:
             yield f"a stage must hold at least {2 * PIECE} bytes of each row of w"
@@ -144,7 +144,7 @@ class Tiled(Instance):
 
     @property
     def tile_k(self) -> int:
-        return self.row_bytes // BYTES[self.dtype]
+        return self.row_bytes * 8 // BITS[self.dtype]
 
     @property
     def tile_cols(self) -> int:
@@ -157,7 +157,7 @@ class Tiled(Instance):
     @property
     def sizes(self) -> tuple[int, int]:
         """The bytes that a row of x and a row of w have in one stage."""
-        return self.row_bytes, self.tile_k * bits(self.w_dtype) // 8
+        return self.row_bytes, self.tile_k * BITS[self.w_dtype] // 8
 
     @property
     def operand_bytes(self) -> int:

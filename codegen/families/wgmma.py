@@ -7,18 +7,18 @@ from typing import Any
 
 from ..spec import (
     ACTIVATIONS,
+    BITS,
     BLOCK,
-    BYTES,
-    FP8,
     GROUP_LAYOUTS,
+    INPUT_TYPES,
     LEAST_GROUP,
     PACKED_BITS,
     Instance,
-    bits,
     enumerator,
     one_of,
     weight_type,
 )
+from ..vocabulary import FP8, HALVES
 
 SHARED_LIMIT = 232448
 ROW_BYTES = 128
@@ -51,7 +51,7 @@ class Wgmma(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
-        yield from one_of("dtype", self.dtype, (*FP8, "i8", "bf16", "f16"))
+        yield from one_of("dtype", self.dtype, INPUT_TYPES)
         yield from one_of("weights", self.weights, ("plain", "e4m3", *PACKED_BITS))
         yield from one_of("layout", self.layout, ("nt", "nn", "tn", "tt"))
         yield from one_of("schedule", self.schedule, ("cooperative", "pingpong", "split_k"))
@@ -62,7 +62,7 @@ class Wgmma(Instance):
         yield from self._expert_objections()
         if self.promote and not self.fp8:
             yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
-        if self.widens and (BYTES[self.dtype] != 2 or not self.swap):
+        if self.widens and (self.dtype not in HALVES or not self.swap):
             yield "widened weights need 16-bit x and a swapped tile, as only the 64-row side can come from registers"
         if self.blockwise and not self.promote:
             yield "block scales are applied while promoting, so they need promote"
@@ -86,7 +86,7 @@ class Wgmma(Instance):
             yield "a swapped tile narrows in steps of 16 rows, so its M must be a multiple of 16"
 
     def _layout_objections(self) -> Iterator[str]:
-        if bits(self.w_dtype) < 16 and self.layout != "nt":
+        if BITS[self.w_dtype] < 16 and self.layout != "nt":
             yield "FP8, integer and packed operands must have K contiguous (layout nt)"
         if not self.w_k_major and self.tile[1] % SLAB:
             yield "w with N contiguous loads in boxes of 64, so the tile's N must be a multiple of 64"
@@ -156,7 +156,7 @@ class Wgmma(Instance):
 
     @property
     def tile_k(self) -> int:
-        return ROW_BYTES * 8 // max(bits(self.w_dtype), 8)
+        return ROW_BYTES * 8 // max(BITS[self.w_dtype], 8)
 
     @property
     def a_rows(self) -> int:
@@ -184,7 +184,7 @@ class Wgmma(Instance):
 
     @property
     def stage_bytes(self) -> int:
-        return self.tile_k * (self.tile[0] * bits(self.dtype) + self.tile[1] * bits(self.w_dtype)) // 8
+        return self.tile_k * (self.tile[0] * BITS[self.dtype] + self.tile[1] * BITS[self.w_dtype]) // 8
 
     @property
     def stages_scales(self) -> bool:
@@ -328,5 +328,7 @@ class Wgmma(Instance):
             return "k32.s32.s8.s8", ""
         if self.fp8:
             return "k32.f32." + ".".join((self.dtype, self.w_dtype)[order]), ", 1, 1"
-        transposed = [not self.x_k_major, not self.w_k_major][order][self.widens :]  # registers have no such flag
-        return f"k16.f32.{self.dtype}.{self.dtype}", ", 1, 1" + "".join(f", {flag:d}" for flag in transposed)
+        if self.dtype in HALVES:
+            transposed = [not self.x_k_major, not self.w_k_major][order][self.widens :]  # registers have no such flag
+            return f"k16.f32.{self.dtype}.{self.dtype}", ", 1, 1" + "".join(f", {flag:d}" for flag in transposed)
+        raise LookupError(f"no wgmma instruction is known for {self.dtype}")

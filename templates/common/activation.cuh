@@ -1,55 +1,86 @@
-// The activations of an expert, in float32.
+// The activations, in float32: a struct for each row of ACTIVATIONS in codegen/vocabulary.py.
 #pragma once
 
 #include "common/base.h"
 
 namespace gemmsmith {
 
+// A gated layer computes gate(g) * up(u), and an ungated one gate(g). Comparisons must let NaN pass through.
+template <Activation kind>
+struct ActivationFn;
+
+template <Activation kind>
+concept IsActivation = requires(float value, const Clamp& constants) {
+  value = ActivationFn<kind>::gate(value, constants);
+  value = ActivationFn<kind>::up(value, constants);
+};
+
+// An activation may also name a kNeutralUp, which its up() turns into 1 whatever the constants are. A kernel that
+// learns only at run time whether a layer is gated then needs no second copy of its code.
+struct NeutralUp {
+  bool exists;
+  float value;
+
+  template <class Fn>
+  GS_DEVICE static NeutralUp of() {
+    if constexpr (requires { Fn::kNeutralUp; }) {
+      return {true, Fn::kNeutralUp};
+    } else {
+      return {};
+    }
+  }
+};
+
+// The base of an activation that multiplies by `up` as it is.
+struct UpUnchanged {
+  static constexpr float kNeutralUp = 1.f;
+
+  GS_DEVICE static float up(float u, const Clamp&) { return u; }
+};
+
 GS_DEVICE float times_sigmoid(float value, float argument) { return __fdividef(value, 1.f + __expf(-argument)); }
+GS_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
+GS_DEVICE float clamp_magnitude(float value, float limit) {
+  return fabsf(value) > limit ? copysignf(limit, value) : value;
+}
 
-// Comparisons are written so that NaN passes through.
-GS_DEVICE float activate(Activation kind, const Clamp& clamp, float x) {
-  switch (kind) {
-    case Activation::Silu:
-      return times_sigmoid(x, x);
-    case Activation::Gelu:
-      return 0.5f * x * (1.f + erff(x * 0.70710678f));
-    case Activation::GeluTanh:  // (1 + tanh(z)) / 2 is sigmoid(2z)
-      return times_sigmoid(x, x * fmaf(x * x, 0.07135481f, 1.59576912f));
-    case Activation::Relu:
-      return x < 0.f ? 0.f : x;
-    case Activation::Relu2:
-      return x < 0.f ? 0.f : x * x;
-    case Activation::SwigluClamped:
-      x = x > clamp.limit ? clamp.limit : x;
-      return times_sigmoid(x, clamp.alpha * x);
-    default:
-      return x;
+template <>
+struct ActivationFn<Activation::Silu> : UpUnchanged {
+  GS_DEVICE static float gate(float g, const Clamp&) { return times_sigmoid(g, g); }
+};
+
+template <>
+struct ActivationFn<Activation::Gelu> : UpUnchanged {
+  GS_DEVICE static float gate(float g, const Clamp&) { return 0.5f * g * (1.f + erff(g * 0.70710678f)); }
+};
+
+template <>
+struct ActivationFn<Activation::GeluTanh> : UpUnchanged {
+  // (1 + tanh(z)) / 2 is sigmoid(2z).
+  GS_DEVICE static float gate(float g, const Clamp&) {
+    return times_sigmoid(g, g * fmaf(g * g, 0.07135481f, 1.59576912f));
   }
-}
+};
 
-GS_DEVICE float activate(Activation kind, const Clamp& clamp, float gate, float up) {
-  if (kind == Activation::SwigluClamped) up = (fabsf(up) > clamp.limit ? copysignf(clamp.limit, up) : up) + 1.f;
-  return activate(kind, clamp, gate) * up;
-}
+template <>
+struct ActivationFn<Activation::Relu> : UpUnchanged {
+  GS_DEVICE static float gate(float g, const Clamp&) { return g < 0.f ? 0.f : g; }
+};
 
-// Calls `with(kind)` in a branch for each kind, where the compiler knows it.
-template <class With>
-GS_DEVICE auto with_known(Activation kind, With with) {
-  switch (kind) {
-    case Activation::Silu:
-      return with(Activation::Silu);
-    case Activation::Gelu:
-      return with(Activation::Gelu);
-    case Activation::GeluTanh:
-      return with(Activation::GeluTanh);
-    case Activation::Relu:
-      return with(Activation::Relu);
-    case Activation::Relu2:
-      return with(Activation::Relu2);
-    default:
-      return with(Activation::SwigluClamped);
+template <>
+struct ActivationFn<Activation::Relu2> : UpUnchanged {
+  GS_DEVICE static float gate(float g, const Clamp&) { return g < 0.f ? 0.f : g * g; }
+};
+
+template <>
+struct ActivationFn<Activation::SwigluClamped> {
+  static constexpr float kNeutralUp = 0.f;
+
+  GS_DEVICE static float gate(float g, const Clamp& c) {
+    g = at_most(g, c.limit);
+    return times_sigmoid(g, c.alpha * g);
   }
-}
+  GS_DEVICE static float up(float u, const Clamp& c) { return clamp_magnitude(u, c.limit) + 1.f; }
+};
 
 }  // namespace gemmsmith

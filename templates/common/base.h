@@ -7,23 +7,27 @@
 namespace gemmsmith {
 
 template <Type type>
-constexpr bool kIsFp8 = type == Type::E4M3 || type == Type::E5M2;
+constexpr bool kIsHalf = TypeTraits<type>::half;
 
 template <Type type>
-constexpr bool kIsPacked = type == Type::PI4 || type == Type::PI8 || type == Type::PE4M3;
+constexpr bool kIsFp8 = TypeTraits<type>::fp8;
 
 template <Type type>
-constexpr int kBits = type == Type::PI4                                     ? 4
-                      : kIsFp8<type> || kIsPacked<type> || type == Type::I8 ? 8
-                      : type == Type::BF16 || type == Type::F16             ? 16
-                                                                            : 32;
+constexpr bool kIsPacked = TypeTraits<type>::packed;
+
+template <Type type>
+constexpr int kBits = TypeTraits<type>::bits;
 
 template <Type type>
 constexpr int kBytes = kBits<type> / 8;
 
-// What products of this type are summed in.
+// What products of this type are summed in. The types of x that a GEMM takes have one.
 template <Type type>
-struct Accumulator {
+struct Accumulator;
+
+template <Type type>
+  requires(kIsHalf<type> || kIsFp8<type>)
+struct Accumulator<type> {
   using Sum = float;
 };
 

@@ -1,20 +1,39 @@
-// FP8 in integer arithmetic, for GPUs that have no instructions for it.
+// The range of FP8, and its conversions in integer arithmetic for GPUs that have no instructions for them.
 #pragma once
 
 #include "common/base.h"
 
 namespace gemmsmith {
 
+// Of the 8-bit types that values are quantized to. `mantissa` and `bias` are those of OCP's formats.
 template <Type type>
-constexpr float kLargest = type != Type::E4M3 ? 57344.f
-                           : kFnuz            ? 240.f
-                                              : 448.f;
+struct Limits;
+
+template <>
+struct Limits<Type::E4M3> {
+  static constexpr float largest = kFnuz ? 240.f : 448.f;
+  static constexpr int mantissa = 3, bias = 7;
+};
+
+template <>
+struct Limits<Type::E5M2> {
+  static constexpr float largest = 57344.f;
+  static constexpr int mantissa = 2, bias = 15;
+};
+
+template <>
+struct Limits<Type::I8> {
+  static constexpr float largest = 127.f;
+};
+
+template <Type type>
+constexpr float kLargest = Limits<type>::largest;
 
 // Rounds to nearest even and saturates.
 template <Type type>
 GS_DEVICE uint32_t encode_fp8(float value) {
-  constexpr int kMantissa = type == Type::E4M3 ? 3 : 2, kBias = type == Type::E4M3 ? 7 : 15, kDropped = 23 - kMantissa;
-  constexpr uint32_t kLeastNormal = (128 - kBias) << 23;
+  constexpr int kDropped = 23 - Limits<type>::mantissa;
+  constexpr uint32_t kLeastNormal = (128 - Limits<type>::bias) << 23;
   const float magnitude = fminf(fabsf(value), kLargest<type>);
   // In a sum with this power of two, the last bit of a float32 is worth the last bit of the result.
   const uint32_t exponent = greater(__float_as_uint(magnitude) & 0x7F800000, kLeastNormal);

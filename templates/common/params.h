@@ -4,12 +4,11 @@
 
 #include <stdint.h>
 
+#include "vocabulary.h"
+
 namespace gemmsmith {
 
-// PI4, PI8 and PE4M3 are the weight-only formats, packed as cuda/packed.cuh describes.
-enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64, I8, PI4, PI8, PE4M3 };
 enum class Groups : int32_t { Dense, Stacked, Padded, KGrouped };
-enum class Activation : int32_t { None, Silu, Gelu, GeluTanh, Relu, Relu2, SwigluClamped };
 
 // Scales or biases. A stride of zero repeats one value; null data means none.
 struct Vector {
@@ -83,7 +82,7 @@ struct Prefetch {
   int32_t share;
 };
 
-// The constants of Activation::SwigluClamped.
+// The constants of an activation. Its row in codegen/vocabulary.py says which of them it takes.
 struct Clamp {
   float alpha;
   float limit;

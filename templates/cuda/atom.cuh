@@ -65,7 +65,7 @@ struct Atom {
     for (int half = 0; half < 2; ++half) {
       const uint2 columns = half ? uint2{w.z, w.w} : uint2{w.x, w.y};
       if constexpr (kIsPacked<C::w_type>) {
-        const Packed<C::x_type, C::w_type> group(half ? w.w : w.z);
+        const Dequantizer<C::x_type, C::w_type> group(half ? w.w : w.z);
         const uint32_t codes = half ? w.y : w.x;
         mma<C::x_type>(sums[half], x, {group.pair(codes, 0), group.pair(codes, 1)});
       } else if constexpr (!kWidens) {

@@ -10,6 +10,7 @@ constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
 // One of the two 16-bit values in a word.
 template <Type type>
 GS_DEVICE float unpack(uint32_t pair, int half) {
+  static_assert(kIsHalf<type>);
   if constexpr (type == Type::BF16) return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16);
   float value;
   if (half) {
@@ -35,24 +36,18 @@ GS_DEVICE uint32_t pack(float low, float high) {
   } else if constexpr (kIsFp8<type> && !kHasFp8) {
     return encode_fp8<type>(low) | encode_fp8<type>(high) << 8;
   } else if constexpr (kIsFp8<type>) {
+    static_assert(type == Type::E4M3 || type == Type::E5M2);
     uint16_t pair;
     if constexpr (type == Type::E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     if constexpr (type == Type::E5M2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     return pair;
   } else {
+    static_assert(kIsHalf<type>);
     uint32_t pair;
     if constexpr (type == Type::BF16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     if constexpr (type == Type::F16) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
   }
-}
-
-// a * b + c, for both 16-bit values of each word.
-template <Type type>
-GS_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  if constexpr (type == Type::BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  if constexpr (type == Type::F16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
 }
 
 }  // namespace gemmsmith

@@ -8,6 +8,7 @@ namespace gemmsmith {
 // d += a @ b, for 16 x 8 sums and 32 bytes of K. `type` is a's; beside FP8, b is e4m3.
 template <Type type>
 GS_DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
+  static_assert(kIsHalf<type> || type == Type::E4M3 || type == Type::E5M2);
 #define GS_MMA(shape, types)                                                 \
   asm("mma.sync.aligned." shape ".row.col.f32." types                        \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

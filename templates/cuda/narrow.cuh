@@ -61,7 +61,7 @@ struct Narrow : Widening<x_type, w_type> {
 
   // Packed weights, with each row's scale and offset.
   GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
-    const Packed<x_type, w_type> first(groups[0]), second(groups[1]);
+    const Dequantizer<x_type, w_type> first(groups[0]), second(groups[1]);
     const uint2 upper = words(w, part % 2), lower = words(w + 1, part % 2);
     const int j = part / 2;
     mma<x_type>(sums,
@@ -82,9 +82,8 @@ struct Narrow : Widening<x_type, w_type> {
     } else {
       const uint32_t word = reinterpret_cast<const uint32_t*>(vectors)[index];
       if constexpr (from == Type::I8) {
-        using Bytes = Packed<x_type, Type::PI8>;
         const uint32_t shuffled = __byte_perm(word, 0, 0x3120);
-        return {Bytes::codes(shuffled, 0), Bytes::codes(shuffled, 1)};
+        return {widen_integers<x_type, 8>(shuffled), widen_integers<x_type, 8>(shuffled >> 8)};
       } else {
         return Base::template widen<from>(word);
       }

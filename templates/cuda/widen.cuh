@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert.cuh"
+#include "pairs.cuh"
 
 namespace gemmsmith {
 
@@ -16,6 +17,7 @@ class Widening {
   // Four values of x or of w.
   template <Type from>
   GS_DEVICE static uint2 widen(uint32_t word) {
+    static_assert(from == Type::E4M3 || from == Type::E5M2);
     if constexpr (from == Type::E4M3 && !kHasFp8) {
       return {move_bits(extend_signs<0>(word)), move_bits(extend_signs<1>(word))};
     } else {

@@ -4,7 +4,7 @@
 // second finds the weights in L2.
 #pragma once
 
-#include "common/activation.cuh"
+#include "activation_dispatch.cuh"
 #include "common/index.cuh"
 #include "common/launch.cuh"
 #include "common/output.cuh"

@@ -15,6 +15,7 @@ using HalfPair = VectorOf<_Float16, 2>;
 
 template <Type type>
 GS_DEVICE float unpack(uint32_t pair, int half) {
+  static_assert(kIsHalf<type>);
   if constexpr (type == Type::BF16) return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16);
   return __builtin_bit_cast(HalfPair, pair)[half];
 }
@@ -49,6 +50,7 @@ GS_DEVICE uint32_t pack(float low, float high) {
   } else if constexpr (type == Type::E4M3) {
     return __builtin_amdgcn_cvt_pk_fp8_f32(saturate<type>(low), saturate<type>(high), 0, false);
   } else {
+    static_assert(type == Type::E5M2);
     return __builtin_amdgcn_cvt_pk_bf8_f32(saturate<type>(low), saturate<type>(high), 0, false);
   }
 }
@@ -56,6 +58,7 @@ GS_DEVICE uint32_t pack(float low, float high) {
 // Two floats that the 16-bit type holds exactly.
 template <Type type>
 GS_DEVICE uint32_t pack_exact(float low, float high) {
+  static_assert(kIsHalf<type>);
   if constexpr (type == Type::F16) return pack<type>(low, high);
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
@@ -80,6 +83,7 @@ GS_DEVICE uint2 widen(uint32_t word) {
     const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(word, false), high = __builtin_amdgcn_cvt_pk_f32_fp8(word, true);
     return {pack_exact<to>(low[0], low[1]), pack_exact<to>(high[0], high[1])};
   } else {
+    static_assert(from == Type::E4M3 || from == Type::E5M2);
     const auto restore = [](uint32_t bits) {
       const HalfPair pair = __builtin_bit_cast(HalfPair, bits) * _Float16(from == Type::E4M3 ? 256 : 1);
       return to == Type::F16 ? __builtin_bit_cast(uint32_t, pair) : pack_exact<to>(pair[0], pair[1]);

@@ -17,6 +17,7 @@ constexpr bool kHasLongMfma = false;
 
 template <Type x_type, Type w_type>
 struct Mfma {
+  static_assert(x_type == w_type || w_type == Type::E4M3 || (kIsHalf<x_type> && w_type == Type::I8));
   using Sums = VectorOf<SumOf<x_type>, 4>;
   // An MI200 has no FP8 instruction, and its int8 one takes no more elements than a 16-bit one.
   static constexpr bool kByQuads = kBytes<w_type> == 1 && (kBytes<x_type> == 2 || !kHasFp8);
@@ -38,6 +39,7 @@ struct Mfma {
       return __builtin_amdgcn_mfma_i32_16x16x16i8((*w)[part], (*x)[part], sums, 0, 0, 0);
 #endif
     } else if constexpr (kIsFp8<w_type> && !kByQuads) {
+      static_assert(x_type == Type::E4M3 || x_type == Type::E5M2);
       const int64_t a = as<int64_t>(half_of(w, part)), b = as<int64_t>(half_of(x, part));
       if constexpr (x_type == Type::E4M3) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, sums, 0, 0, 0);
       if constexpr (x_type == Type::E5M2) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, sums, 0, 0, 0);

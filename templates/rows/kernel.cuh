@@ -65,7 +65,7 @@ struct AsLoaded {
 template <class C>
 GS_DEVICE float scale_of(uint32_t amax_bits, float limit) {
   const float amax = __uint_as_float(amax_bits) > limit ? limit : __uint_as_float(amax_bits);
-  return __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, C::out_type == Type::I8 ? 127.f : kLargest<C::out_type>);
+  return __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>);
 }
 
 // Neighbouring lanes hold each block of 128, so the team never meets.

@@ -10,6 +10,7 @@ constexpr int kPack = 8;
 
 template <Type type>
 struct alignas(kBytes<type> == 1 ? 8 : 16) Pack {
+  static_assert(type == Type::F32 || kIsHalf<type> || kIsFp8<type> || type == Type::I8);
   static constexpr int kWords = kPack * kBytes<type> / 4, kPerWord = kPack / kWords;
   uint32_t words[kWords];
 

@@ -1,7 +1,7 @@
 // Rows that are computed on the way: gathered and scaled, or activated. They are quantized or just rounded.
 #pragma once
 
-#include "common/activation.cuh"
+#include "activation_dispatch.cuh"
 #include "common/index.cuh"
 #include "rows/floats.cuh"
 #include "rows/kernel.cuh"
@@ -61,9 +61,12 @@ struct GateAndUp {
 
 // One branch serves a whole pack.
 GS_DEVICE Floats activate_pack(const RowParams& p, const Floats& gate, const Floats& up) {
-  return with_known(p.activation, [&](Activation kind) {
-    const float neutral = kind == Activation::SwigluClamped ? 0.f : 1.f;
-    return Floats::of([&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i], p.up.data ? up[i] : neutral); });
+  return dispatch_activation(p.activation, [&](Activation kind) {
+    const NeutralUp neutral = neutral_up(kind);
+    if (!neutral.exists && !p.up.data)
+      return Floats::of([&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i]); });
+    return Floats::of(
+        [&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i], p.up.data ? up[i] : neutral.value); });
   });
 }
 

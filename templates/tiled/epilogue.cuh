@@ -1,7 +1,7 @@
 // The sums pass through the stages' memory, 16 rows of each warp at a time, and leave as whole rows of the result.
 #pragma once
 
-#include "common/activation.cuh"
+#include "activation_dispatch.cuh"
 #include "common/output.cuh"
 #include "common/scheduler.h"
 #include "tiled/mainloop.cuh"
@@ -99,7 +99,7 @@ class Epilogue {
   // One branch serves all four values.
   template <class... Values>
   GS_DEVICE static float4 activated(const TiledParams& p, const Values&... v) {
-    return with_known(p.activation, [&](Activation kind) {
+    return dispatch_activation(p.activation, [&](Activation kind) {
       return float4{activate(kind, p.clamp, v.x...), activate(kind, p.clamp, v.y...), activate(kind, p.clamp, v.z...),
                     activate(kind, p.clamp, v.w...)};
     });

@@ -3,7 +3,7 @@
 // Of every 8 columns of a slab a thread holds four sums: two neighbouring columns, in two rows that lie 8 apart.
 #pragma once
 
-#include "common/activation.cuh"
+#include "activation_dispatch.cuh"
 #include "common/numeric.cuh"
 #include "wgmma/scatter.cuh"
 

@@ -63,7 +63,7 @@ class Loader {
   }
 
  private:
-  // A map counts units of `PerUnit` elements: those of int4 weights count bytes.
+  // A map counts units of `PerUnit` elements: that of weights under 8 bits counts bytes.
   template <bool KMajor, int PerUnit = 1>
   GS_DEVICE int3 coordinates(int block, int row, int group) const {
     const int k = uint32_t(tile_.k_begin) / PerUnit + block * (C::tile_k / PerUnit);
@@ -85,7 +85,7 @@ class Loader {
       if (box >= w_.count * kHalves) break;
       // Gate and up rows alternate by slab, so that one thread holds both halves of an output.
       const TensorMap& map = C::gated ? (box % 2 ? p_.up : p_.w) : box == w_.edge ? p_.w_edge : p_.w;
-      const int3 at = coordinates<C::w_k_major, C::w_type == Type::PI4 ? 2 : 1>(
+      const int3 at = coordinates<C::w_k_major, greater(8 / kBits<C::w_type>, 1)>(
           block, tile_.col + box / kHalves * C::w_box, tile_.group);
       const uint32_t to = shared_.stage(stage) + S::w_offset + box * C::w_box * S::w_row_bytes;
       load_box<kClipped, (C::cluster_m > 1)>(map, at, {to, full.address(), sharers}, p_.w_policy);

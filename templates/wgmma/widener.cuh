@@ -17,7 +17,7 @@ using Fragments = uint32_t[Shape<C>::slabs][kRunSteps][4];
 template <class C, bool IsPacked = Shape<C>::packed>
 class Widener {
   using S = Shape<C>;
-  using Format = Packed<C::x_type, C::w_type>;
+  using Format = Dequantizer<C::x_type, C::w_type>;
   static constexpr int kPieces = kLeastGroup * kBits<C::w_type> / 128;  // of 16 bytes, in a run
 
  public:
