@@ -49,7 +49,7 @@ def _variants(family: str | None, axes: dict[str, Any]) -> list[Instance]:
     kind = FAMILIES[family or ("wgmma" if axes.get("platform", "sm90") == "sm90" else "tiled")]
     if unknown := axes.keys() - {field.name for field in fields(kind)}:
         raise ValueError(f"the {kind.family} family has no axis {', '.join(sorted(unknown))}")
-    return [kind(**axes)]
+    return [kind.from_flags(axes)]
 
 
 def _chosen(arguments: argparse.Namespace) -> list[Instance]:
@@ -104,6 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     for axis, default in AXES.items():
         parse, metavar = PARSERS[type(default)]
         filters.add_argument(f"--{axis.replace('_', '-')}", type=parse, nargs="+", metavar=metavar)
+    # These abbreviate --gated in existing command lines, but argparse would find them ambiguous beside --gather.
+    filters.add_argument("--ga", "--gat", dest="gated", type=yes_or_no, nargs="+", help=argparse.SUPPRESS)
 
     parser = argparse.ArgumentParser(prog="python -m codegen", description="Generate and build kernel instances.")
     commands = parser.add_subparsers(required=True)

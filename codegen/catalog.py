@@ -14,6 +14,7 @@ from .spec import ACTIVATIONS, PACKED_BITS, Instance, each
 from .vocabulary import FP8
 
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
+FIRST_GEMM = {"gather": True, "activation": "silu", "gated": True}  # of an expert
 
 cooperative = partial(each, Wgmma, schedule="cooperative")
 pingpong = partial(each, Wgmma, schedule="pingpong")
@@ -103,7 +104,7 @@ def weight_gradients() -> Iterator[Instance]:
 
 def experts() -> Iterator[Instance]:
     """An expert's first GEMM. What has no instance here runs as a gather, a grouped GEMM and an activation."""
-    first = partial(each, Wgmma, groups="stacked", swap=True, activation="silu", gated=True)
+    first = partial(each, Wgmma, groups="stacked", swap=True, **FIRST_GEMM)
     yield from first(tile=(64, 128), schedule="pingpong", promote=True)
     yield from first(tile=(128, 128), schedule="pingpong", dtype=["e4m3", *HALVES])
     yield from first(tile=(128, 256))
@@ -137,7 +138,7 @@ def block_scaled() -> Iterator[Instance]:
     yield from wide(tile=[(32, 128), (128, 128)], groups="stacked", swap=True)
     yield from wide(tile=(128, 192), groups="stacked", cluster=SHARE_X)
     yield from wide(tile=(128, 128), groups="padded", swap=True)
-    first = partial(wide, groups="stacked", swap=True, activation="silu", gated=True)
+    first = partial(wide, groups="stacked", swap=True, **FIRST_GEMM)
     yield from first(tile=(64, 128), schedule="pingpong")
     yield from first(tile=(96, 256))
     yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=True, unroll=2, blockwise=True)
@@ -165,8 +166,8 @@ def int8() -> Iterator[Instance]:
     narrowing = partial(wide, groups="stacked", swap=True)
     yield from narrowing(tile=(32, 128))
     yield from narrowing(tile=(128, 256), cluster=SHARE_W)
-    yield from narrowing(tile=(64, 128), schedule="pingpong", activation="silu", gated=True)
-    yield from narrowing(tile=(128, 256), activation="silu", gated=True)
+    yield from narrowing(tile=(64, 128), schedule="pingpong", **FIRST_GEMM)
+    yield from narrowing(tile=(128, 256), **FIRST_GEMM)
     yield from each(Decode, stage="up", dtype=HALVES, weights="i8", unroll=2)
     yield from each(Decode, stage="down", weights="i8", unroll=2)
 
@@ -186,13 +187,13 @@ def weight_only() -> Iterator[Instance]:
     yield from wide(tile=[(32, 128), (128, 128)], schedule="split_k")
     yield from wide(tile=(32, 128), groups="stacked")
     yield from wide(tile=(128, 128), groups=["dense", "stacked", "padded"])
-    yield from wide(tile=(96, 256), groups="stacked", activation="silu", gated=True)
+    yield from wide(tile=(96, 256), groups="stacked", **FIRST_GEMM)
     int4 = partial(wide, weights="pi4")
     yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
     yield from int4(tile=[(64, 64), (128, 64), (64, 128)])
     yield from int4(tile=(192, 128), cluster=SHARE_X)
     yield from int4(tile=tiles(16, 128, 256), groups="stacked")
-    yield from int4(tile=(32, 256), groups="stacked", activation="silu", gated=True)
+    yield from int4(tile=(32, 256), groups="stacked", **FIRST_GEMM)
 
 
 def quantizers() -> Iterator[Instance]:

@@ -10,7 +10,7 @@ Tile = Callable[..., Iterator[Instance]]  # takes the remaining axes
 
 HALVES = list(vocabulary.HALVES)
 TYPES = ["e4m3", *HALVES]
-FIRST = {"groups": "stacked", "activation": "any"}  # an expert's first GEMM
+FIRST_GEMM = {"groups": "stacked", "gather": True, "activation": "any"}  # of an expert
 
 
 def each_of(tiles: Iterable[Tile], **axes: Any) -> Iterator[Instance]:
@@ -19,9 +19,9 @@ def each_of(tiles: Iterable[Tile], **axes: Any) -> Iterator[Instance]:
 
 
 def experts(small: Tile, middle: Tile, large: Tile) -> Iterator[Instance]:
-    yield from each_of((small, middle, large), dtype=TYPES, gated=True, **FIRST)
-    yield from middle(dtype=HALVES, layout="nn", gated=True, **FIRST)
-    yield from middle(dtype=TYPES, **FIRST)
+    yield from each_of((small, middle, large), dtype=TYPES, gated=True, **FIRST_GEMM)
+    yield from middle(dtype=HALVES, layout="nn", gated=True, **FIRST_GEMM)
+    yield from middle(dtype=TYPES, **FIRST_GEMM)
 
 
 def every_kind(
@@ -31,4 +31,4 @@ def every_kind(
     yield from each_of(dense, **axes)
     yield from each_of(stacked, groups="stacked", **axes)
     yield from each_of(padded, groups="padded", **axes)
-    yield from each_of(gated, gated=True, **FIRST, **axes)
+    yield from each_of(gated, gated=True, **FIRST_GEMM, **axes)

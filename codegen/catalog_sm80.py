@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from .catalog_portable import HALVES, TYPES, every_kind, experts
+from .catalog_portable import FIRST_GEMM, HALVES, TYPES, every_kind, experts
 from .families import Direct, Tiled
 from .spec import PACKED_BITS, Instance, each
 
@@ -44,7 +44,7 @@ def grouped() -> Iterator[Instance]:
         yield from tile(groups="stacked", dtype=TYPES)
     # A warp widens its rows of x for each of its runs of w, so with few rows of FP8 it takes a long one.
     yield from tiled(groups="stacked", tile=(16, 128), warps=(1, 2), warps_k=2, stages=3)
-    yield from t16x64(groups="stacked", warps=(1, 1), warps_k=4, activation="any", gated=True)
+    yield from t16x64(warps=(1, 1), warps_k=4, gated=True, **FIRST_GEMM)
     yield from t128x128(groups="stacked", dtype=HALVES)  # with widening it would spill on an A100
     for tile in (t32x128, t128x128):
         yield from tile(groups="stacked", dtype=HALVES, layout="nn")
@@ -109,7 +109,7 @@ def fast_fp8() -> Iterator[Instance]:
     yield from t128x128(dtype="e5m2", fast=True)
     for tile in (t64x128, t128x128):
         yield from tile(groups=["stacked", "padded"], fast=True)
-        yield from tile(groups="stacked", activation="any", gated=True, fast=True)
+        yield from tile(gated=True, fast=True, **FIRST_GEMM)
 
 
 def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:

@@ -10,7 +10,7 @@ import jinja2
 
 from . import structs, vocabulary
 from .catalog import shipped
-from .spec import Cpp, Instance, member
+from .spec import Cpp, CppType, Instance, member
 
 TEMPLATES = Path(__file__).resolve().parent.parent / "templates"
 MANIFEST_VERSION = 1
@@ -19,9 +19,12 @@ VOCABULARY_HEADERS = ("vocabulary.h.j2", "formats/codecs.cuh.j2", "common/activa
 
 
 def _declaration(value: Any, name: str) -> str:
+    """A member of an instance's Config."""
+    if isinstance(value, CppType):
+        return f"using {name} = {value}"
     if isinstance(value, str) and not isinstance(value, Cpp):
-        return f"char {name}[] = {json.dumps(value)}"
-    return f"auto {name} = {value if isinstance(value, Cpp) else json.dumps(value)}"
+        return f"static constexpr char {name}[] = {json.dumps(value)}"
+    return f"static constexpr auto {name} = {value if isinstance(value, Cpp) else json.dumps(value)}"
 
 
 def _one_a_line(rows: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from . import vocabulary
 from .platforms import PLATFORMS
@@ -27,6 +27,10 @@ class IllegalInstanceError(ValueError):
 
 class Cpp(str):
     """Text that goes into the source as it is, where a plain string would be quoted."""
+
+
+class CppType(Cpp):
+    """The name of a type, which a config holds as an alias."""
 
 
 def member(value: str, enum: str) -> str:
@@ -58,6 +62,11 @@ class Instance(ABC):
     platforms: ClassVar[tuple[str, ...]] = ("sm90",)  # that the family is written for
 
     platform: str = "sm90"
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> Self:
+        """The instance that a command line with these axis values asks for."""
+        return cls(**flags)
 
     def __post_init__(self) -> None:
         # Later rules may rely on earlier ones, so only the first objection is asked for.

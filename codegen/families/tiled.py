@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from ..epilogue import epilogue_op
+from ..gathering import gather_tag, with_implied_gather
 from ..platforms import PLATFORMS
 from ..spec import (
     BITS,
@@ -47,9 +49,14 @@ class Tiled(Instance):
     warps_k: int = 1  # and along K, for tiles too small to share out otherwise
     row_bytes: int = 128  # of x's K in one stage
     stages: int = 2
-    activation: str = "none"  # "any" makes this an expert's first GEMM, which gathers its tokens and activates
-    gated: bool = False
+    gather: bool = False  # the rows of x are picked by a list of tokens
+    activation: str = "none"  # or "any": the epilogue applies the one that each launch names
+    gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
     fast: bool = False  # uses the FP8 mma.sync, whose sums are narrow on Ada; else NVIDIA's GPUs widen FP8 to float16
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> Self:
+        return cls(**with_implied_gather(flags))
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
@@ -69,8 +76,8 @@ class Tiled(Instance):
         yield from self._layout_objections()
         yield from self._scale_objections()
         if self.gather and (self.groups != "stacked" or not self.x_k_major):
-            yield "an activation needs stacked groups and x with K contiguous"
-        if self.gated and not self.gather:
+            yield "gathering needs stacked groups and x with K contiguous"
+        if self.gated and not self.activates:
             yield "gating needs an activation"
         if self.fast and (self.vendor != "cuda" or self.dtype not in FP8 or self.blockwise):
             yield "only rowwise FP8 on NVIDIA's GPUs has a faster and less accurate instruction"
@@ -113,7 +120,8 @@ class Tiled(Instance):
             f"{self.platform}_{self.groups}_{types}_{self.layout}_t{self.tile[0]}x{self.tile[1]}x{self.tile_k}",
             f"w{self.warps[0]}x{self.warps[1]}x{self.warps_k}_s{self.stages}",
             self.fast and "fast",
-            self.gather and ("gated" if self.gated else "activated"),
+            self.activates and ("gated" if self.gated else "activated"),
+            gather_tag(self.groups, self.activation, self.gather),
             self.blockwise and "blockwise",
         ]
         return "_".join(part for part in parts if part)
@@ -131,7 +139,7 @@ class Tiled(Instance):
         return self.weights != "plain"
 
     @property
-    def gather(self) -> bool:
+    def activates(self) -> bool:
         return self.activation != "none"
 
     @property
@@ -185,7 +193,7 @@ class Tiled(Instance):
         rows, cols = (size // warps for size, warps in zip(self.tile, self.warps, strict=True))
         sums = rows * cols // self.warp * (2 if self.blockwise else 1)
         pieces = self.operand_bytes // (PIECE * self.threads)
-        rest = 48 + 16 * self.gather if self.slot_words else 32
+        rest = 48 + 16 * (self.gather or self.activates) if self.slot_words else 32
         return sums + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + rest
 
     @property
@@ -227,6 +235,7 @@ class Tiled(Instance):
             "stages": self.stages,
             "gather": self.gather,
             "gated": self.gated,
+            "EpilogueOp": epilogue_op(self.activation, self.gated),
             "fast": self.fast,
             "blockwise": self.blockwise,
             "threads": self.threads,

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from ..epilogue import epilogue_op
+from ..gathering import gather_tag, with_implied_gather
 from ..spec import (
     ACTIVATIONS,
     BITS,
@@ -45,9 +47,14 @@ class Wgmma(Instance):
     swap: bool = False  # w takes the instruction's 64-row side, so a tile can narrow to the rows of x that it has
     promote: bool = False  # FP8 products are summed in float32
     blockwise: bool = False  # each stage is scaled as it is promoted
-    activation: str = "none"  # any other makes this an expert's first GEMM, which also gathers its tokens
-    gated: bool = False
+    gather: bool = False  # the rows of x are picked by a list of tokens
+    activation: str = "none"  # that the epilogue applies
+    gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
     max_stages: int = MAX_STAGES
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> Self:
+        return cls(**with_implied_gather(flags))
 
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, GROUP_LAYOUTS)
@@ -59,7 +66,8 @@ class Wgmma(Instance):
         yield from one_of("activation", self.activation, ("none", *ACTIVATIONS))
         yield from self._tile_objections()
         yield from self._layout_objections()
-        yield from self._expert_objections()
+        yield from self._gather_objections()
+        yield from self._epilogue_objections()
         if self.promote and not self.fp8:
             yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
         if self.widens and (self.dtype not in HALVES or not self.swap):
@@ -95,14 +103,19 @@ class Wgmma(Instance):
         if self.groups == "k_grouped" and self.layout != "tn":
             yield "groups that split K need layout tn"
 
-    def _expert_objections(self) -> Iterator[str]:
-        if not self.gather:
-            if self.gated:
-                yield "gating needs an activation"
-        elif self.groups != "stacked" or not self.swap or self.schedule == "split_k" or self.cluster[1] > 1:
-            yield "an activation needs stacked groups and a swapped tile, without split-K or multicast of x"
-        elif self.gated and self.slabs % 2:
-            yield "gating needs two slabs of 64 weight rows for each consumer, one of gate and one of up"
+    def _gather_objections(self) -> Iterator[str]:
+        if self.gather and (self.groups != "stacked" or not self.swap):
+            yield "gathering needs stacked groups and a swapped tile"
+        if self.gather and (self.schedule == "split_k" or self.cluster[1] > 1):
+            yield "gathering cannot be combined with split-K or multicast of x"
+
+    def _epilogue_objections(self) -> Iterator[str]:
+        if self.activates and self.schedule == "split_k":
+            yield "an activation is applied on the way to the TMA store, which split-K does not use"
+        if self.gated and not self.activates:
+            yield "gating needs an activation"
+        if self.gated and (not self.swap or self.slabs % 2):
+            yield "gating needs a swapped tile with two slabs of 64 weight rows for each consumer: gate and up"
 
     @property
     def name(self) -> str:
@@ -116,7 +129,8 @@ class Wgmma(Instance):
             self.promote and "promoted",
             self.blockwise and "blockwise",
             self.gated and "gated",
-            self.gather and self.activation,
+            self.activates and self.activation,
+            gather_tag(self.groups, self.activation, self.gather),
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
         ]
         return "_".join(part for part in parts if part)
@@ -138,13 +152,19 @@ class Wgmma(Instance):
         return weight_type(self.dtype, self.weights)
 
     @property
-    def gather(self) -> bool:
+    def activates(self) -> bool:
         return self.activation != "none"
 
     @property
     def scatters(self) -> bool:
         """Whether it can be an expert's second GEMM that stores each row at its token."""
-        return self.groups == "stacked" and not self.gather and self.schedule != "split_k" and self.tile[1] % SLAB == 0
+        plain = not self.gather and not self.activates
+        return plain and self.groups == "stacked" and self.schedule != "split_k" and self.tile[1] % SLAB == 0
+
+    @property
+    def clears_rest(self) -> bool:
+        """Whether it can zero the rows in no group. Nothing reads those of an expert's first GEMM."""
+        return not (self.gather and self.activates)
 
     @property
     def x_k_major(self) -> bool:
@@ -308,7 +328,8 @@ class Wgmma(Instance):
             "blockwise": self.blockwise,
             "scale_run": self.scale_run,
             "stages_scales": self.stages_scales,
-            "activation": enumerator("Activation", self.activation),
+            "EpilogueOp": epilogue_op(self.activation, self.gated),
+            "clears_rest": self.clears_rest,
             "gated": self.gated,
             "gather": self.gather,
             **derived,

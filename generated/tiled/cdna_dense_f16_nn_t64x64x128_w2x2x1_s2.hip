@@ -23,6 +23,7 @@ struct Config {
   static constexpr auto stages = 2;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
+  using EpilogueOp = IdentityOp;
   static constexpr auto fast = false;
   static constexpr auto blockwise = false;
   static constexpr auto threads = 256;

@@ -23,6 +23,7 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = true;
   static constexpr auto gated = true;
+  using EpilogueOp = GatedActivationOp<RuntimeActivation>;
   static constexpr auto fast = false;
   static constexpr auto blockwise = false;
   static constexpr auto threads = 128;

@@ -20,7 +20,8 @@ struct Config {
   static constexpr auto blockwise = true;
   static constexpr auto scale_run = 64;
   static constexpr auto stages_scales = true;
-  static constexpr auto activation = Activation::None;
+  using EpilogueOp = IdentityOp;
+  static constexpr auto clears_rest = true;
   static constexpr auto gated = false;
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;

@@ -20,7 +20,8 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto scale_run = 64;
   static constexpr auto stages_scales = false;
-  static constexpr auto activation = Activation::Silu;
+  using EpilogueOp = GatedActivationOp<FixedActivation<Activation::Silu>>;
+  static constexpr auto clears_rest = false;
   static constexpr auto gated = true;
   static constexpr auto gather = true;
   static constexpr auto tile_k = 128;

@@ -1,7 +1,7 @@
 // The sums pass through the stages' memory, 16 rows of each warp at a time, and leave as whole rows of the result.
 #pragma once
 
-#include "activation_dispatch.cuh"
+#include "common/epilogue_op.cuh"
 #include "common/output.cuh"
 #include "common/scheduler.h"
 #include "tiled/mainloop.cuh"
@@ -96,15 +96,6 @@ class Epilogue {
     return {one(s.x, w.x, b.x), one(s.y, w.y, b.y), one(s.z, w.z, b.z), one(s.w, w.w, b.w)};
   }
 
-  // One branch serves all four values.
-  template <class... Values>
-  GS_DEVICE static float4 activated(const TiledParams& p, const Values&... v) {
-    return dispatch_activation(p.activation, [&](Activation kind) {
-      return float4{activate(kind, p.clamp, v.x...), activate(kind, p.clamp, v.y...), activate(kind, p.clamp, v.z...),
-                    activate(kind, p.clamp, v.w...)};
-    });
-  }
-
   // A thread keeps to four columns.
   GS_DEVICE static void finish(const TiledParams& params, const Tile& tile, const Shared& shared, int turn) {
     constexpr int kQuads = C::tile_cols / 4, kRowsAtOnce = C::threads / kQuads;
@@ -118,9 +109,9 @@ class Epilogue {
       if (row >= tile.rows) break;
       float4 result = value(shared, slot, row, col);
       if constexpr (C::gated) {
-        result = activated(params, result, value(shared, slot, row, col + C::tile_cols));
-      } else if constexpr (C::gather) {
-        result = activated(params, result);
+        result = C::EpilogueOp::apply(params, result, value(shared, slot, row, col + C::tile_cols));
+      } else {
+        result = C::EpilogueOp::apply(params, result);
       }
       store(p.out, first + row * p.out.row_stride, result, valid);
     }

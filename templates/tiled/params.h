@@ -12,9 +12,11 @@ struct TiledParams {
   int32_t band;   // strips that the scheduler walks together
   int32_t dies;   // that the hardware deals blocks to in turn, each with an L2 of its own
 
-  // An expert's first GEMM. Row r of the product is row tokens[r] of x, times weights[r] if given.
+  // With gathering, row r of the product is row tokens[r] of x, times weights[r] if given.
   const int32_t* tokens;
   const float* weights;
+
+  // With an activation.
   int64_t up_bytes;  // from a gate row to its up row
   Gating gating;
   Activation activation;

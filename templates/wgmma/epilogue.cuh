@@ -3,7 +3,7 @@
 // Of every 8 columns of a slab a thread holds four sums: two neighbouring columns, in two rows that lie 8 apart.
 #pragma once
 
-#include "activation_dispatch.cuh"
+#include "common/epilogue_op.cuh"
 #include "common/numeric.cuh"
 #include "wgmma/scatter.cuh"
 
@@ -51,9 +51,10 @@ class TmaEpilogue {
         for (int i = 0; i < blocks; ++i) {
           values[i] = scale<Plain>(sums[slab], chunk * 8 + i, first, factors);
           if constexpr (C::gated) {
-            values[i] = act(values[i], scale<Plain>(sums[slab + 1], chunk * 8 + i, second, factors));
-          } else if constexpr (C::activation != Activation::None) {
-            values[i] = act(values[i]);
+            values[i] =
+                C::EpilogueOp::apply(p_, values[i], scale<Plain>(sums[slab + 1], chunk * 8 + i, second, factors));
+          } else {
+            values[i] = C::EpilogueOp::apply(p_, values[i]);
           }
         }
         const uint32_t buffer = shared_.staging(consumer_) + buffer_.index * kChunkBytes;
@@ -103,12 +104,6 @@ class TmaEpilogue {
       return {scaled(s[0], row.scale[0], w.x, bias.x), scaled(s[1], row.scale[0], w.y, bias.y),
               scaled(s[2], row.scale[1], w.x, bias.x), scaled(s[3], row.scale[1], w.y, bias.y)};
     }
-  }
-
-  template <class... Values>
-  GS_DEVICE float4 act(const Values&... v) const {
-    return {activate(C::activation, p_.clamp, v.x...), activate(C::activation, p_.clamp, v.y...),
-            activate(C::activation, p_.clamp, v.z...), activate(C::activation, p_.clamp, v.w...)};
   }
 
   // Writes a chunk as rows of the output: swizzled rows of 128 bytes, or tight ones in a tail.

@@ -82,7 +82,7 @@ GS_DEVICE void assist(const WgmmaParams& p, Shared<C>& shared, int warp) {
   if constexpr (Shape<C>::fed) feed(p, shared, threadIdx.x - 2 * kWarp);
   const int worker = 2 * blockIdx.x + warp - 2, workers = 2 * gridDim.x;
   if (C::scatters && p.scatter.tokens) return clear_unreached(p.problem, p.scatter, worker, workers);
-  if (!C::gather && p.problem.out.zero_rest) clear_rest<C::groups>(p.problem, worker, workers);
+  if (C::clears_rest && p.problem.out.zero_rest) clear_rest<C::groups>(p.problem, worker, workers);
 }
 
 template <class C>
@@ -114,7 +114,7 @@ GS_DEVICE void consume(const WgmmaParams& p, Shared<C>& shared, int consumer) {
     const Factors<C>& factors = shared.factors[factor_slot.index];
     if constexpr (S::split_k) {
       return reduce_cluster(p, shared, sums, tile, factors, first_slab);
-    } else if (C::gather || p.tma_store) {
+    } else if (!std::is_same_v<typename C::EpilogueOp, IdentityOp> || p.tma_store) {
       epilogue.run(sums, tile, factors);
     } else {
       store_anywhere(p.problem, shared, sums, tile, factors, consumer, first_slab);
