@@ -13,6 +13,7 @@ from .build import build
 from .catalog import shipped
 from .families import FAMILIES
 from .generate import TEMPLATES, drift, generate, render
+from .platforms import PLATFORMS
 from .spec import Instance
 
 GENERATED = TEMPLATES.parent / "generated"
@@ -36,6 +37,13 @@ PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 }
 
 
+def _general_gemm(platform: str) -> type[Instance]:
+    for family in FAMILIES.values():
+        if family.general_gemm and platform in family.platforms:
+            return family
+    raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, not {platform}")
+
+
 def _variants(family: str | None, axes: dict[str, Any]) -> list[Instance]:
     """The shipped instances with these axis values or, if there are none, a new one with defaults for the rest."""
     found = [
@@ -46,7 +54,7 @@ def _variants(family: str | None, axes: dict[str, Any]) -> list[Instance]:
     ]
     if found:
         return found
-    kind = FAMILIES[family or ("wgmma" if axes.get("platform", "sm90") == "sm90" else "tiled")]
+    kind = FAMILIES[family] if family else _general_gemm(axes.get("platform", Instance.platform))
     if unknown := axes.keys() - {field.name for field in fields(kind)}:
         raise ValueError(f"the {kind.family} family has no axis {', '.join(sorted(unknown))}")
     return [kind.from_flags(axes)]

@@ -218,6 +218,4 @@ def moe_stages() -> Iterator[Instance]:
 def shipped() -> list[Instance]:
     products = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, block_scaled, int8, weight_only)
     hopper = [instance for part in (*products, quantizers, moe_stages) for instance in part()]
-    shared = [instance for instance in hopper if instance.family != "wgmma"]
-    unpacked = [instance for instance in shared if getattr(instance, "weights", None) not in PACKED_BITS]
-    return [*hopper, *catalog_sm80.shipped(shared), *catalog_cdna.shipped(unpacked)]
+    return [*hopper, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]

@@ -1,10 +1,9 @@
 """The instances that ship for AMD's MI200, MI300 and MI350. catalog.py explains how to read a line."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 
-from .catalog_portable import HALVES, TYPES, every_kind, experts
+from .catalog_portable import HALVES, TYPES, every_kind, experts, inherited
 from .families import Direct, Route, Tiled
 from .spec import Instance, each
 
@@ -70,8 +69,7 @@ def block_scaled() -> Iterator[Instance]:
     )
 
 
-def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
-    """`shared` are Hopper's instances of the families that every platform has. A wave of 64 changes two of those."""
+def shipped(hopper: Iterable[Instance]) -> Iterator[Instance]:
     yield from (*dense(), *grouped(), *experts(t32x128, t64x128, t128x128), *int8(), *block_scaled())
     yield from each(Route, platform="cdna", experts=[64, 128, 256, 512, 1024])
-    yield from (replace(instance, platform="cdna") for instance in shared if not isinstance(instance, Direct | Route))
+    yield from inherited(hopper, "cdna")

@@ -1,9 +1,11 @@
 """What the catalogs of the tiled family have in common. Each gives its own tiles."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from . import vocabulary
+from .platforms import PLATFORMS
 from .spec import Instance
 
 Tile = Callable[..., Iterator[Instance]]  # takes the remaining axes
@@ -11,6 +13,13 @@ Tile = Callable[..., Iterator[Instance]]  # takes the remaining axes
 HALVES = list(vocabulary.HALVES)
 TYPES = ["e4m3", *HALVES]
 FIRST_GEMM = {"groups": "stacked", "gather": True, "activation": "any"}  # of an expert
+
+
+def inherited(hopper: Iterable[Instance], platform: str) -> Iterator[Instance]:
+    """Those of Hopper's instances that `platform` ships with the same axes."""
+    for instance in hopper:
+        if platform in instance.inherited_by and (PLATFORMS[platform].packed_weights or not instance.packed):
+            yield replace(instance, platform=platform)
 
 
 def each_of(tiles: Iterable[Tile], **axes: Any) -> Iterator[Instance]:

@@ -1,10 +1,9 @@
 """The instances that ship for Ampere, Ada and Blackwell. catalog.py explains how to read a line."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 
-from .catalog_portable import FIRST_GEMM, HALVES, TYPES, every_kind, experts
+from .catalog_portable import FIRST_GEMM, HALVES, TYPES, every_kind, experts, inherited
 from .families import Direct, Tiled
 from .spec import PACKED_BITS, Instance, each
 
@@ -112,8 +111,7 @@ def fast_fp8() -> Iterator[Instance]:
         yield from tile(gated=True, fast=True, **FIRST_GEMM)
 
 
-def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
-    """`shared` are Hopper's instances of the families that every platform has."""
+def shipped(hopper: Iterable[Instance]) -> Iterator[Instance]:
     yield from (
         *dense(),
         *grouped(),
@@ -123,4 +121,4 @@ def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
         *weight_only(),
         *fast_fp8(),
     )
-    yield from (replace(instance, platform="sm80") for instance in shared if not isinstance(instance, Direct))
+    yield from inherited(hopper, "sm80")

@@ -20,7 +20,8 @@ def variants(models: Collection[str], tiles: Sequence[tuple[int, int]], arch: st
     notes = []
     for tile in tiles:
         before, reason = len(found), "it ships already, or does not fit this GPU"
-        for model in sorted(models, key=lambda name: catalog[name].family != "direct"):  # whose reasons say least
+        # The last reason is the one reported, and a general GEMM's says the most.
+        for model in sorted(models, key=lambda name: catalog[name].general_gemm):
             try:
                 instance = replace(catalog[model], tile=tile)  # type: ignore[call-arg]
             except IllegalInstanceError as error:

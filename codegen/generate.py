@@ -71,16 +71,17 @@ def render(instances: Iterable[Instance]) -> dict[str, str]:
     )
     jinja.filters.update(declare=_declaration, member=member)
     files = _vocabulary_headers(jinja)
-    files["include/wgmma_mma.cuh"] = jinja.get_template("wgmma/mma.cuh.j2").render()
     layouts, enums = {}, {}
-    for family, params in sorted({(instance.family, instance.params) for instance in ordered}):
-        headers = ((TEMPLATES / f"{folder}/params.h").read_text() for folder in ("common", family))
-        known, named = structs.parse(files["include/vocabulary.h"] + "".join(headers))
-        layouts[params] = known[params]
-        enums.update(named)
-        files[f"include/{params}_layout.h"] = jinja.get_template("layout.h.j2").render(
-            name=params, layout=known[params]
+    for family in sorted({type(instance) for instance in ordered}, key=lambda family: family.family):
+        sources = ((TEMPLATES / f"{folder}/params.h").read_text() for folder in ("common", family.family))
+        family_structs, family_enums = structs.parse(files["include/vocabulary.h"] + "".join(sources))
+        layout = layouts[family.params] = family_structs[family.params]
+        enums.update(family_enums)
+        files[f"include/{family.params}_layout.h"] = jinja.get_template("layout.h.j2").render(
+            name=family.params, layout=layout
         )
+        for header, template in family.header_templates.items():
+            files[f"include/{header}"] = jinja.get_template(template).render()
     for instance in ordered:
         files[instance.record()["file"]] = jinja.get_template("instance.cu.j2").render(instance=instance)
     files["manifest.json"] = _manifest(ordered, layouts, enums)

@@ -6,21 +6,19 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Platform:
     vendor: str  # its folder under templates/, and its library
+    suffix: str  # of its source files
     warp: int  # lanes
     archs: dict[str, int]  # with the shared memory that a block may use
-
-    @property
-    def suffix(self) -> str:
-        return ".cu" if self.vendor == "cuda" else ".hip"
+    packed_weights: bool = True  # whether it has kernels for the weight-only formats
 
 
 # An instance's name begins with its platform's.
 PLATFORMS = {
-    "sm90": Platform("cuda", 32, {"sm_90a": 232448}),
+    "sm90": Platform("cuda", ".cu", 32, {"sm_90a": 232448}),
     "sm80": Platform(
-        "cuda", 32, {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_100": 232448, "sm_120": 101376}
+        "cuda", ".cu", 32, {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_100": 232448, "sm_120": 101376}
     ),
-    "cdna": Platform("hip", 64, {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}),
+    "cdna": Platform("hip", ".hip", 64, {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}, packed_weights=False),
 }
 
 

@@ -1,7 +1,7 @@
 """What every kernel instance declares, and the vocabulary of the catalog's axes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any, ClassVar, Self
@@ -60,6 +60,9 @@ class Instance(ABC):
     family: ClassVar[str]  # its folder under templates/
     params: ClassVar[str]  # the struct that it takes
     platforms: ClassVar[tuple[str, ...]] = ("sm90",)  # that the family is written for
+    inherited_by: ClassVar[tuple[str, ...]] = ()  # the platforms that ship Hopper's instances of it as their own
+    general_gemm: ClassVar[bool] = False  # whether it takes every product; each platform has one such family
+    header_templates: ClassVar[Mapping[str, str]] = {}  # by the file of generated/include that each is rendered to
 
     platform: str = "sm90"
 
@@ -76,6 +79,8 @@ class Instance(ABC):
 
     def _all_objections(self) -> Iterator[str]:
         yield from one_of("platform", self.platform, self.platforms)
+        if self.packed and not PLATFORMS[self.platform].packed_weights:
+            yield "packed weights are for NVIDIA's GPUs only"
         yield from self.objections()
         if not self.archs:
             yield f"no {self.platform} GPU has {self.shared_bytes} bytes of shared memory for a block"
@@ -102,6 +107,11 @@ class Instance(ABC):
     def min_blocks(self) -> int:
         """How many blocks the compiler must leave registers for on one SM."""
         return 1
+
+    @property
+    def packed(self) -> bool:
+        """Whether its weights are in a weight-only format."""
+        return False
 
     @property
     def vendor(self) -> str:

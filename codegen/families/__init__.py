@@ -1,17 +1,13 @@
-"""One module for each kernel family: its axes, its legality rules and its resources."""
+"""One module for each kernel family: its axes, its legality rules and its resources. Its import here registers it."""
 
 from ..spec import Instance
-from .combine import Combine
-from .decode import Decode
-from .direct import Direct
-from .route import Route
-from .rows import Rows
-from .sort import Sort
-from .tiled import Tiled
-from .wgmma import Wgmma
+from .combine import Combine as Combine
+from .decode import Decode as Decode
+from .direct import Direct as Direct
+from .route import Route as Route
+from .rows import Rows as Rows
+from .sort import Sort as Sort
+from .tiled import Tiled as Tiled
+from .wgmma import Wgmma as Wgmma
 
-__all__ = ["FAMILIES", "Combine", "Decode", "Direct", "Route", "Rows", "Sort", "Tiled", "Wgmma"]
-
-FAMILIES: dict[str, type[Instance]] = {
-    family.family: family for family in (Wgmma, Tiled, Direct, Decode, Rows, Route, Sort, Combine)
-}
+FAMILIES: dict[str, type[Instance]] = {family.family: family for family in Instance.__subclasses__()}

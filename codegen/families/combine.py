@@ -13,6 +13,7 @@ class Combine(Instance):
     family = "combine"
     params = "CombineParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80", "cdna")
 
     scatter: bool = False  # adds sorted runs of rows to what the output holds
     slots: int = 2  # rows that a thread loads at once

@@ -15,6 +15,7 @@ class Decode(Instance):
     family = "decode"
     params = "DecodeParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80", "cdna")
 
     stage: str = "up"
     dtype: str = "bf16"  # of the tokens
@@ -26,10 +27,14 @@ class Decode(Instance):
     def objections(self) -> Iterator[str]:
         yield from one_of("stage", self.stage, ("up", "down"))
         yield from one_of("dtype", self.dtype, HALVES)
-        yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
+        yield from weight_objections(self.dtype, self.weights, self.fp8_weights)
         yield from one_of("unroll", self.unroll, (1, 2, 4))
         if self.blockwise and (not self.fp8_weights or self.tile_k != BLOCK):
             yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
+
+    @property
+    def packed(self) -> bool:
+        return self.weights in PACKED_BITS
 
     @property
     def w_dtype(self) -> str:
@@ -51,7 +56,7 @@ class Decode(Instance):
     @property
     def min_blocks(self) -> int:
         # With two, a thread has 64 registers.
-        if self.weights in PACKED_BITS:
+        if self.packed:
             return 2 if self.unroll == 1 and self.platform == "sm90" else 1
         if self.platform != "sm90" and (BITS[self.w_dtype] < 16 or self.vendor == "hip"):
             return 1

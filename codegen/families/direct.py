@@ -11,14 +11,12 @@ from ..vocabulary import HALVES
 MAX_LOAD_REGISTERS = 80
 
 
-def weight_objections(dtype: str, weights: str, fp8_weights: bool, vendor: str) -> Iterator[str]:
+def weight_objections(dtype: str, weights: str, fp8_weights: bool) -> Iterator[str]:
     yield from one_of("weights", weights, ("plain", "i8", *PACKED_BITS))
     if fp8_weights and weights != "plain":
         yield f"the weights cannot be both FP8 and {weights}"
     if (fp8_weights or weights != "plain") and dtype not in HALVES:
         yield "fp8_weights and weights are for 16-bit x; 8-bit x has weights of its own kind anyway"
-    if weights in PACKED_BITS and vendor != "cuda":
-        yield "packed weights are for NVIDIA's GPUs only"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +36,7 @@ class Direct(Instance):
     def objections(self) -> Iterator[str]:
         yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
         yield from one_of("dtype", self.dtype, INPUT_TYPES)
-        yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
+        yield from weight_objections(self.dtype, self.weights, self.fp8_weights)
         yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
         yield from one_of("the tile's N", self.tile[1], (16, 32))
         yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
@@ -46,6 +44,10 @@ class Direct(Instance):
             yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
         if self.load_registers > MAX_LOAD_REGISTERS:
             yield f"its loads take {self.load_registers} registers a thread, and more than {MAX_LOAD_REGISTERS} spill"
+
+    @property
+    def packed(self) -> bool:
+        return self.weights in PACKED_BITS
 
     @property
     def w_dtype(self) -> str:
@@ -73,7 +75,7 @@ class Direct(Instance):
     def min_blocks(self) -> int:
         """Small instances are held to 64 registers, so that an SM takes 32 warps."""
         small = self.load_registers + self.tile[0] * self.tile[1] // self.warp <= 36 and not self.blockwise
-        return 2 if small and self.vendor == "cuda" and (self.weights not in PACKED_BITS or self.unroll == 1) else 1
+        return 2 if small and self.vendor == "cuda" and (not self.packed or self.unroll == 1) else 1
 
     @property
     def warp_shared_bytes(self) -> int:

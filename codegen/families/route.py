@@ -13,6 +13,7 @@ class Route(Instance):
     family = "route"
     params = "RouteParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80",)  # a wave of 64 lanes needs other sizes
 
     experts: int = 256  # the most that it takes; a warp holds them in registers
 

@@ -21,6 +21,7 @@ class Rows(Instance):
     family = "rows"
     params = "RowParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80", "cdna")
 
     source: str = "quantize"  # which takes rows as they are; "gather" and "activate" compute them
     dtype: str = "bf16"  # "any" is told at run time: 16 bits, or float32 too if not aligned

@@ -13,6 +13,7 @@ class Sort(Instance):
     family = "sort"
     params = "SortParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80", "cdna")
 
     step: str = "place"  # which counts by itself where the pairs are few
 

@@ -37,6 +37,7 @@ class Tiled(Instance):
     family = "tiled"
     params = "TiledParams"
     platforms = ("sm80", "cdna")
+    general_gemm = True
 
     platform: str = "sm80"
     groups: str = "dense"
@@ -99,8 +100,8 @@ class Tiled(Instance):
                 yield f"{rows} rows of {size} bytes cannot be fetched {at_once} bytes at a time"
 
     def _scale_objections(self) -> Iterator[str]:
-        if self.packed and (self.vendor != "cuda" or self.dtype not in HALVES):
-            yield "packed weights are for 16-bit x on NVIDIA's GPUs"
+        if self.packed and self.dtype not in HALVES:
+            yield "packed weights are for 16-bit x"
         if self.sizes[1] < 2 * PIECE:
             yield f"a stage must hold at least {2 * PIECE} bytes of each row of w"
         if self.blockwise and self.dtype != "e4m3":
@@ -136,7 +137,7 @@ class Tiled(Instance):
 
     @property
     def packed(self) -> bool:
-        return self.weights != "plain"
+        return self.weights in PACKED_BITS
 
     @property
     def activates(self) -> bool:

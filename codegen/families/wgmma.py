@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ..epilogue import epilogue_op
 from ..gathering import gather_tag, with_implied_gather
@@ -36,6 +36,8 @@ MAX_SUM_REGISTERS = 192
 class Wgmma(Instance):
     family = "wgmma"
     params = "WgmmaParams"
+    general_gemm = True
+    header_templates: ClassVar = {"wgmma_mma.cuh": "wgmma/mma.cuh.j2"}
 
     groups: str = "dense"
     dtype: str = "e4m3"  # of x
