@@ -54,10 +54,10 @@ def _variants(family: str | None, axes: dict[str, Any]) -> list[Instance]:
     ]
     if found:
         return found
-    kind = FAMILIES[family] if family else _general_gemm(axes.get("platform", Instance.platform))
-    if unknown := axes.keys() - {field.name for field in fields(kind)}:
-        raise ValueError(f"the {kind.family} family has no axis {', '.join(sorted(unknown))}")
-    return [kind.from_flags(axes)]
+    chosen = FAMILIES[family] if family else _general_gemm(axes.get("platform", Instance.platform))
+    if unknown := axes.keys() - {field.name for field in fields(chosen)}:
+        raise ValueError(f"the {chosen.family} family has no axis {', '.join(sorted(unknown))}")
+    return [chosen.from_flags(axes)]
 
 
 def _chosen(arguments: argparse.Namespace) -> list[Instance]:

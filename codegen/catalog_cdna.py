@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from .catalog_portable import HALVES, TYPES, every_kind, experts, inherited
+from .catalog_portable import HALVES, TYPES, experts, inherited, quantized_products
 from .families import Direct, Route, Tiled
 from .spec import Instance, each
 
@@ -46,7 +46,7 @@ def grouped() -> Iterator[Instance]:
 def int8() -> Iterator[Instance]:
     yield from direct(dtype="i8", groups=["dense", "stacked", "padded"])
     yield from direct(dtype=HALVES, weights="i8")
-    yield from every_kind(
+    yield from quantized_products(
         dense=[t32x32, t64x128, t128x128, partial(large, tile=(256, 128))],
         stacked=[t16x64, t64x128, t128x128],
         padded=[t64x128],
@@ -60,7 +60,7 @@ def block_scaled() -> Iterator[Instance]:
     small, wide = partial(t32x32, stages=1), partial(large, tile=(128, 128))
     yield from direct(groups=["dense", "stacked"], blockwise=True)
     yield from direct(dtype=HALVES, fp8_weights=True, blockwise=True)
-    yield from every_kind(
+    yield from quantized_products(
         dense=[small, t64x128, wide],
         stacked=[t16x64, t64x128, wide],
         padded=[t64x128],

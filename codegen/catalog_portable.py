@@ -1,4 +1,4 @@
-"""What the catalogs of the tiled family have in common. Each gives its own tiles."""
+"""What the catalogs of the platforms beside Hopper have in common. Each gives its own tiles."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ from . import vocabulary
 from .platforms import PLATFORMS
 from .spec import Instance
 
-Tile = Callable[..., Iterator[Instance]]  # takes the remaining axes
+TileLine = Callable[..., Iterator[Instance]]  # a catalog line with its tile filled in, which takes the remaining axes
 
 HALVES = list(vocabulary.HALVES)
 TYPES = ["e4m3", *HALVES]
@@ -22,22 +22,22 @@ def inherited(hopper: Iterable[Instance], platform: str) -> Iterator[Instance]:
             yield replace(instance, platform=platform)
 
 
-def each_of(tiles: Iterable[Tile], **axes: Any) -> Iterator[Instance]:
+def each_tile(tiles: Iterable[TileLine], **axes: Any) -> Iterator[Instance]:
     for tile in tiles:
         yield from tile(**axes)
 
 
-def experts(small: Tile, middle: Tile, large: Tile) -> Iterator[Instance]:
-    yield from each_of((small, middle, large), dtype=TYPES, gated=True, **FIRST_GEMM)
+def experts(small: TileLine, middle: TileLine, large: TileLine) -> Iterator[Instance]:
+    yield from each_tile((small, middle, large), dtype=TYPES, gated=True, **FIRST_GEMM)
     yield from middle(dtype=HALVES, layout="nn", gated=True, **FIRST_GEMM)
     yield from middle(dtype=TYPES, **FIRST_GEMM)
 
 
-def every_kind(
-    dense: list[Tile], stacked: list[Tile], padded: list[Tile], gated: list[Tile], **axes: Any
+def quantized_products(
+    dense: list[TileLine], stacked: list[TileLine], padded: list[TileLine], gated: list[TileLine], **axes: Any
 ) -> Iterator[Instance]:
     """The products that a quantized format needs. An activation without a gate runs apart from its GEMM."""
-    yield from each_of(dense, **axes)
-    yield from each_of(stacked, groups="stacked", **axes)
-    yield from each_of(padded, groups="padded", **axes)
-    yield from each_of(gated, gated=True, **FIRST_GEMM, **axes)
+    yield from each_tile(dense, **axes)
+    yield from each_tile(stacked, groups="stacked", **axes)
+    yield from each_tile(padded, groups="padded", **axes)
+    yield from each_tile(gated, gated=True, **FIRST_GEMM, **axes)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from .catalog_portable import FIRST_GEMM, HALVES, TYPES, every_kind, experts, inherited
+from .catalog_portable import FIRST_GEMM, HALVES, TYPES, experts, inherited, quantized_products
 from .families import Direct, Tiled
 from .spec import PACKED_BITS, Instance, each
 
@@ -41,7 +41,7 @@ def grouped() -> Iterator[Instance]:
     yield from direct(groups="padded", tile=(8, 16), dtype=TYPES)
     for tile in (t16x64, t32x128, t64x128):
         yield from tile(groups="stacked", dtype=TYPES)
-    # A warp widens its rows of x for each of its runs of w, so with few rows of FP8 it takes a long one.
+    # A warp widens its rows of x for its own rows of w alone, so with few rows of FP8 it takes many of w.
     yield from tiled(groups="stacked", tile=(16, 128), warps=(1, 2), warps_k=2, stages=3)
     yield from t16x64(warps=(1, 1), warps_k=4, gated=True, **FIRST_GEMM)
     yield from t128x128(groups="stacked", dtype=HALVES)  # with widening it would spill on an A100
@@ -59,7 +59,7 @@ def int8() -> Iterator[Instance]:
     yield from direct(tile=[(8, 16), (16, 16)], dtype="i8")
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, weights="i8")
     yield from direct(tile=(8, 16), dtype="i8", groups=["stacked", "padded"])
-    yield from every_kind(
+    yield from quantized_products(
         dense=[t32x32, t64x64, t128x128, t128x256],
         stacked=[t16x64, t64x128, t128x128],
         padded=[t64x128],
@@ -69,12 +69,12 @@ def int8() -> Iterator[Instance]:
 
 
 def block_scaled() -> Iterator[Instance]:
-    """A warp holds two sets of sums, so the largest tile needs eight warps."""
+    """A warp holds two sets of accumulators, so the largest tile needs eight warps."""
     large = partial(tiled, tile=(128, 128), warps=(2, 4), stages=3)
     yield from direct(tile=[(8, 16), (16, 16)], blockwise=True)
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, fp8_weights=True, blockwise=True)
     yield from direct(tile=(8, 16), groups="stacked", blockwise=True)
-    yield from every_kind(
+    yield from quantized_products(
         dense=[t32x32, t64x64, large],
         stacked=[t16x64, t64x64, large],
         padded=[t64x64],
@@ -92,7 +92,7 @@ def weight_only() -> Iterator[Instance]:
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from t128x256(dtype=HALVES, weights="pi4", row_bytes=128, stages=3)
     yield from t128x256(dtype=HALVES, weights=["pi8", "pe4m3"])
-    yield from every_kind(
+    yield from quantized_products(
         dense=[partial(t32x64, stages=5), middle],
         stacked=[small, middle],
         padded=[middle],
@@ -102,7 +102,7 @@ def weight_only() -> Iterator[Instance]:
 
 
 def fast_fp8() -> Iterator[Instance]:
-    """Only where the multipliers are the limit."""
+    """Only where the tensor cores are the limit."""
     for tile in (t64x64, t64x128, t128x128, t128x256):
         yield from tile(fast=True)
     yield from t128x128(dtype="e5m2", fast=True)

@@ -53,7 +53,7 @@ def build_library(instances: Sequence[Instance], arch: str, folder: Path) -> Pat
     try:
         return _compile(instances, arch, folder)
     except BuildError as error:
-        sound = [instance for instance in instances if f"/{instance.name}." not in str(error)]
-        if len(sound) == len(instances):
+        compiled = [instance for instance in instances if f"/{instance.name}." not in str(error)]
+        if len(compiled) == len(instances):
             raise
-    return build_library(sound, arch, folder)
+    return build_library(compiled, arch, folder)

@@ -14,8 +14,8 @@ PACKED_BITS = {element: BITS[element] for element in vocabulary.PACKINGS}  # of 
 INPUT_TYPES = tuple(dict.fromkeys(dtype for each in vocabulary.FORMATS for dtype in each.inputs))  # of a GEMM's x
 ACTIVATIONS = tuple(activation.name for activation in vocabulary.ACTIVATIONS)
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
-BLOCK = 128  # elements of K that share a block scale
-LEAST_GROUP = 32  # elements of packed weights that share a scale
+SCALE_BLOCK = 128  # elements of K that share a block scale
+MIN_GROUP_SIZE = 32  # the fewest elements of packed weights that share a scale
 
 # The plain weights that each type of x is multiplied by.
 _PLAIN_WEIGHTS = {dtype: each.element for each in vocabulary.FORMATS if not each.packing for dtype in each.inputs}
@@ -49,6 +49,7 @@ def weight_type(dtype: str, weights: str = "plain") -> str:
 
 
 def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[str]:
+    """An objection, unless `value` is allowed."""
     if value not in allowed:
         yield f"{axis} must be one of {', '.join(map(str, allowed))}, not {value}"
 
@@ -57,7 +58,7 @@ def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[st
 class Instance(ABC):
     """One kernel. A family subclasses it with a field for each axis; an illegal one cannot be constructed."""
 
-    family: ClassVar[str]  # its folder under templates/
+    family: ClassVar[str]  # its name, and its folder under templates/
     params: ClassVar[str]  # the struct that it takes
     platforms: ClassVar[tuple[str, ...]] = ("sm90",)  # that the family is written for
     inherited_by: ClassVar[tuple[str, ...]] = ()  # the platforms that ship Hopper's instances of it as their own
@@ -91,12 +92,13 @@ class Instance(ABC):
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Its symbol, which spells its axes. Tuned tables hold it, so one that has shipped never changes."""
 
     @property
     @abstractmethod
     def threads(self) -> int:
-        """The most that a block may have."""
+        """The most threads that a block may have."""
 
     @property
     def shared_bytes(self) -> int:
@@ -123,20 +125,22 @@ class Instance(ABC):
 
     @property
     def archs(self) -> list[str]:
-        """Those of its platform that it fits."""
+        """The architectures of its platform whose shared memory it fits."""
         return [arch for arch, limit in PLATFORMS[self.platform].archs.items() if self.shared_bytes <= limit]
 
     @property
     def header(self) -> str:
+        """The file under templates/ that defines `entry`."""
         return f"{self.family}/kernel.cuh"
 
     @property
     def entry(self) -> str:
+        """The device function that is the kernel's body."""
         return f"{self.family}::run"
 
     @abstractmethod
     def config(self) -> dict[str, Any]:
-        """The constants that the C++ skeleton is instantiated with."""
+        """The constants that `entry` is instantiated with, as the family's config.h documents them."""
 
     def derived(self) -> dict[str, Any]:
         """What the runtime needs to know beyond the axes."""

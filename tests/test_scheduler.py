@@ -94,8 +94,8 @@ def test_every_output_is_covered_once(library, tiling):
         clusters, splits = (bound, random.randint(1, 3 if groups > 8 else 8)) if split_k else (random.randint(1, 7), 0)
         tiles = torch.empty(CAPACITY, 8, dtype=torch.int32)
         pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (counts, tiles)]
-        band, abreast = random.randint(1, 5), random.randint(1, 4)
-        arguments = (m, n, k, groups, pointers[0], trial % 2, cumulative, band, abreast, clusters, splits)
+        band_strips, band_columns = random.randint(1, 5), random.randint(1, 4)
+        arguments = (m, n, k, groups, pointers[0], trial % 2, cumulative, band_strips, band_columns, clusters, splits)
         found = library[label(tiling)](*arguments, pointers[1], CAPACITY)
         assert 0 <= found < CAPACITY
 
@@ -111,9 +111,9 @@ def test_every_output_is_covered_once(library, tiling):
         for (group, _), strips in pieces.items():
             row_span, k_span = ((0, m), spans[group]) if layout == "k_grouped" else (spans[group], (0, k))
             assert_partition(strips, row_span)
-            for runs in strips.values():
-                assert len(runs) == max(splits, 1)
-                assert_partition(runs, k_span)
+            for k_ranges in strips.values():
+                assert len(k_ranges) == max(splits, 1)
+                assert_partition(k_ranges, k_span)
 
 
 def assert_partition(parts, whole):

@@ -15,7 +15,7 @@ class Combine(Instance):
     platforms = tuple(PLATFORMS)
     inherited_by = ("sm80", "cdna")
 
-    scatter: bool = False  # adds sorted runs of rows to what the output holds
+    scatter: bool = False  # adds any number of rows, sorted by target, to what the output holds
     slots: int = 2  # rows that a thread loads at once
     packs: int = 2  # of 8 elements, from each of them
     aligned: bool = True  # else it takes any strides and width, an element at a time
@@ -37,7 +37,7 @@ class Combine(Instance):
 
     @property
     def min_blocks(self) -> int:
-        """As many as leave room for the sums, the packs in flight and their addresses."""
+        """As many as leave room for the accumulators, the packs in flight and their addresses."""
         if self.vendor == "hip":
             return 2
         if self.scatter or not self.aligned:

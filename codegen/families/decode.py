@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BITS, BLOCK, PACKED_BITS, Instance, enumerator, one_of, weight_type
+from ..spec import BITS, PACKED_BITS, SCALE_BLOCK, Instance, enumerator, one_of, weight_type
 from ..vocabulary import HALVES
 from .direct import weight_objections
 
@@ -17,7 +17,7 @@ class Decode(Instance):
     platforms = tuple(PLATFORMS)
     inherited_by = ("sm80", "cdna")
 
-    stage: str = "up"
+    stage: str = "up"  # the projection: "up" with its activation, or "down" with the sum over a token's experts
     dtype: str = "bf16"  # of the tokens
     fp8_weights: bool = False
     weights: str = "plain"  # or int8, or a packed format
@@ -29,8 +29,8 @@ class Decode(Instance):
         yield from one_of("dtype", self.dtype, HALVES)
         yield from weight_objections(self.dtype, self.weights, self.fp8_weights)
         yield from one_of("unroll", self.unroll, (1, 2, 4))
-        if self.blockwise and (not self.fp8_weights or self.tile_k != BLOCK):
-            yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
+        if self.blockwise and (not self.fp8_weights or self.tile_k != SCALE_BLOCK):
+            yield f"block scales need FP8 weights and a pass of {SCALE_BLOCK} elements"
 
     @property
     def packed(self) -> bool:
@@ -42,6 +42,7 @@ class Decode(Instance):
 
     @property
     def tile_k(self) -> int:
+        """What a warp takes of K in one pass, as in the direct family."""
         return 512 * self.unroll // BITS[self.w_dtype]
 
     @property
@@ -64,7 +65,7 @@ class Decode(Instance):
 
     @property
     def entry(self) -> str:
-        return f"experts::{self.stage}"
+        return f"decode::{self.stage}"
 
     def derived(self) -> dict[str, Any]:
         return {

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BITS, BLOCK, INPUT_TYPES, PACKED_BITS, Instance, enumerator, one_of, weight_type
+from ..spec import BITS, INPUT_TYPES, PACKED_BITS, SCALE_BLOCK, Instance, enumerator, one_of, weight_type
 from ..vocabulary import HALVES
 
 MAX_LOAD_REGISTERS = 80
 
 
 def weight_objections(dtype: str, weights: str, fp8_weights: bool) -> Iterator[str]:
+    """The rules of templates/direct/dot.cuh, which the decode family shares."""
     yield from one_of("weights", weights, ("plain", "i8", *PACKED_BITS))
     if fp8_weights and weights != "plain":
         yield f"the weights cannot be both FP8 and {weights}"
@@ -40,8 +41,8 @@ class Direct(Instance):
         yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
         yield from one_of("the tile's N", self.tile[1], (16, 32))
         yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
-        if self.blockwise and (self.w_dtype != "e4m3" or self.tile_k != BLOCK):
-            yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
+        if self.blockwise and (self.w_dtype != "e4m3" or self.tile_k != SCALE_BLOCK):
+            yield f"block scales need FP8 weights and a pass of {SCALE_BLOCK} elements"
         if self.load_registers > MAX_LOAD_REGISTERS:
             yield f"its loads take {self.load_registers} registers a thread, and more than {MAX_LOAD_REGISTERS} spill"
 
@@ -61,6 +62,7 @@ class Direct(Instance):
 
     @property
     def tile_k(self) -> int:
+        """What a warp takes of K in one pass: four lanes share a row, and each loads `unroll` times 128 bits."""
         return 512 * self.unroll // BITS[self.w_dtype]
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, Instance, enumerator, one_of
+from ..spec import SCALE_BLOCK, Instance, enumerator, one_of
 from ..vocabulary import FP8, HALVES
 
 HEADERS = {  # that define each source's kernel
@@ -49,7 +49,7 @@ class Rows(Instance):
     @property
     def threads(self) -> int:
         if self.source == "tiles":
-            return BLOCK * BLOCK // 8 // self.packs
+            return SCALE_BLOCK * SCALE_BLOCK // 8 // self.packs
         if self.vendor == "hip" and self.source != "quantize":  # clang needs more registers for these
             return 512 if self.aligned else 256
         return 1024 if self.aligned or self.platform == "sm90" else 512

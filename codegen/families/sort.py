@@ -15,7 +15,7 @@ class Sort(Instance):
     platforms = tuple(PLATFORMS)
     inherited_by = ("sm80", "cdna")
 
-    step: str = "place"  # which counts by itself where the pairs are few
+    step: str = "place"  # or "count", which runs first unless the pairs are few
 
     def objections(self) -> Iterator[str]:
         yield from one_of("step", self.step, ("count", "place"))

@@ -9,11 +9,11 @@ from ..gathering import gather_tag, with_implied_gather
 from ..platforms import PLATFORMS
 from ..spec import (
     BITS,
-    BLOCK,
     GROUP_LAYOUTS,
     INPUT_TYPES,
-    LEAST_GROUP,
+    MIN_GROUP_SIZE,
     PACKED_BITS,
+    SCALE_BLOCK,
     Instance,
     enumerator,
     one_of,
@@ -21,10 +21,10 @@ from ..spec import (
 )
 from ..vocabulary import FP8, HALVES
 
-ATOM = 16  # rows of x and of w in one multiplication
+ATOM = 16  # rows of x and of w in one MMA atom
 PIECE = 16  # bytes that a thread fetches at once
-STEP_BYTES = {"cuda": 32, "hip": 64}  # of K in one multiplication
-PADDING = {"cuda": 8, "hip": 4}
+STEP_BYTES = {"cuda": 32, "hip": 64}  # of K in one step of an atom
+PADDING = {"cuda": 8, "hip": 4}  # of a row of partial sums, against bank conflicts
 STAGES = {"cuda": (2, 3, 4, 5, 6, 8), "hip": (1, 2)}  # on AMD's GPUs one more waits in registers
 FP8_MMA = ("sm_89", "sm_120")  # for sm_100, ptxas turns the instruction into conversions and float16 ones
 LANE_REGISTERS = 512  # that the warps of a quarter of an SM share
@@ -53,7 +53,7 @@ class Tiled(Instance):
     gather: bool = False  # the rows of x are picked by a list of tokens
     activation: str = "none"  # or "any": the epilogue applies the one that each launch names
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
-    fast: bool = False  # uses the FP8 mma.sync, whose sums are narrow on Ada; else NVIDIA's GPUs widen FP8 to float16
+    fast: bool = False  # uses the FP8 mma.sync, which accumulates in few bits on Ada; else NVIDIA's GPUs widen FP8
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> Self:
@@ -92,7 +92,7 @@ class Tiled(Instance):
             yield "groups that split K need layout tn"
         if self.groups == "stacked" and not self.x_k_major:
             yield "x with M contiguous cannot start at any row, as stacked groups need"
-        for rows, size, k_major in zip(self.tile, self.sizes, (self.x_k_major, self.w_k_major), strict=True):
+        for rows, size, k_major in zip(self.tile, self.stage_row_bytes, (self.x_k_major, self.w_k_major), strict=True):
             if not k_major and rows not in (32, 64, 128, 256):
                 yield "an operand without K contiguous needs 32, 64, 128 or 256 rows in the tile"
             at_once = self.threads * PIECE * (1 if k_major or self.vendor == "cuda" else 2)
@@ -102,15 +102,15 @@ class Tiled(Instance):
     def _scale_objections(self) -> Iterator[str]:
         if self.packed and self.dtype not in HALVES:
             yield "packed weights are for 16-bit x"
-        if self.sizes[1] < 2 * PIECE:
+        if self.stage_row_bytes[1] < 2 * PIECE:
             yield f"a stage must hold at least {2 * PIECE} bytes of each row of w"
         if self.blockwise and self.dtype != "e4m3":
             yield "block scales are for e4m3"
-        if self.blockwise and self.tile_k > BLOCK * self.warps_k:
-            yield f"with block scales a warp takes at most {BLOCK} elements of a stage's K"
-        width, run = self.tile[1] // self.warps[1], BLOCK // 2 if self.gated else BLOCK
-        if self.blockwise and (run % width or self.tile_cols % width):
-            yield f"with block scales each warp's rows of w must lie within a run of {run}"
+        if self.blockwise and self.tile_k > SCALE_BLOCK * self.warps_k:
+            yield f"with block scales a warp takes at most {SCALE_BLOCK} elements of a stage's K"
+        width, scale_rows = self.tile[1] // self.warps[1], SCALE_BLOCK // 2 if self.gated else SCALE_BLOCK
+        if self.blockwise and (scale_rows % width or self.tile_cols % width):
+            yield f"with block scales each warp's rows of w must lie within the {scale_rows} that share one"
         if self.slot_words > self.threads:
             yield f"it needs a thread for each of {self.slot_words} scales"
 
@@ -164,38 +164,39 @@ class Tiled(Instance):
         return self.warps[0] * self.warps[1] * self.warps_k * self.warp
 
     @property
-    def sizes(self) -> tuple[int, int]:
+    def stage_row_bytes(self) -> tuple[int, int]:
         """The bytes that a row of x and a row of w have in one stage."""
         return self.row_bytes, self.tile_k * BITS[self.w_dtype] // 8
 
     @property
     def operand_bytes(self) -> int:
-        return sum(rows * size for rows, size in zip(self.tile, self.sizes, strict=True))
+        return sum(rows * size for rows, size in zip(self.tile, self.stage_row_bytes, strict=True))
 
     @property
     def slot_words(self) -> int:
+        """The scales of one block or quantization group of K, which templates/tiled/stage.cuh calls a slot."""
         return self.tile[0] + self.warps[1] if self.blockwise else self.tile[1] * self.packed
 
     @property
     def stage_bytes(self) -> int:
         """As in templates/tiled/stage.cuh."""
-        slots = -(-self.tile_k // (BLOCK if self.blockwise else LEAST_GROUP))
+        slots = -(-self.tile_k // (SCALE_BLOCK if self.blockwise else MIN_GROUP_SIZE))
         return -(-(self.operand_bytes + 4 * slots * self.slot_words) // 128) * 128
 
     @property
     def shared_bytes(self) -> int:
-        """The stages, or Shared in templates/tiled/epilogue.cuh, which takes their place."""
-        sums = self.warps_k * self.warps[0] * ATOM * (self.tile[1] + PADDING[self.vendor])
-        return max(self.stages * self.stage_bytes, 4 * (sums + self.tile[0] + 2 * self.tile[1]))
+        """The stages, or SharedStorage in templates/tiled/epilogue.cuh, which takes their place."""
+        partials = self.warps_k * self.warps[0] * ATOM * (self.tile[1] + PADDING[self.vendor])
+        return max(self.stages * self.stage_bytes, 4 * (partials + self.tile[0] + 2 * self.tile[1]))
 
     @property
     def registers(self) -> int:
-        """An estimate: the sums, two steps' fragments, what each piece needs on its way, and the rest."""
+        """An estimate: the accumulators, two steps' fragments, what each piece needs on its way, and the rest."""
         rows, cols = (size // warps for size, warps in zip(self.tile, self.warps, strict=True))
-        sums = rows * cols // self.warp * (2 if self.blockwise else 1)
+        accumulators = rows * cols // self.warp * (2 if self.blockwise else 1)
         pieces = self.operand_bytes // (PIECE * self.threads)
         rest = 48 + 16 * (self.gather or self.activates) if self.slot_words else 32
-        return sums + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + rest
+        return accumulators + (rows + cols) // 2 + pieces * (2 if self.vendor == "cuda" else 6) + rest
 
     @property
     def min_blocks(self) -> int:

@@ -1,20 +1,21 @@
-"""Hopper's persistent TMA and wgmma GEMM."""
+"""Hopper's persistent TMA and wgmma GEMM. templates/wgmma/config.h defines atom, span, subtile and box."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from ..epilogue import epilogue_op
 from ..gathering import gather_tag, with_implied_gather
+from ..platforms import PLATFORMS
 from ..spec import (
     ACTIVATIONS,
     BITS,
-    BLOCK,
     GROUP_LAYOUTS,
     INPUT_TYPES,
-    LEAST_GROUP,
+    MIN_GROUP_SIZE,
     PACKED_BITS,
+    SCALE_BLOCK,
     Instance,
     enumerator,
     one_of,
@@ -22,14 +23,26 @@ from ..spec import (
 )
 from ..vocabulary import FP8, HALVES
 
-SHARED_LIMIT = 232448
-ROW_BYTES = 128
-SLAB = 64
-CHUNK_BYTES = SLAB * SLAB * 2
-TILE_SLOTS, TILE_BYTES = 8, 32
-RING_SLOT_BYTES = 16
+SHARED_LIMIT = PLATFORMS["sm90"].archs["sm_90a"]
+SPAN_BYTES = 128
+ATOM_ROWS = 64
+SUBTILE = ATOM_ROWS  # rows, and columns
+SUBTILE_BYTES = SUBTILE * SUBTILE * 2
+MN_MAJOR_BOX = SPAN_BYTES // 2  # rows of a 16-bit operand whose K is not contiguous
+TILE_STAGES, TILE_BYTES = 8, 32  # of the scheduler's pipeline
+BARRIER_PAIR_BYTES = 16
 MAX_STAGES = 16
-MAX_SUM_REGISTERS = 192
+MAX_ACCUMULATOR_REGISTERS = 192
+WARP_GROUP = 128  # threads
+LAUNCH_REGISTERS = 168  # that a thread starts with, in a block of three warp groups
+
+
+class SharedPlan(NamedTuple):
+    """How shared memory is divided."""
+
+    stages: int
+    store_buffers: int
+    scale_bias_stages: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +91,8 @@ class Wgmma(Instance):
             yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
             yield "a split-K cluster shares out K, so it cannot also multicast"
-        if self.sum_registers > MAX_SUM_REGISTERS:
-            yield f"its sums take {self.sum_registers} registers a thread, and more than {MAX_SUM_REGISTERS} spill"
+        if (registers := self.accumulator_registers) > MAX_ACCUMULATOR_REGISTERS:
+            yield f"its accumulators take {registers} registers a thread, and over {MAX_ACCUMULATOR_REGISTERS} spill"
         if self.stages < 3:
             yield f"only {self.stages} stages fit in {SHARED_LIMIT} bytes of shared memory or are allowed; it needs 3"
         if self.inbox_bytes > self.stages * self.stage_bytes:
@@ -98,7 +111,7 @@ class Wgmma(Instance):
     def _layout_objections(self) -> Iterator[str]:
         if BITS[self.w_dtype] < 16 and self.layout != "nt":
             yield "FP8, integer and packed operands must have K contiguous (layout nt)"
-        if not self.w_k_major and self.tile[1] % SLAB:
+        if not self.w_k_major and self.tile[1] % MN_MAJOR_BOX:
             yield "w with N contiguous loads in boxes of 64, so the tile's N must be a multiple of 64"
         if not self.x_k_major and (self.swap or self.groups == "stacked"):
             yield "x with M contiguous cannot start at any row, as swapped tiles and stacked groups need"
@@ -116,8 +129,8 @@ class Wgmma(Instance):
             yield "an activation is applied on the way to the TMA store, which split-K does not use"
         if self.gated and not self.activates:
             yield "gating needs an activation"
-        if self.gated and (not self.swap or self.slabs % 2):
-            yield "gating needs a swapped tile with two slabs of 64 weight rows for each consumer: gate and up"
+        if self.gated and (not self.swap or self.atoms % 2):
+            yield "gating needs a swapped tile with two atoms of 64 weight rows for each consumer: gate and up"
 
     @property
     def name(self) -> str:
@@ -161,7 +174,7 @@ class Wgmma(Instance):
     def scatters(self) -> bool:
         """Whether it can be an expert's second GEMM that stores each row at its token."""
         plain = not self.gather and not self.activates
-        return plain and self.groups == "stacked" and self.schedule != "split_k" and self.tile[1] % SLAB == 0
+        return plain and self.groups == "stacked" and self.schedule != "split_k" and self.tile[1] % SUBTILE == 0
 
     @property
     def clears_rest(self) -> bool:
@@ -178,10 +191,11 @@ class Wgmma(Instance):
 
     @property
     def tile_k(self) -> int:
-        return ROW_BYTES * 8 // max(BITS[self.w_dtype], 8)
+        return SPAN_BYTES * 8 // max(BITS[self.w_dtype], 8)
 
     @property
     def a_rows(self) -> int:
+        """The tile's rows of the instruction's operand A, which is x, or w if swapped. B is the other."""
         return self.tile[self.swap]
 
     @property
@@ -190,39 +204,41 @@ class Wgmma(Instance):
 
     @property
     def consumers(self) -> int:
-        return 2 if self.schedule == "pingpong" or self.a_rows > SLAB else 1
+        return 2 if self.schedule == "pingpong" or self.a_rows > ATOM_ROWS else 1
 
     @property
-    def slabs(self) -> int:
-        return self.a_rows // SLAB // (1 if self.schedule == "pingpong" else self.consumers)
+    def atoms(self) -> int:
+        """The atoms that each consumer multiplies."""
+        return self.a_rows // ATOM_ROWS // (1 if self.schedule == "pingpong" else self.consumers)
 
     @property
-    def sum_registers(self) -> int:
-        return (self.slabs + self.promote) * self.b_rows // 2 + self.widens * self.slabs * 24
+    def accumulator_registers(self) -> int:
+        """A consumer thread's registers for accumulators, a promoted stage's product and widened weights."""
+        return (self.atoms + self.promote) * self.b_rows // 2 + self.widens * self.atoms * 24
 
     @property
     def threads(self) -> int:
-        return 128 * (1 + self.consumers)
+        return WARP_GROUP * (1 + self.consumers)
 
     @property
     def stage_bytes(self) -> int:
         return self.tile_k * (self.tile[0] * BITS[self.dtype] + self.tile[1] * BITS[self.w_dtype]) // 8
 
     @property
-    def stages_scales(self) -> bool:
-        """Whether scales come with each stage. Two slabs take long enough to hide a load, and need the room."""
-        return self.packed or (self.blockwise and (self.swap or self.slabs == 1))
+    def scales_in_stages(self) -> bool:
+        """Whether scales come with each stage. Two atoms take long enough to hide a load, and need the room."""
+        return self.packed or (self.blockwise and (self.swap or self.atoms == 1))
 
     @property
     def stage_scale_bytes(self) -> int:
         if self.packed:
-            return 4 * self.tile[1] * self.tile_k // LEAST_GROUP
-        return self.stages_scales * 16 * -(-(self.tile[0] + self.tile[1] // self.scale_run) // 4)
+            return 4 * self.tile[1] * self.tile_k // MIN_GROUP_SIZE
+        return self.scales_in_stages * 16 * -(-(self.tile[0] + self.tile[1] // self.rows_per_scale) // 4)
 
     @property
-    def scale_run(self) -> int:
+    def rows_per_scale(self) -> int:
         """Rows of w that share a block scale wherever the tile lies."""
-        return SLAB if self.swap else math.gcd(self.tile[1], BLOCK)
+        return ATOM_ROWS if self.swap else math.gcd(self.tile[1], SCALE_BLOCK)
 
     @property
     def inbox_bytes(self) -> int:
@@ -234,36 +250,45 @@ class Wgmma(Instance):
     def min_blocks(self) -> int:
         return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
 
-    def _bytes(self, stages: int, store_buffers: int, factor_slots: int) -> int:
-        """The size of Shared in templates/wgmma/shared.cuh."""
-        buffers = stages * self.stage_bytes + self.consumers * store_buffers * CHUNK_BYTES + self.inbox_bytes
+    def _storage_bytes(self, plan: SharedPlan) -> int:
+        """The size of SharedStorage in templates/wgmma/storage.cuh."""
+        stages, store_buffers, scale_bias_stages = plan
+        buffers = stages * self.stage_bytes + self.consumers * store_buffers * SUBTILE_BYTES + self.inbox_bytes
         buffers += stages * self.stage_scale_bytes
-        factors = factor_slots * 4 * (self.tile[0] + 2 * self.tile[1])
-        barriers = (stages + factor_slots + TILE_SLOTS + 1) * RING_SLOT_BYTES
-        return buffers + factors + TILE_SLOTS * TILE_BYTES + barriers
+        scale_bias = scale_bias_stages * 4 * (self.tile[0] + 2 * self.tile[1])
+        barriers = (stages + scale_bias_stages + TILE_STAGES + 1) * BARRIER_PAIR_BYTES
+        return buffers + scale_bias + TILE_STAGES * TILE_BYTES + barriers
 
-    def _division(self) -> tuple[int, int, int]:
-        """Stages, store buffers and factor slots. Stages come first, and the others take what is left."""
+    def _shared_plan(self) -> SharedPlan:
+        """Stages come first, and the epilogue takes what is left."""
+
+        def fits(plan: SharedPlan) -> bool:
+            return self._storage_bytes(plan) <= SHARED_LIMIT
+
         split_k = self.schedule == "split_k"
-        buffers, slots = 0 if split_k else 2, 2 if self.schedule == "pingpong" else 1
-        stages = min(self.max_stages, MAX_STAGES)
-        while stages > 0 and self._bytes(stages, buffers, slots) > SHARED_LIMIT:
-            stages -= 1
-        if not split_k:
-            if self._bytes(stages, buffers, 2) <= SHARED_LIMIT:
-                slots = 2
-            chunks = self.slabs * -(-self.b_rows // SLAB)
-            while buffers <= min(chunks, 3) and self._bytes(stages, buffers + 1, slots) <= SHARED_LIMIT:
-                buffers += 1
-        return stages, buffers, slots
+        plan = SharedPlan(
+            stages=min(self.max_stages, MAX_STAGES),
+            store_buffers=0 if split_k else 2,
+            scale_bias_stages=2 if self.schedule == "pingpong" else 1,
+        )
+        while plan.stages > 0 and not fits(plan):
+            plan = plan._replace(stages=plan.stages - 1)
+        if split_k:
+            return plan
+        if fits(larger := plan._replace(scale_bias_stages=2)):
+            plan = larger
+        most_buffers = 1 + min(self.atoms * -(-self.b_rows // SUBTILE), 3)
+        while plan.store_buffers < most_buffers and fits(larger := plan._replace(store_buffers=plan.store_buffers + 1)):
+            plan = larger
+        return plan
 
     @property
     def stages(self) -> int:
-        return self._division()[0]
+        return self._shared_plan().stages
 
     @property
     def shared_bytes(self) -> int:
-        return self._bytes(*self._division())
+        return self._storage_bytes(self._shared_plan())
 
     @property
     def row_step(self) -> int:
@@ -271,25 +296,25 @@ class Wgmma(Instance):
         if not self.swap:
             return self.tile[0]
         if self.widens and self.tile[0] > 64 and self.tile[0] % 32 == 0:
-            return self.tile[0] // 2 if self.slabs > 1 else 32  # ptxas gives each loop's fragments their own registers
+            return self.tile[0] // 2 if self.atoms > 1 else 32  # ptxas gives each loop's fragments their own registers
         return 32 if self.tile[0] > 128 and self.tile[0] % 32 == 0 else 16
 
     @staticmethod
-    def _box(rows: int, k_major: bool, sharers: int) -> int:
+    def _box_rows(rows: int, k_major: bool, sharers: int) -> int:
         """Rows of one TMA box. Blocks that share an operand load a box each, if it divides into swizzle units."""
         if not k_major:
-            return SLAB
+            return MN_MAJOR_BOX
         return rows // sharers if rows % (8 * sharers) == 0 else rows
 
     @property
     def x_box(self) -> int:
         if self.swap:
             return 32 if self.tile[0] % 32 == 0 and self.tile[0] > 32 else 16
-        return self._box(self.tile[0], self.x_k_major, self.cluster[1])
+        return self._box_rows(self.tile[0], self.x_k_major, self.cluster[1])
 
     @property
     def w_box(self) -> int:
-        return SLAB if self.gated else self._box(self.tile[1], self.w_k_major, self.cluster[0])
+        return ATOM_ROWS if self.gated else self._box_rows(self.tile[1], self.w_k_major, self.cluster[0])
 
     def derived(self) -> dict[str, Any]:
         return {
@@ -306,14 +331,14 @@ class Wgmma(Instance):
         }
 
     def config(self) -> dict[str, Any]:
-        _, store_buffers, factor_slots = self._division()
+        _, store_buffers, scale_bias_stages = self._shared_plan()
         derived = self.derived()
         del derived["w_dtype"], derived["min_blocks"]
-        # Three warp groups start with 168 registers a thread; large tiles take some from the producer.
-        producer_registers = 40 if self.groups == "dense" else 56 if self.sum_registers > 128 else 88
+        # The consumers of a large tile take registers from the producer.
+        producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
             producer_registers = 72
-        rebalance = self.consumers == 2 and self.sum_registers > 96
+        rebalance = self.consumers == 2 and self.accumulator_registers > 96
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
@@ -328,23 +353,23 @@ class Wgmma(Instance):
             "swap": self.swap,
             "promote": self.promote,
             "blockwise": self.blockwise,
-            "scale_run": self.scale_run,
-            "stages_scales": self.stages_scales,
+            "rows_per_scale": self.rows_per_scale,
+            "scales_in_stages": self.scales_in_stages,
             "EpilogueOp": epilogue_op(self.activation, self.gated),
             "clears_rest": self.clears_rest,
             "gated": self.gated,
             "gather": self.gather,
             **derived,
             "store_buffers": store_buffers,
-            "factor_slots": factor_slots,
+            "scale_bias_stages": scale_bias_stages,
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
-            "consumer_registers": (504 - producer_registers) // 2 if rebalance else 0,
-            **dict(zip(("mma_types", "mma_flags"), self._instruction(), strict=True)),
+            "consumer_registers": (3 * LAUNCH_REGISTERS - producer_registers) // 2 if rebalance else 0,
+            **dict(zip(("mma_types", "mma_flags"), self._instruction_text(), strict=True)),
         }
 
-    def _instruction(self) -> tuple[str, str]:
+    def _instruction_text(self) -> tuple[str, str]:
         """What follows the instruction's width, and what follows its operands."""
         order = slice(None, None, -1 if self.swap else 1)
         if self.dtype == "i8":

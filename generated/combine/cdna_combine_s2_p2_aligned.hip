@@ -10,6 +10,7 @@ struct Config {
   static constexpr auto packs = 2;
   static constexpr auto aligned = true;
 };
+static_assert(combine::IsConfig<Config>, "Config breaks the contract in templates/combine/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_combine_s2_p2_aligned(const __grid_constant__ CombineParams params) {

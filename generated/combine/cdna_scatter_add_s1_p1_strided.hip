@@ -10,6 +10,7 @@ struct Config {
   static constexpr auto packs = 1;
   static constexpr auto aligned = false;
 };
+static_assert(combine::IsConfig<Config>, "Config breaks the contract in templates/combine/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_scatter_add_s1_p1_strided(const __grid_constant__ CombineParams params) {

@@ -13,8 +13,9 @@ struct Config {
   static constexpr auto unroll = 2;
   static constexpr auto blockwise = true;
 };
+static_assert(decode::IsConfig<Config>, "Config breaks the contract in templates/decode/config.h");
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     cdna_decode_up_f16_e4m3_k128_blockwise(const __grid_constant__ DecodeParams params) {
-  experts::up<Config>(params);
+  decode::up<Config>(params);
 }

@@ -13,8 +13,9 @@ struct Config {
   static constexpr auto unroll = 1;
   static constexpr auto blockwise = false;
 };
+static_assert(decode::IsConfig<Config>, "Config breaks the contract in templates/decode/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 2)
     sm90_decode_up_bf16_pi8_k64(const __grid_constant__ DecodeParams params) {
-  experts::up<Config>(params);
+  decode::up<Config>(params);
 }

@@ -15,6 +15,7 @@ struct Config {
   static constexpr auto blockwise = true;
   static constexpr auto warp_shared_bytes = 1280;
 };
+static_assert(direct::IsConfig<Config>, "Config breaks the contract in templates/direct/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     sm80_dense_bf16_e4m3_nt_t16x16x128_direct_blockwise(const __grid_constant__ DirectParams params) {

@@ -15,6 +15,7 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto warp_shared_bytes = 640;
 };
+static_assert(direct::IsConfig<Config>, "Config breaks the contract in templates/direct/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     sm80_stacked_bf16_pi8_nt_t8x16x128_direct(const __grid_constant__ DirectParams params) {

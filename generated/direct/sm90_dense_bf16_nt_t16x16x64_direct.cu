@@ -15,6 +15,7 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto warp_shared_bytes = 1280;
 };
+static_assert(direct::IsConfig<Config>, "Config breaks the contract in templates/direct/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     sm90_dense_bf16_nt_t16x16x64_direct(const __grid_constant__ DirectParams params) {

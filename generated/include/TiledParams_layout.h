@@ -40,7 +40,7 @@ static_assert(offsetof(gemmsmith::TiledParams, problem.out.accumulate) == 220);
 static_assert(offsetof(gemmsmith::TiledParams, problem.out.aligned) == 221);
 static_assert(offsetof(gemmsmith::TiledParams, problem.out.zero_rest) == 222);
 static_assert(offsetof(gemmsmith::TiledParams, units) == 224);
-static_assert(offsetof(gemmsmith::TiledParams, band) == 228);
+static_assert(offsetof(gemmsmith::TiledParams, band_strips) == 228);
 static_assert(offsetof(gemmsmith::TiledParams, dies) == 232);
 static_assert(offsetof(gemmsmith::TiledParams, tokens) == 240);
 static_assert(offsetof(gemmsmith::TiledParams, weights) == 248);

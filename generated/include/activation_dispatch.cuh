@@ -19,7 +19,7 @@ static_assert(IsActivation<Activation::Relu2>,
 static_assert(IsActivation<Activation::SwigluClamped>,
               "templates/common/activation.cuh must specialise ActivationFn for Activation::SwigluClamped");
 
-GS_DEVICE float activate(Activation kind, const Clamp& constants, float gate) {
+GS_DEVICE float activate(Activation kind, const ActivationConstants& constants, float gate) {
   switch (kind) {
     case Activation::Silu:
       return ActivationFn<Activation::Silu>::gate(gate, constants);
@@ -38,7 +38,7 @@ GS_DEVICE float activate(Activation kind, const Clamp& constants, float gate) {
   }
 }
 
-GS_DEVICE float activate(Activation kind, const Clamp& constants, float gate, float up) {
+GS_DEVICE float activate(Activation kind, const ActivationConstants& constants, float gate, float up) {
   if (kind == Activation::Silu) up = ActivationFn<Activation::Silu>::up(up, constants);
   if (kind == Activation::Gelu) up = ActivationFn<Activation::Gelu>::up(up, constants);
   if (kind == Activation::GeluTanh) up = ActivationFn<Activation::GeluTanh>::up(up, constants);

@@ -6,7 +6,7 @@
 
 namespace gemmsmith::wgmma {
 
-// d[64, Width] = a @ b.T, plus d if `add`. C names the operand types and how they lie in shared memory. The operand a
+// d[64, Width] = a @ b.T, plus d if `accumulate`. C names the operand types and how they lie in shared memory. The operand a
 // is a descriptor or four registers.
 template <int Width>
 struct Mma;
@@ -14,99 +14,99 @@ struct Mma;
 template <>
 struct Mma<8> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n8%6 {"
         "%0, %1, %2, %3"
         "}, %8, %4, p%7;}"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<16> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %9, 0; wgmma.mma_async.sync.aligned.m64n16%10 {"
         "%0, %1, %2, %3, %4, %5, %6, %7"
         "}, %12, %8, p%11;}"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %9, 0; wgmma.mma_async.sync.aligned.m64n16%10 {"
         "%0, %1, %2, %3, %4, %5, %6, %7"
         "}, {%12, %13, %14, %15}, %8, p%11;}"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %9, 0; wgmma.mma_async.sync.aligned.m64n16%10 {"
         "%0, %1, %2, %3, %4, %5, %6, %7"
         "}, %12, %8, p%11;}"
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]), "+r"(d[4]), "+r"(d[5]), "+r"(d[6]), "+r"(d[7])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<24> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n24%14 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11"
         "}, %16, %12, p%15;}"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<32> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %17, 0; wgmma.mma_async.sync.aligned.m64n32%18 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
         "}, %20, %16, p%19;}"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %17, 0; wgmma.mma_async.sync.aligned.m64n32%18 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
         "}, {%20, %21, %22, %23}, %16, p%19;}"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %17, 0; wgmma.mma_async.sync.aligned.m64n32%18 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
         "}, %20, %16, p%19;}"
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]), "+r"(d[4]), "+r"(d[5]), "+r"(d[6]), "+r"(d[7]),
           "+r"(d[8]), "+r"(d[9]), "+r"(d[10]), "+r"(d[11]), "+r"(d[12]), "+r"(d[13]), "+r"(d[14]), "+r"(d[15])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<40> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n40%22 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -115,14 +115,14 @@ struct Mma<40> {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<48> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %25, 0; wgmma.mma_async.sync.aligned.m64n48%26 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -131,10 +131,10 @@ struct Mma<48> {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %25, 0; wgmma.mma_async.sync.aligned.m64n48%26 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -143,10 +143,10 @@ struct Mma<48> {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %25, 0; wgmma.mma_async.sync.aligned.m64n48%26 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -155,14 +155,14 @@ struct Mma<48> {
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]), "+r"(d[4]), "+r"(d[5]), "+r"(d[6]), "+r"(d[7]),
           "+r"(d[8]), "+r"(d[9]), "+r"(d[10]), "+r"(d[11]), "+r"(d[12]), "+r"(d[13]), "+r"(d[14]), "+r"(d[15]),
           "+r"(d[16]), "+r"(d[17]), "+r"(d[18]), "+r"(d[19]), "+r"(d[20]), "+r"(d[21]), "+r"(d[22]), "+r"(d[23])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<56> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %29, 0; wgmma.mma_async.sync.aligned.m64n56%30 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -172,14 +172,14 @@ struct Mma<56> {
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<64> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %33, 0; wgmma.mma_async.sync.aligned.m64n64%34 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -189,10 +189,10 @@ struct Mma<64> {
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %33, 0; wgmma.mma_async.sync.aligned.m64n64%34 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -202,10 +202,10 @@ struct Mma<64> {
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %33, 0; wgmma.mma_async.sync.aligned.m64n64%34 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -215,14 +215,14 @@ struct Mma<64> {
           "+r"(d[8]), "+r"(d[9]), "+r"(d[10]), "+r"(d[11]), "+r"(d[12]), "+r"(d[13]), "+r"(d[14]), "+r"(d[15]),
           "+r"(d[16]), "+r"(d[17]), "+r"(d[18]), "+r"(d[19]), "+r"(d[20]), "+r"(d[21]), "+r"(d[22]), "+r"(d[23]),
           "+r"(d[24]), "+r"(d[25]), "+r"(d[26]), "+r"(d[27]), "+r"(d[28]), "+r"(d[29]), "+r"(d[30]), "+r"(d[31])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<72> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n72%38 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -234,14 +234,14 @@ struct Mma<72> {
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<80> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %41, 0; wgmma.mma_async.sync.aligned.m64n80%42 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -253,10 +253,10 @@ struct Mma<80> {
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %41, 0; wgmma.mma_async.sync.aligned.m64n80%42 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -268,10 +268,10 @@ struct Mma<80> {
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %41, 0; wgmma.mma_async.sync.aligned.m64n80%42 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -283,14 +283,14 @@ struct Mma<80> {
           "+r"(d[16]), "+r"(d[17]), "+r"(d[18]), "+r"(d[19]), "+r"(d[20]), "+r"(d[21]), "+r"(d[22]), "+r"(d[23]),
           "+r"(d[24]), "+r"(d[25]), "+r"(d[26]), "+r"(d[27]), "+r"(d[28]), "+r"(d[29]), "+r"(d[30]), "+r"(d[31]),
           "+r"(d[32]), "+r"(d[33]), "+r"(d[34]), "+r"(d[35]), "+r"(d[36]), "+r"(d[37]), "+r"(d[38]), "+r"(d[39])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<88> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %45, 0; wgmma.mma_async.sync.aligned.m64n88%46 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -303,14 +303,14 @@ struct Mma<88> {
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<96> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %49, 0; wgmma.mma_async.sync.aligned.m64n96%50 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -323,10 +323,10 @@ struct Mma<96> {
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %49, 0; wgmma.mma_async.sync.aligned.m64n96%50 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -339,10 +339,10 @@ struct Mma<96> {
           "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %49, 0; wgmma.mma_async.sync.aligned.m64n96%50 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -355,14 +355,14 @@ struct Mma<96> {
           "+r"(d[24]), "+r"(d[25]), "+r"(d[26]), "+r"(d[27]), "+r"(d[28]), "+r"(d[29]), "+r"(d[30]), "+r"(d[31]),
           "+r"(d[32]), "+r"(d[33]), "+r"(d[34]), "+r"(d[35]), "+r"(d[36]), "+r"(d[37]), "+r"(d[38]), "+r"(d[39]),
           "+r"(d[40]), "+r"(d[41]), "+r"(d[42]), "+r"(d[43]), "+r"(d[44]), "+r"(d[45]), "+r"(d[46]), "+r"(d[47])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<104> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %53, 0; wgmma.mma_async.sync.aligned.m64n104%54 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -377,14 +377,14 @@ struct Mma<104> {
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<112> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %57, 0; wgmma.mma_async.sync.aligned.m64n112%58 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -399,10 +399,10 @@ struct Mma<112> {
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %57, 0; wgmma.mma_async.sync.aligned.m64n112%58 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -417,10 +417,10 @@ struct Mma<112> {
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %57, 0; wgmma.mma_async.sync.aligned.m64n112%58 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -435,14 +435,14 @@ struct Mma<112> {
           "+r"(d[32]), "+r"(d[33]), "+r"(d[34]), "+r"(d[35]), "+r"(d[36]), "+r"(d[37]), "+r"(d[38]), "+r"(d[39]),
           "+r"(d[40]), "+r"(d[41]), "+r"(d[42]), "+r"(d[43]), "+r"(d[44]), "+r"(d[45]), "+r"(d[46]), "+r"(d[47]),
           "+r"(d[48]), "+r"(d[49]), "+r"(d[50]), "+r"(d[51]), "+r"(d[52]), "+r"(d[53]), "+r"(d[54]), "+r"(d[55])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<120> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %61, 0; wgmma.mma_async.sync.aligned.m64n120%62 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -458,14 +458,14 @@ struct Mma<120> {
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<128> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %65, 0; wgmma.mma_async.sync.aligned.m64n128%66 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -481,10 +481,10 @@ struct Mma<128> {
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %65, 0; wgmma.mma_async.sync.aligned.m64n128%66 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -500,10 +500,10 @@ struct Mma<128> {
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %65, 0; wgmma.mma_async.sync.aligned.m64n128%66 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -519,14 +519,14 @@ struct Mma<128> {
           "+r"(d[40]), "+r"(d[41]), "+r"(d[42]), "+r"(d[43]), "+r"(d[44]), "+r"(d[45]), "+r"(d[46]), "+r"(d[47]),
           "+r"(d[48]), "+r"(d[49]), "+r"(d[50]), "+r"(d[51]), "+r"(d[52]), "+r"(d[53]), "+r"(d[54]), "+r"(d[55]),
           "+r"(d[56]), "+r"(d[57]), "+r"(d[58]), "+r"(d[59]), "+r"(d[60]), "+r"(d[61]), "+r"(d[62]), "+r"(d[63])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<136> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n136%70 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -544,14 +544,14 @@ struct Mma<136> {
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<144> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %73, 0; wgmma.mma_async.sync.aligned.m64n144%74 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -569,10 +569,10 @@ struct Mma<144> {
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %73, 0; wgmma.mma_async.sync.aligned.m64n144%74 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -590,10 +590,10 @@ struct Mma<144> {
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %73, 0; wgmma.mma_async.sync.aligned.m64n144%74 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -611,14 +611,14 @@ struct Mma<144> {
           "+r"(d[48]), "+r"(d[49]), "+r"(d[50]), "+r"(d[51]), "+r"(d[52]), "+r"(d[53]), "+r"(d[54]), "+r"(d[55]),
           "+r"(d[56]), "+r"(d[57]), "+r"(d[58]), "+r"(d[59]), "+r"(d[60]), "+r"(d[61]), "+r"(d[62]), "+r"(d[63]),
           "+r"(d[64]), "+r"(d[65]), "+r"(d[66]), "+r"(d[67]), "+r"(d[68]), "+r"(d[69]), "+r"(d[70]), "+r"(d[71])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<152> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %77, 0; wgmma.mma_async.sync.aligned.m64n152%78 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -637,14 +637,14 @@ struct Mma<152> {
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<160> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %81, 0; wgmma.mma_async.sync.aligned.m64n160%82 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -663,10 +663,10 @@ struct Mma<160> {
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %81, 0; wgmma.mma_async.sync.aligned.m64n160%82 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -685,10 +685,10 @@ struct Mma<160> {
           "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %81, 0; wgmma.mma_async.sync.aligned.m64n160%82 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -707,14 +707,14 @@ struct Mma<160> {
           "+r"(d[56]), "+r"(d[57]), "+r"(d[58]), "+r"(d[59]), "+r"(d[60]), "+r"(d[61]), "+r"(d[62]), "+r"(d[63]),
           "+r"(d[64]), "+r"(d[65]), "+r"(d[66]), "+r"(d[67]), "+r"(d[68]), "+r"(d[69]), "+r"(d[70]), "+r"(d[71]),
           "+r"(d[72]), "+r"(d[73]), "+r"(d[74]), "+r"(d[75]), "+r"(d[76]), "+r"(d[77]), "+r"(d[78]), "+r"(d[79])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<168> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %85, 0; wgmma.mma_async.sync.aligned.m64n168%86 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -735,14 +735,14 @@ struct Mma<168> {
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<176> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %89, 0; wgmma.mma_async.sync.aligned.m64n176%90 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -763,10 +763,10 @@ struct Mma<176> {
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %89, 0; wgmma.mma_async.sync.aligned.m64n176%90 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -787,10 +787,10 @@ struct Mma<176> {
           "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %89, 0; wgmma.mma_async.sync.aligned.m64n176%90 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -811,14 +811,14 @@ struct Mma<176> {
           "+r"(d[64]), "+r"(d[65]), "+r"(d[66]), "+r"(d[67]), "+r"(d[68]), "+r"(d[69]), "+r"(d[70]), "+r"(d[71]),
           "+r"(d[72]), "+r"(d[73]), "+r"(d[74]), "+r"(d[75]), "+r"(d[76]), "+r"(d[77]), "+r"(d[78]), "+r"(d[79]),
           "+r"(d[80]), "+r"(d[81]), "+r"(d[82]), "+r"(d[83]), "+r"(d[84]), "+r"(d[85]), "+r"(d[86]), "+r"(d[87])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<184> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %93, 0; wgmma.mma_async.sync.aligned.m64n184%94 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -840,14 +840,14 @@ struct Mma<184> {
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<192> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %97, 0; wgmma.mma_async.sync.aligned.m64n192%98 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -869,10 +869,10 @@ struct Mma<192> {
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %97, 0; wgmma.mma_async.sync.aligned.m64n192%98 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -894,10 +894,10 @@ struct Mma<192> {
           "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %97, 0; wgmma.mma_async.sync.aligned.m64n192%98 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -919,14 +919,14 @@ struct Mma<192> {
           "+r"(d[72]), "+r"(d[73]), "+r"(d[74]), "+r"(d[75]), "+r"(d[76]), "+r"(d[77]), "+r"(d[78]), "+r"(d[79]),
           "+r"(d[80]), "+r"(d[81]), "+r"(d[82]), "+r"(d[83]), "+r"(d[84]), "+r"(d[85]), "+r"(d[86]), "+r"(d[87]),
           "+r"(d[88]), "+r"(d[89]), "+r"(d[90]), "+r"(d[91]), "+r"(d[92]), "+r"(d[93]), "+r"(d[94]), "+r"(d[95])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<200> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %101, 0; wgmma.mma_async.sync.aligned.m64n200%102 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -950,14 +950,14 @@ struct Mma<200> {
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<208> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %105, 0; wgmma.mma_async.sync.aligned.m64n208%106 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -981,10 +981,10 @@ struct Mma<208> {
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %105, 0; wgmma.mma_async.sync.aligned.m64n208%106 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1008,10 +1008,10 @@ struct Mma<208> {
           "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %105, 0; wgmma.mma_async.sync.aligned.m64n208%106 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1035,14 +1035,14 @@ struct Mma<208> {
           "+r"(d[80]), "+r"(d[81]), "+r"(d[82]), "+r"(d[83]), "+r"(d[84]), "+r"(d[85]), "+r"(d[86]), "+r"(d[87]),
           "+r"(d[88]), "+r"(d[89]), "+r"(d[90]), "+r"(d[91]), "+r"(d[92]), "+r"(d[93]), "+r"(d[94]), "+r"(d[95]),
           "+r"(d[96]), "+r"(d[97]), "+r"(d[98]), "+r"(d[99]), "+r"(d[100]), "+r"(d[101]), "+r"(d[102]), "+r"(d[103])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<216> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %109, 0; wgmma.mma_async.sync.aligned.m64n216%110 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1067,14 +1067,14 @@ struct Mma<216> {
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<224> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %113, 0; wgmma.mma_async.sync.aligned.m64n224%114 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1099,10 +1099,10 @@ struct Mma<224> {
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %113, 0; wgmma.mma_async.sync.aligned.m64n224%114 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1127,10 +1127,10 @@ struct Mma<224> {
           "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %113, 0; wgmma.mma_async.sync.aligned.m64n224%114 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1155,14 +1155,14 @@ struct Mma<224> {
           "+r"(d[88]), "+r"(d[89]), "+r"(d[90]), "+r"(d[91]), "+r"(d[92]), "+r"(d[93]), "+r"(d[94]), "+r"(d[95]),
           "+r"(d[96]), "+r"(d[97]), "+r"(d[98]), "+r"(d[99]), "+r"(d[100]), "+r"(d[101]), "+r"(d[102]), "+r"(d[103]),
           "+r"(d[104]), "+r"(d[105]), "+r"(d[106]), "+r"(d[107]), "+r"(d[108]), "+r"(d[109]), "+r"(d[110]), "+r"(d[111])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<232> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %117, 0; wgmma.mma_async.sync.aligned.m64n232%118 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1189,14 +1189,14 @@ struct Mma<232> {
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
           "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<240> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %121, 0; wgmma.mma_async.sync.aligned.m64n240%122 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1223,10 +1223,10 @@ struct Mma<240> {
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
           "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %121, 0; wgmma.mma_async.sync.aligned.m64n240%122 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1253,10 +1253,10 @@ struct Mma<240> {
           "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
           "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %121, 0; wgmma.mma_async.sync.aligned.m64n240%122 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1283,14 +1283,14 @@ struct Mma<240> {
           "+r"(d[96]), "+r"(d[97]), "+r"(d[98]), "+r"(d[99]), "+r"(d[100]), "+r"(d[101]), "+r"(d[102]), "+r"(d[103]),
           "+r"(d[104]), "+r"(d[105]), "+r"(d[106]), "+r"(d[107]), "+r"(d[108]), "+r"(d[109]), "+r"(d[110]), "+r"(d[111]),
           "+r"(d[112]), "+r"(d[113]), "+r"(d[114]), "+r"(d[115]), "+r"(d[116]), "+r"(d[117]), "+r"(d[118]), "+r"(d[119])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<248> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %125, 0; wgmma.mma_async.sync.aligned.m64n248%126 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1318,14 +1318,14 @@ struct Mma<248> {
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
           "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]),
           "+f"(d[120]), "+f"(d[121]), "+f"(d[122]), "+f"(d[123])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 
 template <>
 struct Mma<256> {
   template <class C>
-  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %129, 0; wgmma.mma_async.sync.aligned.m64n256%130 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1353,10 +1353,10 @@ struct Mma<256> {
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
           "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]),
           "+f"(d[120]), "+f"(d[121]), "+f"(d[122]), "+f"(d[123]), "+f"(d[124]), "+f"(d[125]), "+f"(d[126]), "+f"(d[127])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
   template <class C>
-  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int add) {
+  GS_DEVICE static void run(float* d, const uint32_t* a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %129, 0; wgmma.mma_async.sync.aligned.m64n256%130 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1384,10 +1384,10 @@ struct Mma<256> {
           "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
           "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]),
           "+f"(d[120]), "+f"(d[121]), "+f"(d[122]), "+f"(d[123]), "+f"(d[124]), "+f"(d[125]), "+f"(d[126]), "+f"(d[127])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
   template <class C>
-  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int add) {
+  GS_DEVICE static void run(int32_t* d, uint64_t a, uint64_t b, int accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %129, 0; wgmma.mma_async.sync.aligned.m64n256%130 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -1415,7 +1415,7 @@ struct Mma<256> {
           "+r"(d[104]), "+r"(d[105]), "+r"(d[106]), "+r"(d[107]), "+r"(d[108]), "+r"(d[109]), "+r"(d[110]), "+r"(d[111]),
           "+r"(d[112]), "+r"(d[113]), "+r"(d[114]), "+r"(d[115]), "+r"(d[116]), "+r"(d[117]), "+r"(d[118]), "+r"(d[119]),
           "+r"(d[120]), "+r"(d[121]), "+r"(d[122]), "+r"(d[123]), "+r"(d[124]), "+r"(d[125]), "+r"(d[126]), "+r"(d[127])
-        : "l"(b), "r"(add), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
+        : "l"(b), "r"(accumulate), "C"(C::mma_types), "C"(C::mma_flags), "l"(a));
   }
 };
 

@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto experts = 512;
 };
+static_assert(route::IsConfig<Config>, "Config breaks the contract in templates/route/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     cdna_route_e512(const __grid_constant__ RouteParams params) {

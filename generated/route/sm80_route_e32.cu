@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto experts = 32;
 };
+static_assert(route::IsConfig<Config>, "Config breaks the contract in templates/route/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     sm80_route_e32(const __grid_constant__ RouteParams params) {

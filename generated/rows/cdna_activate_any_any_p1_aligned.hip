@@ -10,6 +10,7 @@ struct Config {
   static constexpr auto aligned = true;
   static constexpr auto blockwise = false;
 };
+static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     cdna_activate_any_any_p1_aligned(const __grid_constant__ RowParams params) {

@@ -11,6 +11,7 @@ struct Config {
   static constexpr auto aligned = false;
   static constexpr auto blockwise = true;
 };
+static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     cdna_activate_any_e4m3_p1_strided_blockwise(const __grid_constant__ RowParams params) {

@@ -11,6 +11,7 @@ struct Config {
   static constexpr auto aligned = true;
   static constexpr auto blockwise = true;
 };
+static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     cdna_gather_any_e4m3_p1_aligned_blockwise(const __grid_constant__ RowParams params) {

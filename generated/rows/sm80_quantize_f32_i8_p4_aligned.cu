@@ -12,6 +12,7 @@ struct Config {
   static constexpr auto aligned = true;
   static constexpr auto blockwise = false;
 };
+static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     sm80_quantize_f32_i8_p4_aligned(const __grid_constant__ RowParams params) {

@@ -12,6 +12,7 @@ struct Config {
   static constexpr auto aligned = false;
   static constexpr auto blockwise = false;
 };
+static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     sm90_quantize_f16_e4m3_p2_strided(const __grid_constant__ RowParams params) {

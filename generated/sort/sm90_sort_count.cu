@@ -7,6 +7,7 @@ using namespace gemmsmith;
 struct Config {
   static constexpr auto threads = 1024;
 };
+static_assert(sort::IsConfig<Config>, "Config breaks the contract in templates/sort/config.h");
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     sm90_sort_count(const __grid_constant__ SortParams params) {

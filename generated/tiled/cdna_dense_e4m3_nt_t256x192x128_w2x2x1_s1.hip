@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 57344;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     cdna_dense_e4m3_nt_t256x192x128_w2x2x1_s1(const __grid_constant__ TiledParams params) {

@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 65536;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_dense_i8_nt_t32x32x512_w1x1x4_s2(const __grid_constant__ TiledParams params) {

@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 65536;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     cdna_stacked_bf16_nt_t128x128x64_w2x2x1_s2(const __grid_constant__ TiledParams params) {

@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 87040;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     sm80_dense_bf16_pe4m3_nt_t32x64x128_w1x2x4_s5(const __grid_constant__ TiledParams params) {

@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 73728;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 3)
     sm80_dense_e4m3_nt_t16x32x256_w1x1x4_s6(const __grid_constant__ TiledParams params) {

@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 69632;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     sm80_dense_f16_pi8_nt_t128x256x32_w2x4x1_s4(const __grid_constant__ TiledParams params) {

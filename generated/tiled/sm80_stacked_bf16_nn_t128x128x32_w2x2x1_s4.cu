@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 65536;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     sm80_stacked_bf16_nn_t128x128x32_w2x2x1_s4(const __grid_constant__ TiledParams params) {

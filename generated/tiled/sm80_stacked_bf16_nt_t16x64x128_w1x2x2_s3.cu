@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 61440;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 3)
     sm80_stacked_bf16_nt_t16x64x128_w1x2x2_s3(const __grid_constant__ TiledParams params) {

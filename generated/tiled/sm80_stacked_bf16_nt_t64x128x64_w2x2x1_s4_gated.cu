@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 98304;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 2)
     sm80_stacked_bf16_nt_t64x128x64_w2x2x1_s4_gated(const __grid_constant__ TiledParams params) {

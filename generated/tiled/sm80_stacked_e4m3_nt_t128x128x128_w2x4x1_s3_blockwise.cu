@@ -29,6 +29,7 @@ struct Config {
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 100224;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     sm80_stacked_e4m3_nt_t128x128x128_w2x4x1_s3_blockwise(const __grid_constant__ TiledParams params) {

@@ -18,8 +18,8 @@ struct Config {
   static constexpr auto swap = false;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
-  static constexpr auto scale_run = 128;
-  static constexpr auto stages_scales = false;
+  static constexpr auto rows_per_scale = 128;
+  static constexpr auto scales_in_stages = false;
   using EpilogueOp = IdentityOp;
   static constexpr auto clears_rest = true;
   static constexpr auto gated = false;
@@ -33,7 +33,7 @@ struct Config {
   static constexpr auto consumers = 1;
   static constexpr auto scatters = false;
   static constexpr auto store_buffers = 3;
-  static constexpr auto factor_slots = 2;
+  static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 224304;
   static constexpr auto producer_registers = 40;
@@ -41,6 +41,7 @@ struct Config {
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
   static constexpr char mma_flags[] = ", 1, 1";
 };
+static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     sm90_dense_e4m3_nt_t64x128x128_c2x1_cooperative(const __grid_constant__ WgmmaParams params) {

@@ -18,8 +18,8 @@ struct Config {
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
-  static constexpr auto scale_run = 64;
-  static constexpr auto stages_scales = false;
+  static constexpr auto rows_per_scale = 64;
+  static constexpr auto scales_in_stages = false;
   using EpilogueOp = IdentityOp;
   static constexpr auto clears_rest = true;
   static constexpr auto gated = false;
@@ -33,7 +33,7 @@ struct Config {
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
   static constexpr auto store_buffers = 3;
-  static constexpr auto factor_slots = 2;
+  static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 216576;
   static constexpr auto producer_registers = 88;
@@ -41,6 +41,7 @@ struct Config {
   static constexpr char mma_types[] = "k16.f32.f16.f16";
   static constexpr char mma_flags[] = ", 1, 1, 0, 0";
 };
+static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
     sm90_padded_f16_nt_t128x128x64_pingpong_swapped(const __grid_constant__ WgmmaParams params) {

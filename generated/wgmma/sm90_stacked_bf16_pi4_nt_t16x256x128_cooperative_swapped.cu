@@ -18,8 +18,8 @@ struct Config {
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
-  static constexpr auto scale_run = 64;
-  static constexpr auto stages_scales = true;
+  static constexpr auto rows_per_scale = 64;
+  static constexpr auto scales_in_stages = true;
   using EpilogueOp = IdentityOp;
   static constexpr auto clears_rest = true;
   static constexpr auto gated = false;
@@ -33,7 +33,7 @@ struct Config {
   static constexpr auto consumers = 2;
   static constexpr auto scatters = true;
   static constexpr auto store_buffers = 2;
-  static constexpr auto factor_slots = 1;
+  static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 232032;
   static constexpr auto producer_registers = 88;
@@ -41,6 +41,7 @@ struct Config {
   static constexpr char mma_types[] = "k16.f32.bf16.bf16";
   static constexpr char mma_flags[] = ", 1, 1, 0";
 };
+static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
     sm90_stacked_bf16_pi4_nt_t16x256x128_cooperative_swapped(const __grid_constant__ WgmmaParams params) {

@@ -18,8 +18,8 @@ struct Config {
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
-  static constexpr auto scale_run = 64;
-  static constexpr auto stages_scales = false;
+  static constexpr auto rows_per_scale = 64;
+  static constexpr auto scales_in_stages = false;
   using EpilogueOp = GatedActivationOp<FixedActivation<Activation::Silu>>;
   static constexpr auto clears_rest = false;
   static constexpr auto gated = true;
@@ -33,7 +33,7 @@ struct Config {
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
   static constexpr auto store_buffers = 2;
-  static constexpr auto factor_slots = 1;
+  static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 232416;
   static constexpr auto producer_registers = 88;
@@ -41,6 +41,7 @@ struct Config {
   static constexpr char mma_types[] = "k32.f32.e4m3.e4m3";
   static constexpr char mma_flags[] = ", 1, 1";
 };
+static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
     sm90_stacked_e4m3_nt_t128x256x128_cooperative_swapped_gated_silu(const __grid_constant__ WgmmaParams params) {

@@ -17,7 +17,7 @@ struct CombineParams {
   int32_t rows;
   int32_t width;
   int32_t top_k;
-  int32_t pieces;  // of a row; a warp takes one
+  int32_t pieces;  // segments of a row; a warp takes one
 };
 
 }  // namespace gemmsmith

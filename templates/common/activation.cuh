@@ -10,7 +10,7 @@ template <Activation kind>
 struct ActivationFn;
 
 template <Activation kind>
-concept IsActivation = requires(float value, const Clamp& constants) {
+concept IsActivation = requires(float value, const ActivationConstants& constants) {
   value = ActivationFn<kind>::gate(value, constants);
   value = ActivationFn<kind>::up(value, constants);
 };
@@ -35,7 +35,7 @@ struct NeutralUp {
 struct UpUnchanged {
   static constexpr float kNeutralUp = 1.f;
 
-  GS_DEVICE static float up(float u, const Clamp&) { return u; }
+  GS_DEVICE static float up(float u, const ActivationConstants&) { return u; }
 };
 
 GS_DEVICE float times_sigmoid(float value, float argument) { return __fdividef(value, 1.f + __expf(-argument)); }
@@ -46,41 +46,41 @@ GS_DEVICE float clamp_magnitude(float value, float limit) {
 
 template <>
 struct ActivationFn<Activation::Silu> : UpUnchanged {
-  GS_DEVICE static float gate(float g, const Clamp&) { return times_sigmoid(g, g); }
+  GS_DEVICE static float gate(float g, const ActivationConstants&) { return times_sigmoid(g, g); }
 };
 
 template <>
 struct ActivationFn<Activation::Gelu> : UpUnchanged {
-  GS_DEVICE static float gate(float g, const Clamp&) { return 0.5f * g * (1.f + erff(g * 0.70710678f)); }
+  GS_DEVICE static float gate(float g, const ActivationConstants&) { return 0.5f * g * (1.f + erff(g * 0.70710678f)); }
 };
 
 template <>
 struct ActivationFn<Activation::GeluTanh> : UpUnchanged {
   // (1 + tanh(z)) / 2 is sigmoid(2z).
-  GS_DEVICE static float gate(float g, const Clamp&) {
+  GS_DEVICE static float gate(float g, const ActivationConstants&) {
     return times_sigmoid(g, g * fmaf(g * g, 0.07135481f, 1.59576912f));
   }
 };
 
 template <>
 struct ActivationFn<Activation::Relu> : UpUnchanged {
-  GS_DEVICE static float gate(float g, const Clamp&) { return g < 0.f ? 0.f : g; }
+  GS_DEVICE static float gate(float g, const ActivationConstants&) { return g < 0.f ? 0.f : g; }
 };
 
 template <>
 struct ActivationFn<Activation::Relu2> : UpUnchanged {
-  GS_DEVICE static float gate(float g, const Clamp&) { return g < 0.f ? 0.f : g * g; }
+  GS_DEVICE static float gate(float g, const ActivationConstants&) { return g < 0.f ? 0.f : g * g; }
 };
 
 template <>
 struct ActivationFn<Activation::SwigluClamped> {
   static constexpr float kNeutralUp = 0.f;
 
-  GS_DEVICE static float gate(float g, const Clamp& c) {
+  GS_DEVICE static float gate(float g, const ActivationConstants& c) {
     g = at_most(g, c.limit);
     return times_sigmoid(g, c.alpha * g);
   }
-  GS_DEVICE static float up(float u, const Clamp& c) { return clamp_magnitude(u, c.limit) + 1.f; }
+  GS_DEVICE static float up(float u, const ActivationConstants& c) { return clamp_magnitude(u, c.limit) + 1.f; }
 };
 
 }  // namespace gemmsmith

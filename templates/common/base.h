@@ -1,4 +1,7 @@
-// Integer helpers that the device and the host tests share.
+// Type traits and integer helpers, which the device and the host tests share.
+//
+// Two words serve all kernels. A K tile is the tile_k elements of K that a main loop takes at a time. A piece is 16
+// contiguous bytes, which one thread loads at once.
 #pragma once
 
 #include "common/params.h"
@@ -21,24 +24,25 @@ constexpr int kBits = TypeTraits<type>::bits;
 template <Type type>
 constexpr int kBytes = kBits<type> / 8;
 
-// What products of this type are summed in. The types of x that a GEMM takes have one.
-template <Type type>
-struct Accumulator;
+// Only the types of x that a GEMM takes have an accumulator.
+template <Type x_type>
+struct AccumulatorTraits;
 
-template <Type type>
-  requires(kIsHalf<type> || kIsFp8<type>)
-struct Accumulator<type> {
-  using Sum = float;
+template <Type x_type>
+  requires(kIsHalf<x_type> || kIsFp8<x_type>)
+struct AccumulatorTraits<x_type> {
+  using type = float;
 };
 
 template <>
-struct Accumulator<Type::I8> {
-  using Sum = int32_t;
+struct AccumulatorTraits<Type::I8> {
+  using type = int32_t;
 };
 
 template <Type x_type>
-using SumOf = typename Accumulator<x_type>::Sum;
+using AccumulatorOf = typename AccumulatorTraits<x_type>::type;
 
+// min and max, which unlike CUDA's are constexpr and refuse mixed types.
 template <class T>
 GS_DEVICE constexpr T lesser(T a, T b) {
   return a < b ? a : b;

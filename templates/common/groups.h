@@ -5,7 +5,7 @@
 
 namespace gemmsmith {
 
-// A strip is up to Span rows of one group's output, across all columns. Strips are numbered through all groups.
+// common/scheduler.h defines a strip. They are numbered through all groups.
 struct Group {
   int index;
   int begin;  // where its rows start, if groups are stacked
@@ -18,20 +18,20 @@ template <class Op>
 GS_DEVICE uint32_t inclusive_scan(uint32_t value, Op op) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    const uint32_t below = warp::from_below(value, distance);
+    const uint32_t below = warp::shuffle_up(value, distance);
     if (warp::lane() >= distance) value = op(below, value);
   }
   return value;
 }
 
 // A whole warp calls each method, with the same arguments.
-template <Groups layout, int Span>
+template <Groups layout, int StripRows>
 class GroupCursor {
  public:
   // The group that holds `strip`, or false past the last. Strips must be asked for in rising order.
   GS_DEVICE bool seek(const Problem& p, int strip, Group& group) {
     if constexpr (layout == Groups::Dense) {
-      group = {0, 0, p.m, 0, ceil_div(p.m, Span)};
+      group = {0, 0, p.m, 0, ceil_div(p.m, StripRows)};
       return strip < group.strips;
     } else {
       while (strip >= strips_seen_) {
@@ -47,10 +47,10 @@ class GroupCursor {
         next = {next.index + 1, kStacked ? next.begin + next.size : 0, 0, next.first_strip + next.strips, 0};
       }
       const int owner = warp::count(first_strip_ <= strip) - 1;
-      group.index = warp::from_lane(found.index, owner);
-      group.begin = warp::from_lane(found.begin, owner);
-      group.size = warp::from_lane(found.size, owner);
-      group.first_strip = warp::from_lane(found.first_strip, owner);
+      group.index = warp::shuffle(found.index, owner);
+      group.begin = warp::shuffle(found.begin, owner);
+      group.size = warp::shuffle(found.size, owner);
+      group.first_strip = warp::shuffle(found.first_strip, owner);
       group.strips = strips_of(p, group.index, group.size);
       return true;
     }
@@ -70,8 +70,8 @@ class GroupCursor {
 
   // Groups that split K have a full output even when they are empty.
   GS_DEVICE static int strips_of(const Problem& p, int index, int size) {
-    if constexpr (layout == Groups::KGrouped) return index < p.groups ? ceil_div(p.m, Span) : 0;
-    return ceil_div(size, Span);
+    if constexpr (layout == Groups::KGrouped) return index < p.groups ? ceil_div(p.m, StripRows) : 0;
+    return ceil_div(size, StripRows);
   }
 
   // All loads are issued before any is used, so that a window costs one trip to memory.
@@ -91,20 +91,20 @@ class GroupCursor {
 
   // Turns sizes or ends of any value into sizes that follow one another within [0, limit].
   GS_DEVICE void stack(bool cumulative, uint32_t limit) {
-    const auto then = [&](uint32_t end, uint32_t count) {
+    const auto combine = [&](uint32_t end, uint32_t count) {
       return cumulative ? greater(end, count) : lesser(end + count, limit);
     };
     uint32_t end = 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) end = then(end, sizes_[i]);
-    end = then(rows_seen_, inclusive_scan(end, then));
-    const int below = warp::from_below(end, 1);
+    for (int i = 0; i < kPerLane; ++i) end = combine(end, sizes_[i]);
+    end = combine(rows_seen_, inclusive_scan(end, combine));
+    const int below = warp::shuffle_up(end, 1);
     begin_ = warp::lane() ? below : rows_seen_;
-    rows_seen_ = warp::from_lane(end, kWarp - 1);
+    rows_seen_ = warp::shuffle(end, kWarp - 1);
     end = begin_;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      sizes_[i] = then(end, sizes_[i]) - end;
+      sizes_[i] = combine(end, sizes_[i]) - end;
       end += sizes_[i];
     }
   }
@@ -123,7 +123,7 @@ class GroupCursor {
     for (int i = 0; i < kPerLane; ++i) strips += strips_of(p, first_of_lane() + i, sizes_[i]);
     const int end = strips_seen_ + inclusive_scan(strips, [](uint32_t a, uint32_t b) { return a + b; });
     first_strip_ = end - strips;
-    strips_seen_ = warp::from_lane(end, kWarp - 1);
+    strips_seen_ = warp::shuffle(end, kWarp - 1);
   }
 
   int groups_seen_ = 0, rows_seen_ = 0, strips_seen_ = 0;  // up to the end of the window

@@ -5,7 +5,7 @@
 
 namespace gemmsmith {
 
-// Loading and decoding are apart, because extending the sign would wait for one load before the next has started.
+// Loading and converting are apart, because extending the sign would wait for one load before the next has started.
 struct IndexBits {
   int32_t low = -1, high = -1;
 };
@@ -16,7 +16,7 @@ GS_DEVICE IndexBits load_index(const Vector& indices, int64_t at) {
   return {words[0], wide ? words[1] : 0};
 }
 
-GS_DEVICE int64_t decode(const Vector& indices, IndexBits bits) {
+GS_DEVICE int64_t to_index(const Vector& indices, IndexBits bits) {
   return indices.type == Type::I64 ? int64_t(bits.high) << 32 | uint32_t(bits.low) : bits.low;
 }
 

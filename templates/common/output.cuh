@@ -6,7 +6,7 @@
 
 namespace gemmsmith {
 
-GS_DEVICE int64_t position(const Output& out, int group, int row, int col) {
+GS_DEVICE int64_t offset_of(const Output& out, int group, int row, int col) {
   return group * out.group_stride + row * out.row_stride + col * out.col_stride;
 }
 
@@ -42,7 +42,7 @@ GS_DEVICE void clear(void* data, int64_t begin, int64_t end, int thread, int thr
   for (int64_t at = first / 8 + thread; at < last / 8; at += threads) static_cast<uint4*>(data)[at] = {};
 }
 
-// Clears the rows that belong to no group. Warps 0 to `workers` - 1 share the work.
+// Zeroes the rows that belong to no group. Warps 0 to `workers` - 1 share the work.
 template <Groups layout>
 GS_DEVICE void clear_rest(const Problem& p, int worker, int workers) {
   const int64_t row = int64_t(p.n) * (p.out.type == Type::F32 ? 2 : 1);

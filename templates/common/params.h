@@ -8,9 +8,11 @@
 
 namespace gemmsmith {
 
+// Dense: one product. Stacked: the groups' rows follow one another in x. Padded: each group has room for m rows, and
+// uses the first few. KGrouped: the groups divide K, and each has a whole result, as in a weight gradient.
 enum class Groups : int32_t { Dense, Stacked, Padded, KGrouped };
 
-// Scales or biases. A stride of zero repeats one value; null data means none.
+// Scales, biases or indices. A stride of zero repeats one value; null data means none.
 struct Vector {
   const void* data;
   int64_t stride;
@@ -30,18 +32,19 @@ struct Counts {
   const void* data;
   int64_t stride;
   Type type;
-  bool cumulative;
+  bool cumulative;  // they are the groups' ends, and not their sizes
 };
 
+// A result of any type and strides.
 struct Output {
   void* data;
   int64_t row_stride;
   int64_t col_stride;
   int64_t group_stride;
   Type type;
-  bool accumulate;
-  bool aligned;    // rows are contiguous and begin and end on 16 bytes
-  bool zero_rest;  // the result is contiguous, and its rows in no group must be cleared
+  bool accumulate;  // add to what a float32 result holds
+  bool aligned;     // rows are contiguous and begin and end on 16 bytes
+  bool zero_rest;   // the result is contiguous, and its rows in no group must be cleared
 };
 
 // out[m, n] = (x[m, k] @ w[n, k].T) * x_scale[m] * w_scale[n] + bias[n], for each group.
@@ -66,7 +69,8 @@ struct BlockScales {
   int64_t block_stride;
 };
 
-struct Blocks {
+// The scales that vary along K, and so are applied in the main loop.
+struct ScalesAlongK {
   BlockScales x;
   BlockScales w;
   int32_t row_step;     // column c of the result comes from row c * row_step of w,
@@ -83,12 +87,12 @@ struct Prefetch {
 };
 
 // The constants of an activation. Its row in codegen/vocabulary.py says which of them it takes.
-struct Clamp {
+struct ActivationConstants {
   float alpha;
   float limit;
 };
 
-// Where the up projection's factors lie, counted from the gate's.
+// Where the up projection's scales and biases lie, counted from the gate's.
 struct Gating {
   int64_t w_scale_offset;
   int64_t bias_offset;

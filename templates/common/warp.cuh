@@ -5,7 +5,7 @@
 
 namespace gemmsmith::warp {
 
-GS_DEVICE int count(bool condition) { return size(where(condition)); }
+GS_DEVICE int count(bool condition) { return popcount(ballot(condition)); }
 
 GS_DEVICE int index() { return uniform(threadIdx.x / kWarp); }
 

@@ -1,4 +1,4 @@
-// The multiplier of tiled/: 16 rows of x by 16 rows of w by 32 bytes of x's K, with ldmatrix and mma.sync.
+// The MMA atom of tiled/: 16 rows of x by 16 rows of w by one step, 32 bytes of x's K, with ldmatrix and mma.sync.
 #pragma once
 
 #include "common/warp.cuh"
@@ -14,22 +14,23 @@ constexpr bool kMultipliesFp8 = __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
 
 template <class C>
 struct Atom {
-  // Block scales move the FP8 instruction's narrow sums to float32 after every block, which makes it accurate enough.
+  // Block scales move the FP8 instruction's narrow accumulators to float32 after every block, which makes it accurate
+  // enough.
   static constexpr bool kWidens = kIsFp8<C::x_type> && !C::fast && !(C::blockwise && kMultipliesFp8);
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own
-  static constexpr int kPadding = 8;              // of a row of saved sums, against bank conflicts
-  static constexpr int kRowsOfLane = 2;           // of x, that a lane has sums of
-  using Sum = SumOf<C::x_type>;
-  using Sums = Sum[2][4];
+  static constexpr int kPadding = 8;              // of a row of saved accumulators, against bank conflicts
+  static constexpr int kRowsOfLane = 2;           // of x, that a lane has accumulators of
+  using Accumulator = AccumulatorOf<C::x_type>;
+  using Accumulators = Accumulator[2][4];
   using Wide = Widening<C::x_type, C::w_type>;
 
   GS_DEVICE static int x_row_of(int i) { return 8 * i + warp::lane() / 4; }
 
-  // The true value of a sum of products.
-  GS_DEVICE static float restore(Sum sum) {
-    if constexpr (kWidens) return Wide::restore(sum);
-    return sum;
+  // The true value of an accumulator.
+  GS_DEVICE static float restore(Accumulator acc) {
+    if constexpr (kWidens) return Wide::restore(acc);
+    return acc;
   }
 
   // Rows [row, row + 16) of an operand's part of a stage. The order of the matrices is the one that `mma` takes.
@@ -52,50 +53,49 @@ struct Atom {
     constexpr int kSteps = 8 / kBits<C::w_type>;  // in a piece
     const uint2 codes = load_two_matrices(stage + W<C>::offset + row * W<C>::line_bytes +
                                           swizzled<W<C>::line_bytes>(warp::lane() % 16, step / kSteps));
-    const uint32_t slot = step / 2 * kLeastGroup >> group_shift, used = step % kSteps * 8;
+    const uint32_t slot = step / 2 * kMinGroupSize >> group_shift, used = step % kSteps * 8;
     const uint2 scales = *reinterpret_cast<const uint2*>(stage + scale_place<C>(slot, row + warp::lane() / 4 * 2));
     return {codes.x >> used, codes.y >> used, scales.x, scales.y};
   }
 
   // Keeps the compiler from moving the reads before it past the multiplications after it, which ptxas never does.
-  GS_DEVICE static void keep_order() {}
+  GS_DEVICE static void schedule_barrier() {}
 
-  GS_DEVICE static void multiply(Sums& sums, uint4 x, uint4 w, int part) {
+  GS_DEVICE static void multiply(Accumulators& acc, uint4 x, uint4 w, int part) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint2 columns = half ? uint2{w.z, w.w} : uint2{w.x, w.y};
       if constexpr (kIsPacked<C::w_type>) {
         const Dequantizer<C::x_type, C::w_type> group(half ? w.w : w.z);
         const uint32_t codes = half ? w.y : w.x;
-        mma<C::x_type>(sums[half], x, {group.pair(codes, 0), group.pair(codes, 1)});
+        mma<C::x_type>(acc[half], x, {group.pair(codes, 0), group.pair(codes, 1)});
       } else if constexpr (!kWidens) {
-        mma<C::x_type>(sums[half], x, columns);
+        mma<C::x_type>(acc[half], x, columns);
       } else {
         const uint2 upper = Wide::template widen<C::x_type>(part ? x.z : x.x);
         const uint2 lower = Wide::template widen<C::x_type>(part ? x.w : x.y);
-        mma<Type::F16>(sums[half], {upper.x, lower.x, upper.y, lower.y},
+        mma<Type::F16>(acc[half], {upper.x, lower.x, upper.y, lower.y},
                        Wide::template widen<C::w_type>(part ? columns.y : columns.x));
       }
     }
   }
 
-  // `factors[i]` is for row x_row_of(i).
-  GS_DEVICE static void add_scaled(Sums& sums, const Sums& products, const float* factors) {
+  // acc += products * scales, where `scales[i]` is for row x_row_of(i).
+  GS_DEVICE static void add_scaled(Accumulators& acc, const Accumulators& products, const float* scales) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      sums[i / 4][i % 4] = fmaf(restore(products[i / 4][i % 4]), factors[i / 2 % 2], sums[i / 4][i % 4]);
+      acc[i / 4][i % 4] = fmaf(restore(products[i / 4][i % 4]), scales[i / 2 % 2], acc[i / 4][i % 4]);
   }
 
-  // Writes the sums as [row of x][row of w].
-  GS_DEVICE static void save(const Sums& sums, Sum* to, int pitch) {
+  // Writes the accumulators as [row of x][row of w].
+  GS_DEVICE static void save(const Accumulators& acc, Accumulator* to, int pitch) {
     struct alignas(8) Pair {
-      Sum first, second;
+      Accumulator first, second;
     };
     to += warp::lane() / 4 * pitch + warp::lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      *reinterpret_cast<Pair*>(to + i % 2 * 8 * pitch + i / 2 * 8) = {sums[i / 2][i % 2 * 2],
-                                                                      sums[i / 2][i % 2 * 2 + 1]};
+      *reinterpret_cast<Pair*>(to + i % 2 * 8 * pitch + i / 2 * 8) = {acc[i / 2][i % 2 * 2], acc[i / 2][i % 2 * 2 + 1]};
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace gemmsmith {
 
-// d += a @ b, for 16 x 8 sums and 32 bytes of K. `type` is a's; beside FP8, b is e4m3.
+// d += a @ b, for 16 x 8 accumulators and 32 bytes of K. `type` is a's; beside FP8, b is e4m3.
 template <Type type>
 GS_DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
   static_assert(kIsHalf<type> || type == Type::E4M3 || type == Type::E5M2);

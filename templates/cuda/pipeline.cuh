@@ -1,18 +1,18 @@
-// The loader of tiled/: cp.async fills a ring of stages, all but one of which are in flight.
+// The loader of tiled/: cp.async fills the stages in turn, and all but one of them are in flight.
 #pragma once
 
 #include "instructions.cuh"
+#include "tiled/iterator.cuh"
 #include "tiled/scales.cuh"
-#include "tiled/walk.cuh"
 
 namespace gemmsmith::tiled {
 
 template <class C>
 class Pipeline {
  public:
-  static constexpr bool kStoresOnRelease = false;
+  static constexpr bool kStoresOnRelease = false;  // whether release() writes the next stage from registers
 
-  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, const ScaleWalk<C>& scales, int k)
+  GS_DEVICE Pipeline(uint8_t* memory, const Source& x, const Source& w, const ScaleIterator<C>& scales, int k)
       : memory_(memory),
         x_(x),
         w_(w),
@@ -55,28 +55,29 @@ class Pipeline {
   }
 
   template <class Side>
-  GS_DEVICE uint8_t* place(const Walk<C, Side>& walk, int pass) const {
-    static_assert(Walk<C, Side>::kLinesAtOnce % 8 == 0 || 8 % Walk<C, Side>::kLinesAtOnce == 0);
-    const int lines = pass * walk.kLinesAtOnce;  // whole eights of them leave the swizzle as it is
+  GS_DEVICE uint8_t* place(const TileIterator<C, Side>& iterator, int pass) const {
+    static_assert(TileIterator<C, Side>::kLinesAtOnce % 8 == 0 || 8 % TileIterator<C, Side>::kLinesAtOnce == 0);
+    const int lines = pass * iterator.kLinesAtOnce;  // whole eights of them leave the swizzle as it is
     return memory_ + writing_ + Side::offset + lines / 8 * 8 * Side::line_bytes +
-           swizzled<Side::line_bytes>(walk.line(0) + lines % 8, walk.piece());
+           swizzled<Side::line_bytes>(iterator.line(0) + lines % 8, iterator.piece());
   }
 
   template <class Side>
-  GS_DEVICE void copy_last(const Walk<C, Side>& walk, int k) {
+  GS_DEVICE void copy_last(const TileIterator<C, Side>& iterator, int k) {
 #pragma unroll
-    for (int i = 0; i < walk.kPasses; ++i) copy_part(place(walk, i), walk.last(i, k), walk.last_bytes(i, k));
+    for (int i = 0; i < iterator.kPasses; ++i)
+      copy_part(place(iterator, i), iterator.last(i, k), iterator.last_bytes(i, k));
   }
 
   template <class Side>
-  GS_DEVICE void copy(Walk<C, Side>& walk) {
+  GS_DEVICE void copy(TileIterator<C, Side>& iterator) {
     // Rows of x past the edge are not fetched: with few rows, all blocks would queue at L2 for the same bytes.
     constexpr bool kSkips = Side::is_x && Side::k_major;
     const int rows = left_ > 0 ? x_rows_ : 0;
 #pragma unroll
-    for (int i = 0; i < walk.kPasses; ++i)
-      copy_if(kSkips ? i * walk.kLinesAtOnce < rows : left_ > 0, place(walk, i), walk.from[i]);
-    walk.advance();
+    for (int i = 0; i < iterator.kPasses; ++i)
+      copy_if(kSkips ? i * iterator.kLinesAtOnce < rows : left_ > 0, place(iterator, i), iterator.from[i]);
+    iterator.advance();
   }
 
   GS_DEVICE void copy_scales(bool wanted, uint32_t k) {
@@ -88,11 +89,11 @@ class Pipeline {
   }
 
   uint8_t* const memory_;
-  Walk<C, X<C>> x_;
-  Walk<C, W<C>> w_;
-  const ScaleWalk<C> scales_;
+  TileIterator<C, X<C>> x_;
+  TileIterator<C, W<C>> w_;
+  const ScaleIterator<C> scales_;
   const int x_rows_;  // from this thread's first
-  int left_;          // blocks of K that are still to be fetched
+  int left_;          // K tiles that are still to be fetched
   uint32_t next_k_ = 0;
   int reading_ = 0, writing_ = 0;
 };

@@ -7,7 +7,7 @@
 namespace gemmsmith {
 
 // Ampere has no conversion from e4m3, so its bits are moved to the low end of the wider exponent. That scales every
-// value, which is cheaper to undo in the sums, and makes NaN a number: the 480 that would follow 448.
+// value, which is cheaper to undo in the accumulators, and makes NaN a number: the 480 that would follow 448.
 template <Type x_type, Type w_type>
 class Widening {
  public:
@@ -35,14 +35,14 @@ class Widening {
     }
   }
 
-  // The true sum, from one of widened values.
-  GS_DEVICE static float restore(float sum) {
-    if constexpr (!kScales) return sum;
-    if constexpr (x_type != Type::E4M3) return sum * 256.f;
+  // The true value of an accumulator of widened values.
+  GS_DEVICE static float restore(float acc) {
+    if constexpr (!kScales) return acc;
+    if constexpr (x_type != Type::E4M3) return acc * 256.f;
     // A Newton step makes the division exact wherever the quotient is, and turns an infinity back into NaN.
     constexpr float kScale = 144 * 144;
-    const float rough = sum * (1 / kScale);
-    return fmaf(fmaf(rough, -kScale, sum), 1 / kScale, rough);
+    const float rough = acc * (1 / kScale);
+    return fmaf(fmaf(rough, -kScale, acc), 1 / kScale, rough);
   }
 
  private:

@@ -25,13 +25,13 @@ struct DecodeParams {
   int32_t n;
   int32_t k;
   int32_t parts;  // warps that share out the K of one slot
-  bool gated;
+  bool gated;     // this and the next two are for the first projection
   Activation activation;
-  Clamp clamp;
+  ActivationConstants clamp;
   Vector w_scale;
   Vector bias;
   Gating gating;
-  Blocks blocks;
+  ScalesAlongK blocks;
   Output out;
   Prefetch prefetch;  // of the second projection
 };

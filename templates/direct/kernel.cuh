@@ -1,6 +1,6 @@
 // The GEMM for a few rows. It has no descriptors, stages or set-up, so its first load leaves at once.
 //
-// Block (i, j) takes the i-th run of weight rows for strip j, and its warps share out K. If rows must be cleared, a
+// Block (i, j) takes the i-th tile of weight rows for strip j, and its warps share out K. If rows must be cleared, a
 // last row of blocks does that.
 #pragma once
 
@@ -10,12 +10,12 @@
 
 namespace gemmsmith::direct {
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void run(const DirectParams& params) {
-  using Sums = SumOf<C::x_type>[C::tile_m][Dot<C>::kPitch];
-  static_assert(sizeof(Sums) == C::warp_shared_bytes);
+  using Partials = AccumulatorOf<C::x_type>[C::tile_m][Dot<C>::kPitch];
+  static_assert(sizeof(Partials) == C::warp_shared_bytes);
   extern __shared__ __align__(16) uint8_t memory[];
-  Sums* sums = reinterpret_cast<Sums*>(memory);
+  Partials* partials = reinterpret_cast<Partials*>(memory);
   const Problem& p = params.problem;
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
 
@@ -29,7 +29,7 @@ GS_DEVICE void run(const DirectParams& params) {
   const int first_row = group.begin + offset, rows = lesser(group.size - offset, C::tile_m);
   const int first_col = blockIdx.x * C::tile_n;
 
-  // Rows past the edge repeat the last one, and their sums are dropped.
+  // Rows past the edge repeat the last one, and their results are dropped.
   Dot<C> dot;
 #pragma unroll
   for (int i = 0; i < dot.kRows; ++i)
@@ -44,33 +44,34 @@ GS_DEVICE void run(const DirectParams& params) {
   int row = threadIdx.x / C::tile_n;
   const bool stores = row < rows && col < p.n;
   uint32_t x_scale = 0, w_scale = 0, bias = 0;
-  const auto load_factors = [&] {
+  const auto load_scales_and_bias = [&] {
     if (!stores) return;
-    x_scale = load_bits(p.x_scale, position(p.x_scale, group.index, first_row + row));
-    w_scale = load_bits(p.w_scale, position(p.w_scale, group.index, col));
-    bias = load_bits(p.bias, position(p.bias, group.index, col));
+    x_scale = load_bits(p.x_scale, offset_of(p.x_scale, group.index, first_row + row));
+    w_scale = load_bits(p.w_scale, offset_of(p.w_scale, group.index, col));
+    bias = load_bits(p.bias, offset_of(p.bias, group.index, col));
   };
-  dot.run(p.k, warp, warps, load_factors, [&](uint32_t k, int w_row, int token) {
-    const Blocks& b = params.blocks;
+  dot.run(p.k, warp, warps, load_scales_and_bias, [&](uint32_t k, int w_row, int token) {
+    const ScalesAlongK& b = params.blocks;
     const auto w = w_scale_at<C::w_type>(b, k, group.index, first_col + (C::blockwise ? 0 : w_row), p.n);
     if constexpr (kBytes<C::x_type> == 2) {  // only FP8 x has block scales
       return w;
     } else {
-      return w * x_scales(b, group.index, first_row + lesser(token, rows - 1))[k / kBlock * b.x.block_stride];
+      return w * x_scales(b, group.index, first_row + lesser(token, rows - 1))[k / kScaleBlock * b.x.block_stride];
     }
   });
-  dot.save(sums[warp]);
+  dot.save(partials[warp]);
   __syncthreads();
   if (!stores) return;
   while (true) {
-    SumOf<C::x_type> sum = 0;
+    AccumulatorOf<C::x_type> sum = 0;
 #pragma unroll 4
-    for (int part = 0; part < warps; ++part) sum += sums[part][row][threadIdx.x % C::tile_n];
-    store(p.out, position(p.out, group.index, first_row + row, col),
-          scaled(sum, decode(p.x_scale, x_scale, 1.f), decode(p.w_scale, w_scale, 1.f), decode(p.bias, bias, 0.f)));
+    for (int part = 0; part < warps; ++part) sum += partials[part][row][threadIdx.x % C::tile_n];
+    store(
+        p.out, offset_of(p.out, group.index, first_row + row, col),
+        scaled(sum, to_float(p.x_scale, x_scale, 1.f), to_float(p.w_scale, w_scale, 1.f), to_float(p.bias, bias, 0.f)));
     row += blockDim.x / C::tile_n;
     if (row >= rows) return;
-    x_scale = load_bits(p.x_scale, position(p.x_scale, group.index, first_row + row));
+    x_scale = load_bits(p.x_scale, offset_of(p.x_scale, group.index, first_row + row));
   }
 }
 

@@ -8,7 +8,7 @@ struct DirectParams {
   Operand x;
   Operand w;
   Problem problem;
-  Blocks blocks;
+  ScalesAlongK blocks;
 };
 
 }  // namespace gemmsmith

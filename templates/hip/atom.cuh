@@ -1,4 +1,4 @@
-// The multiplier of tiled/: 16 rows of x by 16 rows of w by 64 bytes of K. templates/cuda/atom.cuh explains its
+// The MMA atom of tiled/: 16 rows of x by 16 rows of w by 64 bytes of K. templates/cuda/atom.cuh explains its
 // members.
 #pragma once
 
@@ -16,11 +16,11 @@ GS_DEVICE uint32_t place_in_lds(uint32_t row, uint32_t piece) {
 template <class C>
 struct Atom {
   using Instruction = Mfma<C::x_type, C::w_type>;
-  using Sums = typename Instruction::Sums;
+  using Accumulators = typename Instruction::Accumulators;
   static constexpr int kStepBytes = 64, kParts = Instruction::kParts, kPadding = 4, kRowsOfLane = 1;
 
   GS_DEVICE static int x_row_of(int) { return Instruction::row(); }
-  GS_DEVICE static float restore(SumOf<C::x_type> sum) { return sum; }
+  GS_DEVICE static float restore(AccumulatorOf<C::x_type> acc) { return acc; }
 
   template <class Side>
   GS_DEVICE static uint4 read(const uint8_t* stage, int row, int step) {
@@ -30,19 +30,19 @@ struct Atom {
   }
 
   // Left alone, the compiler moves each read down to its use, where the wave then waits for it.
-  GS_DEVICE static void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+  GS_DEVICE static void schedule_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
-  GS_DEVICE static void multiply(Sums& sums, uint4 x, uint4 w, int part) {
-    sums = Instruction::multiply(sums, &w, &x, part);
+  GS_DEVICE static void multiply(Accumulators& acc, uint4 x, uint4 w, int part) {
+    acc = Instruction::multiply(acc, &w, &x, part);
   }
 
-  GS_DEVICE static void add_scaled(Sums& sums, const Sums& products, const float* factors) {
+  GS_DEVICE static void add_scaled(Accumulators& acc, const Accumulators& products, const float* scales) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = fmaf(products[i], factors[0], sums[i]);
+    for (int i = 0; i < 4; ++i) acc[i] = fmaf(products[i], scales[0], acc[i]);
   }
 
-  GS_DEVICE static void save(const Sums& sums, SumOf<C::x_type>* to, int pitch) {
-    *reinterpret_cast<Sums*>(to + Instruction::row() * pitch + Instruction::w_row_of(0)) = sums;
+  GS_DEVICE static void save(const Accumulators& acc, AccumulatorOf<C::x_type>* to, int pitch) {
+    *reinterpret_cast<Accumulators*>(to + Instruction::row() * pitch + Instruction::w_row_of(0)) = acc;
   }
 };
 

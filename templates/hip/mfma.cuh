@@ -1,7 +1,7 @@
-// 16 rows of w by 16 rows of x, over 64 bytes of w's K.
+// AMD's matrix instruction: 16 rows of w by 16 rows of x, over 64 bytes of w's K.
 //
-// Lane i gives piece i / 16 of row i % 16 of both operands. It gets the sums of x's row i % 16 with four rows of w,
-// from 4 * (i / 16). The instructions see K in another order than memory has it, but the same in both operands.
+// Lane i gives piece i / 16 of row i % 16 of both operands. It gets the accumulators of x's row i % 16 with four rows
+// of w, from 4 * (i / 16). The instructions see K in another order than memory has it, but the same in both operands.
 #pragma once
 
 #include "common/warp.cuh"
@@ -18,7 +18,7 @@ constexpr bool kHasLongMfma = false;
 template <Type x_type, Type w_type>
 struct Mfma {
   static_assert(x_type == w_type || w_type == Type::E4M3 || (kIsHalf<x_type> && w_type == Type::I8));
-  using Sums = VectorOf<SumOf<x_type>, 4>;
+  using Accumulators = VectorOf<AccumulatorOf<x_type>, 4>;
   // An MI200 has no FP8 instruction, and its int8 one takes no more elements than a 16-bit one.
   static constexpr bool kByQuads = kBytes<w_type> == 1 && (kBytes<x_type> == 2 || !kHasFp8);
   static constexpr int kParts = kByQuads ? 4 : !kIsFp8<w_type> && kHasLongMfma ? 1 : 2;  // instructions
@@ -28,39 +28,39 @@ struct Mfma {
   GS_DEVICE static int w_row_of(int i) { return 4 * piece() + i; }
 
   // `x` points to two pieces if its type is wider than w's.
-  GS_DEVICE static Sums multiply(Sums sums, const uint4* w, const uint4* x, int part) {
+  GS_DEVICE static Accumulators multiply(Accumulators acc, const uint4* w, const uint4* x, int part) {
     if constexpr (x_type == Type::I8) {
 #if defined(__gfx950__)
-      return __builtin_amdgcn_mfma_i32_16x16x64_i8(as<Sums>(*w), as<Sums>(*x), sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_i32_16x16x64_i8(as<Accumulators>(*w), as<Accumulators>(*x), acc, 0, 0, 0);
 #elif defined(__gfx942__)
       const int64_t a = as<int64_t>(half_of(w, part)), b = as<int64_t>(half_of(x, part));
-      return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, acc, 0, 0, 0);
 #else
-      return __builtin_amdgcn_mfma_i32_16x16x16i8((*w)[part], (*x)[part], sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_i32_16x16x16i8((*w)[part], (*x)[part], acc, 0, 0, 0);
 #endif
     } else if constexpr (kIsFp8<w_type> && !kByQuads) {
       static_assert(x_type == Type::E4M3 || x_type == Type::E5M2);
       const int64_t a = as<int64_t>(half_of(w, part)), b = as<int64_t>(half_of(x, part));
-      if constexpr (x_type == Type::E4M3) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, sums, 0, 0, 0);
-      if constexpr (x_type == Type::E5M2) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, sums, 0, 0, 0);
+      if constexpr (x_type == Type::E4M3) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, acc, 0, 0, 0);
+      if constexpr (x_type == Type::E5M2) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, acc, 0, 0, 0);
     } else if constexpr (kParts == 1) {
 #ifdef __gfx950__  // older compilers do not know these names
       if constexpr (x_type == Type::F16) {
         using Eight = VectorOf<_Float16, 8>;
-        return __builtin_amdgcn_mfma_f32_16x16x32_f16(as<Eight>(*w), as<Eight>(*x), sums, 0, 0, 0);
+        return __builtin_amdgcn_mfma_f32_16x16x32_f16(as<Eight>(*w), as<Eight>(*x), acc, 0, 0, 0);
       } else {
         using Eight = VectorOf<__bf16, 8>;
-        return __builtin_amdgcn_mfma_f32_16x16x32_bf16(as<Eight>(*w), as<Eight>(*x), sums, 0, 0, 0);
+        return __builtin_amdgcn_mfma_f32_16x16x32_bf16(as<Eight>(*w), as<Eight>(*x), acc, 0, 0, 0);
       }
 #endif
     } else if constexpr (kType == Type::F16) {
       using Four = VectorOf<_Float16, 4>;
       const Four a = as<Four>(quad<w_type>(w, part)), b = as<Four>(quad<x_type>(x, part));
-      return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, acc, 0, 0, 0);
     } else {
       using Four = VectorOf<int16_t, 4>;
       const Four a = as<Four>(quad<w_type>(w, part)), b = as<Four>(quad<x_type>(x, part));
-      return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, acc, 0, 0, 0);
     }
   }
 

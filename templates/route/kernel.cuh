@@ -5,6 +5,7 @@
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "common/warp.cuh"
+#include "route/config.h"
 #include "route/params.h"
 
 namespace gemmsmith::route {
@@ -24,7 +25,7 @@ GS_DEVICE float sigmoid(float x) { return __frcp_rn(1.f + expf(-x)); }
 
 GS_DEVICE float sum_lanes(float value) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance; distance /= 2) value += warp::from_partner(value, distance);
+  for (int distance = kWarp / 2; distance; distance /= 2) value += warp::shuffle_xor(value, distance);
   return value;
 }
 
@@ -39,13 +40,13 @@ struct Candidates {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       const int clamped = lesser(expert(i), p.experts - 1);
-      keys[i] = load_bits(p.logits, position(p.logits, token, clamped));
-      biases[i] = load_bits(p.bias, position(p.bias, 0, clamped));
+      keys[i] = load_bits(p.logits, offset_of(p.logits, token, clamped));
+      biases[i] = load_bits(p.bias, offset_of(p.bias, 0, clamped));
     }
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
-      float score = decode(p.logits, keys[i], 0.f);
-      if (p.method == Method::GroupedSigmoid) score = sigmoid(score) + decode(p.bias, biases[i], 0.f);
+      float score = to_float(p.logits, keys[i], 0.f);
+      if (p.method == Method::GroupedSigmoid) score = sigmoid(score) + to_float(p.bias, biases[i], 0.f);
       keys[i] = expert(i) < p.experts ? key_of(score) : kGone;
     }
   }
@@ -54,7 +55,7 @@ struct Candidates {
     uint32_t most = kGone;
 #pragma unroll
     for (uint32_t key : keys) most = max(most, key);
-    return warp::largest(most);
+    return warp::reduce_max(most);
   }
 
   // Removes the lowest expert with this key, and returns it.
@@ -62,7 +63,7 @@ struct Candidates {
     uint32_t lowest = PerLane * kWarp;
 #pragma unroll
     for (int i = PerLane - 1; i >= 0; --i) lowest = keys[i] == key ? expert(i) : lowest;
-    lowest = warp::smallest(lowest);
+    lowest = warp::reduce_min(lowest);
     remove(lowest, 1);
     return lowest;
   }
@@ -80,9 +81,9 @@ struct Candidates {
       next = max(next, min(most, key));
       most = max(most, key);
     }
-    const uint32_t top = warp::largest(most);
+    const uint32_t top = warp::reduce_max(most);
     const bool tied = warp::count(most == top) > 1;
-    return score_of(top) + score_of(warp::largest(most == top && !tied ? next : most));
+    return score_of(top) + score_of(warp::reduce_max(most == top && !tied ? next : most));
   }
 
   // The sum of exp(score - top) over the candidates whose score `counts`.
@@ -108,11 +109,11 @@ GS_DEVICE void keep_best_groups(const RouteParams& p, Candidates<PerLane>& candi
   }
 #pragma unroll 4
   for (int group = 0; group < p.groups; ++group) {
-    const uint32_t key = warp::from_lane(own, group);
+    const uint32_t key = warp::shuffle(own, group);
     rank += key > own || (key == own && group < warp::lane());
   }
-  for (warp::Mask lost = warp::where(warp::lane() < p.groups && rank >= p.top_groups); lost; lost &= lost - 1)
-    candidates.remove(warp::first(lost) * size, size);
+  for (warp::Mask lost = warp::ballot(warp::lane() < p.groups && rank >= p.top_groups); lost; lost &= lost - 1)
+    candidates.remove(warp::first_lane(lost) * size, size);
 }
 
 struct Choice {
@@ -144,8 +145,8 @@ GS_DEVICE Choice choose(const RouteParams& p, int token) {
 
   const bool softmax = p.method == Method::Softmax || p.method == Method::TopkSoftmax;
   // The bias steers only the choice.
-  if (p.method == Method::GroupedSigmoid) score = load_value(p.logits, position(p.logits, token, expert), 0.f);
-  float weight = softmax                           ? expf(score - warp::from_lane(score, 0))
+  if (p.method == Method::GroupedSigmoid) score = load_value(p.logits, offset_of(p.logits, token, expert), 0.f);
+  float weight = softmax                           ? expf(score - warp::shuffle(score, 0))
                  : p.method == Method::SparseMixer ? 1.f
                                                    : sigmoid(score);
   weight = warp::lane() < p.top_k ? weight / divisor : 0.f;
@@ -158,7 +159,7 @@ GS_DEVICE void store_slot(const Output& out, int64_t token, T value) {
   static_cast<T*>(out.data)[token * out.row_stride + warp::lane() * out.col_stride] = value;
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void run(const RouteParams& p) {
   wait_for_previous_kernel();
   start_next_kernel();

@@ -1,4 +1,4 @@
-// Eight neighbouring elements of a row, as they lie in memory.
+// A pack is eight neighbouring elements of a row, as they lie in memory.
 #pragma once
 
 #include "common/numeric.cuh"

@@ -40,7 +40,7 @@ struct RowParams {
   int64_t in_rows;
   Rows up;  // null data if the activation is not gated
   Activation activation;
-  Clamp clamp;
+  ActivationConstants clamp;
 };
 
 }  // namespace gemmsmith

@@ -37,14 +37,14 @@ GS_DEVICE void write_row(const RowParams& p, Team& team, int64_t row, Load load,
   }
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void gather(const RowParams& p) {
   for_each_row<C>(p, [&](Team& team, int64_t row) {
     const IndexBits index = load_index(p.index, row * p.index.stride);
     const uint32_t bits = load_bits(p.factor, row * p.factor.stride);
-    const int64_t source = decode(p.index, index);
+    const int64_t source = to_index(p.index, index);
     const bool exists = in_range(source, p.in_rows);
-    const float factor = exists ? decode(p.factor, bits, 1.f) : 1.f;
+    const float factor = exists ? to_float(p.factor, bits, 1.f) : 1.f;
     write_row<C>(
         p, team, row, [&](int col) { return load_input<C>(p, p.in, exists ? source : 0, col, exists ? p.width : 0); },
         [&](const auto& loaded) {
@@ -70,7 +70,7 @@ GS_DEVICE Floats activate_pack(const RowParams& p, const Floats& gate, const Flo
   });
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void activate(const RowParams& p) {
   using Loaded = GateAndUp<decltype(load_input<C>(p, p.in, 0, 0, 0))>;
   for_each_row<C>(p, [&](Team& team, int64_t row) {

@@ -6,16 +6,16 @@
 namespace gemmsmith::rows {
 
 // `rows_per_count` is the height of one matrix.
-template <class C>
+template <IsConfig C>
 GS_DEVICE void tiles(const RowParams& p) {
-  constexpr int kLanes = kBlock / kPack, kRowsAtOnce = kBlock / C::packs;
-  const int64_t across = ceil_div(p.width, kBlock), down = ceil_div(int(p.rows_per_count), kBlock);
+  constexpr int kLanes = kScaleBlock / kPack, kRowsAtOnce = kScaleBlock / C::packs;
+  const int64_t across = ceil_div(p.width, kScaleBlock), down = ceil_div(int(p.rows_per_count), kScaleBlock);
   Team team(false);
 #pragma unroll 1
   for (int64_t tile = blockIdx.x; tile < p.rows / p.rows_per_count * down * across; tile += gridDim.x) {
-    const int64_t band = tile / across, matrix_row = band / down * p.rows_per_count;
-    const int first = band % down * kBlock + threadIdx.x / kLanes;
-    const int col = tile % across * kBlock + threadIdx.x % kLanes * kPack;
+    const int64_t tile_row = tile / across, matrix_row = tile_row / down * p.rows_per_count;
+    const int first = tile_row % down * kScaleBlock + threadIdx.x / kLanes;
+    const int col = tile % across * kScaleBlock + threadIdx.x % kLanes * kPack;
     const auto width_of = [&](int i) { return first + i * kRowsAtOnce < p.rows_per_count ? p.width : 0; };
     Floats values[C::packs];
     uint32_t bits = 0;
@@ -24,12 +24,12 @@ GS_DEVICE void tiles(const RowParams& p) {
       values[i] = load_floats<false>(p.in, p.in_type, matrix_row + first + i * kRowsAtOnce, col, width_of(i));
       bits = max(bits, values[i].amax_bits());
     }
-    const Divider divide(scale_of<C>(team.largest(bits), p.amax_limit));
+    const Divider divide(scale_of<C>(team.reduce_max(bits), p.amax_limit));
 #pragma unroll
     for (int i = 0; i < C::packs; ++i)
       store_pack<false>(p.out, matrix_row + first + i * kRowsAtOnce, col, width_of(i),
                         Pack<C::out_type>::of([&](int j) { return divide(values[i][j]); }));
-    if (threadIdx.x == 0) p.scale[band * p.scale_stride + tile % across * p.scale_block_stride] = divide.divisor;
+    if (threadIdx.x == 0) p.scale[tile_row * p.scale_stride + tile % across * p.scale_block_stride] = divide.divisor;
   }
 }
 

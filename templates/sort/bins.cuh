@@ -24,23 +24,23 @@ struct Share {
 // The experts are cut into windows along the grid's y.
 GS_DEVICE int first_of_window(const SortParams& p) { return blockIdx.y * (p.bins - 1); }
 
-GS_DEVICE int64_t position(const Vector& values, uint32_t pair, uint32_t top_k) {
+GS_DEVICE int64_t offset_of(const Vector& values, uint32_t pair, uint32_t top_k) {
   return pair / top_k * values.group_stride + pair % top_k * values.stride;
 }
 
 GS_DEVICE IndexBits load_id(const SortParams& p, uint32_t pair, uint32_t end) {
-  return pair < end ? load_index(p.ids, p.flat_ids ? pair * p.ids.stride : position(p.ids, pair, p.top_k))
+  return pair < end ? load_index(p.ids, p.flat_ids ? pair * p.ids.stride : offset_of(p.ids, pair, p.top_k))
                     : IndexBits{};
 }
 
 GS_DEVICE IndexBits look_up(const SortParams& p, IndexBits bits) {
-  const int64_t id = decode(p.ids, bits);
+  const int64_t id = to_index(p.ids, bits);
   return in_range(id, p.map_size) ? load_index(p.expert_map, id * p.expert_map.stride) : IndexBits{};
 }
 
 // `bits` come from the map if there is one, and else from the ids.
 GS_DEVICE int bin_of(const SortParams& p, IndexBits bits) {
-  const int64_t id = decode(p.mapped ? p.expert_map : p.ids, bits);
+  const int64_t id = to_index(p.mapped ? p.expert_map : p.ids, bits);
   const int64_t expert = uint64_t(id) - uint64_t(p.first_expert);
   if (!in_range(expert, p.experts)) return kDropped;
   const int bin = int(expert) - first_of_window(p) + 1;

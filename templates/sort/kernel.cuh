@@ -7,10 +7,12 @@
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "sort/bins.cuh"
+#include "sort/config.h"
 
 namespace gemmsmith::sort {
 
-template <class C>
+// The first kernel: writes each share's counts to the table.
+template <IsConfig C>
 GS_DEVICE void count(const SortParams& p) {
   __shared__ uint32_t counts[C::threads];
   wait_for_previous_kernel();
@@ -47,6 +49,7 @@ GS_DEVICE void sum_table(const SortParams& p, const Share& share, uint32_t* earl
   atomicAdd(&later[bin], all - before);
 }
 
+// An exclusive prefix sum over the block, and the sum of all.
 struct Scan {
   uint32_t before, total;
 };
@@ -57,14 +60,14 @@ GS_DEVICE Scan scan_block(uint32_t value) {
   if (warp::lane() == kWarp - 1) of_warps[threadIdx.x / kWarp] = through;
   __syncthreads();
   const uint32_t sum = warp::lane() < blockDim.x / kWarp ? of_warps[warp::lane()] : 0;
-  return {through - value + warp::total(warp::lane() < threadIdx.x / kWarp ? sum : 0), warp::total(sum)};
+  return {through - value + warp::reduce_sum(warp::lane() < threadIdx.x / kWarp ? sum : 0), warp::reduce_sum(sum)};
 }
 
 // The lanes with the same value. A vote on each bit is faster than match.any when most values differ.
-GS_DEVICE warp::Mask lanes_alike(uint32_t value, uint32_t limit) {
+GS_DEVICE warp::Mask match_any(uint32_t value, uint32_t limit) {
   warp::Mask lanes = warp::kAll;
   for (uint32_t bit = 1; bit < limit; bit *= 2) {
-    const warp::Mask set = warp::where(value & bit);
+    const warp::Mask set = warp::ballot(value & bit);
     lanes &= value & bit ? set : ~set;
   }
   return lanes;
@@ -99,7 +102,7 @@ struct Pair {
 
 GS_DEVICE Pair load_pair(const SortParams& p, uint32_t pair, uint32_t end) {
   return {load_id(p, pair, end),
-          p.row_weights && pair < end ? load_bits(p.weights, position(p.weights, pair, p.top_k)) : 0};
+          p.row_weights && pair < end ? load_bits(p.weights, offset_of(p.weights, pair, p.top_k)) : 0};
 }
 
 GS_DEVICE void store_position(const SortParams& p, uint32_t pair, int row) {
@@ -122,7 +125,8 @@ GS_DEVICE void clear_rest(const SortParams& p, uint32_t pairs, uint32_t total) {
   }
 }
 
-template <class C>
+// The second kernel: gives each pair of the block's share its row.
+template <IsConfig C>
 GS_DEVICE void place(const SortParams& p) {
   __shared__ uint32_t next_row[C::threads], later[C::threads];
   __shared__ Tally<C::threads> tally;
@@ -133,7 +137,7 @@ GS_DEVICE void place(const SortParams& p) {
   start_next_kernel();
   const Share share(p);
   if (blockIdx.x && share.begin == share.end && !p.zero_rest) return;
-  Pair coming = load_pair(p, share.begin + own, share.end);
+  Pair prefetched = load_pair(p, share.begin + own, share.end);
   __syncthreads();
 
   if (p.table) {
@@ -158,12 +162,12 @@ GS_DEVICE void place(const SortParams& p) {
 #pragma unroll 1
   for (uint32_t first = share.begin; first < share.end; first += blockDim.x) {
     const uint32_t pair = first + own;
-    const int bin = bin_of(p, p.mapped ? look_up(p, coming.id) : coming.id);
-    const float weight = decode(p.weights, coming.weight, 0.f);
-    coming = load_pair(p, pair + blockDim.x, share.end);
-    const warp::Mask alike = lanes_alike(greater(bin, kLower), p.bins);
-    const int rank = warp::size(alike & ((warp::Mask(1) << warp::lane()) - 1));
-    if (bin > kLower && rank == 0) tally.set(bin, warp_index, warp::size(alike));
+    const int bin = bin_of(p, p.mapped ? look_up(p, prefetched.id) : prefetched.id);
+    const float weight = to_float(p.weights, prefetched.weight, 0.f);
+    prefetched = load_pair(p, pair + blockDim.x, share.end);
+    const warp::Mask alike = match_any(greater(bin, kLower), p.bins);
+    const int rank = warp::popcount(alike & ((warp::Mask(1) << warp::lane()) - 1));
+    if (bin > kLower && rank == 0) tally.set(bin, warp_index, warp::popcount(alike));
     __syncthreads();
     if (bin > kLower) {
       const uint32_t row = next_row[bin] + tally.sum(bin, warp_index) + rank;

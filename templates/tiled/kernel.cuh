@@ -3,13 +3,14 @@
 // The vendor's folder supplies two policies: atom.cuh multiplies, and pipeline.cuh fills the stages.
 #pragma once
 
+#include "tiled/config.h"
 #include "tiled/epilogue.cuh"
 
 namespace gemmsmith::tiled {
 
-constexpr uint32_t kClearingBlocks = 128;
+constexpr uint32_t kClearingBlocks = 128;  // that share the zeroing of rows in no group
 
-// Gives each die a run of neighbouring units, so that its L2 sees few rows of each operand.
+// Gives each die a range of consecutive units, so that its L2 sees few rows of each operand.
 GS_DEVICE uint32_t unit_of(const TiledParams& params, uint32_t block) {
   if (params.dies == 1) return block;
   const uint32_t dies = params.dies, die = block % dies;
@@ -29,10 +30,10 @@ GS_DEVICE Source source_of(const TiledParams& params, const Tile& tile) {
   };
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void run(const TiledParams& params) {
-  using Shared = typename Epilogue<C>::Shared;
-  static_assert(greater<int>(C::stages * kStageBytes<C>, sizeof(Shared)) == C::shared_bytes);
+  using SharedStorage = typename Epilogue<C>::SharedStorage;
+  static_assert(greater<int>(C::stages * kStageBytes<C>, sizeof(SharedStorage)) == C::shared_bytes);
   extern __shared__ __align__(128) uint8_t memory[];
   const Problem& p = params.problem;
 
@@ -45,19 +46,19 @@ GS_DEVICE void run(const TiledParams& params) {
 #pragma unroll 1
   for (uint32_t block = blockIdx.x; block < params.units; block += gridDim.x) {
     // A scheduler that lived on would hold its counts in registers that the main loop needs.
-    const Tile tile = Scheduler<C>().find(p, params.band, 1, unit_of(params, block), 0);
+    const Tile tile = Scheduler<C>().find(p, params.band_strips, 1, unit_of(params, block), 0);
     if (tile.rows <= 0) continue;
-    Mainloop<C> loop(warp::index(), params.blocks.group_shift);
+    MainLoop<C> loop(warp::index(), params.blocks.group_shift);
     Epilogue<C> epilogue;
     if (tile.k_size) {
       Pipeline<C> pipeline(memory, source_of<C, X<C>>(params, tile), source_of<C, W<C>>(params, tile),
-                           ScaleWalk<C>(params, tile), tile.k_size);
-      epilogue.load_factors(params, tile);
+                           ScaleIterator<C>(params, tile), tile.k_size);
+      epilogue.load_scales_and_bias(params, tile);
       loop.run(pipeline, ceil_div(tile.k_size, C::tile_k));
     } else {
-      epilogue.load_factors(params, tile);
+      epilogue.load_scales_and_bias(params, tile);
     }
-    epilogue.run(params, tile, loop, *reinterpret_cast<Shared*>(memory));
+    epilogue.run(params, tile, loop, *reinterpret_cast<SharedStorage*>(memory));
   }
 }
 

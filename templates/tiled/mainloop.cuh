@@ -1,4 +1,4 @@
-// One warp's sums. While it multiplies one step's fragments it reads the next's, across the end of a stage too.
+// One warp's accumulators. While it multiplies one step's fragments it reads the next's, across the end of a stage too.
 #pragma once
 
 #include "atom.cuh"
@@ -7,51 +7,53 @@
 namespace gemmsmith::tiled {
 
 template <class C>
-class Mainloop {
+class MainLoop {
  public:
   static constexpr int kRows = C::tile_m / C::warps_m / 16, kCols = C::tile_n / C::warps_n / 16;  // in atoms
   static constexpr int kSteps = kRowBytes<C> / Atom<C>::kStepBytes / C::warps_k;                  // of a stage
   static_assert(kSteps % 2 == 0);
 
-  using Sums = typename Atom<C>::Sums[kRows][kCols];
-  Sums sums = {};
+  using Accumulators = typename Atom<C>::Accumulators[kRows][kCols];
+  Accumulators acc = {};
   const uint32_t warp_m, warp_n, warp_k;
 
-  GS_DEVICE Mainloop(uint32_t warp, int group_shift)
+  GS_DEVICE MainLoop(uint32_t warp, int group_shift)
       : warp_m(warp % C::warps_m),
         warp_n(warp / C::warps_m % C::warps_n),
         warp_k(warp / (C::warps_m * C::warps_n) % C::warps_k),
         group_shift_(group_shift) {}
 
-  // The true value of a finished sum.
-  GS_DEVICE static float restore(SumOf<C::x_type> sum) { return C::blockwise ? sum : Atom<C>::restore(sum); }
+  // The true value of a finished accumulator.
+  GS_DEVICE static float restore(AccumulatorOf<C::x_type> value) {
+    return C::blockwise ? value : Atom<C>::restore(value);
+  }
 
-  GS_DEVICE void run(Pipeline<C>& pipeline, int blocks) {
-    constexpr int kEarly = Pipeline<C>::kStoresOnRelease ? kRows / 2 : 0;  // rows that hide those stores
+  GS_DEVICE void run(Pipeline<C>& pipeline, int k_tiles) {
+    constexpr int kEarly = Pipeline<C>::kStoresOnRelease ? kRows / 2 : 0;  // rows of atoms that hide those stores
     Fragments fragments[2];
     pipeline.acquire();
     read(fragments[0], pipeline.stage(), 0);
 #pragma unroll 1
-    for (; blocks > 0; --blocks) {
+    for (; k_tiles > 0; --k_tiles) {
       // With block scales, a stage's products are summed apart and then scaled.
-      Sums products = {};
-      Sums& into = C::blockwise ? products : sums;
-      Factors factors;
+      Accumulators products = {};
+      Accumulators& into = C::blockwise ? products : acc;
+      Scales scales;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const bool last = step == kSteps - 1;
         if (last) {
-          if constexpr (C::blockwise) read(factors, pipeline.stage());
+          if constexpr (C::blockwise) read(scales, pipeline.stage());
           pipeline.release();
           multiply(into, fragments[step % 2], 0, kEarly);
           pipeline.acquire();
         }
         read(fragments[(step + 1) % 2], pipeline.stage(), (step + 1) % kSteps);
         if (step == 0) pipeline.prefetch();
-        Atom<C>::keep_order();
+        Atom<C>::schedule_barrier();
         multiply(into, fragments[step % 2], last ? kEarly : 0, kRows);
       }
-      if constexpr (C::blockwise) add_scaled(products, factors);
+      if constexpr (C::blockwise) add_scaled(products, scales);
     }
   }
 
@@ -60,7 +62,7 @@ class Mainloop {
     uint4 x[kRows], w[kCols];
   };
 
-  using Factors = float[kRows][Atom<C>::kRowsOfLane];
+  using Scales = float[kRows][Atom<C>::kRowsOfLane];
 
   GS_DEVICE void read(Fragments& to, const uint8_t* stage, int step) const {
     step += warp_k * kSteps;
@@ -76,25 +78,25 @@ class Mainloop {
     for (int i = 0; i < kRows; ++i) to.x[i] = Atom<C>::template read<X<C>>(stage, 16 * (warp_m * kRows + i), step);
   }
 
-  // A warp's part of a stage lies within one block of K, and its rows of w within one block of those.
-  GS_DEVICE void read(Factors& to, const uint8_t* stage) const {
-    const uint32_t slot = warp_k * (C::tile_k / C::warps_k) / kBlock;
-    const float* scales = reinterpret_cast<const float*>(stage + scale_place<C>(slot, 0));
+  // A warp's part of a stage lies within one scale block of K, and its rows of w within one block of those.
+  GS_DEVICE void read(Scales& to, const uint8_t* stage) const {
+    const uint32_t slot = warp_k * (C::tile_k / C::warps_k) / kScaleBlock;
+    const float* words = reinterpret_cast<const float*>(stage + scale_place<C>(slot, 0));
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
 #pragma unroll
       for (int r = 0; r < Atom<C>::kRowsOfLane; ++r)
-        to[i][r] = scales[16 * (warp_m * kRows + i) + Atom<C>::x_row_of(r)] * scales[C::tile_m + warp_n];
+        to[i][r] = words[16 * (warp_m * kRows + i) + Atom<C>::x_row_of(r)] * words[C::tile_m + warp_n];
   }
 
-  GS_DEVICE void add_scaled(const Sums& products, const Factors& factors) {
+  GS_DEVICE void add_scaled(const Accumulators& products, const Scales& scales) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
 #pragma unroll
-      for (int j = 0; j < kCols; ++j) Atom<C>::add_scaled(sums[i][j], products[i][j], factors[i]);
+      for (int j = 0; j < kCols; ++j) Atom<C>::add_scaled(acc[i][j], products[i][j], scales[i]);
   }
 
-  GS_DEVICE static void multiply(Sums& into, const Fragments& from, int begin, int end) {
+  GS_DEVICE static void multiply(Accumulators& into, const Fragments& from, int begin, int end) {
 #pragma unroll
     for (int part = 0; part < Atom<C>::kParts; ++part)
 #pragma unroll

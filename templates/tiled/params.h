@@ -8,9 +8,9 @@ struct TiledParams {
   Operand x;  // where K is not contiguous, row_bytes steps along K
   Operand w;
   Problem problem;
-  int32_t units;  // the most tiles that any counts can make
-  int32_t band;   // strips that the scheduler walks together
-  int32_t dies;   // that the hardware deals blocks to in turn, each with an L2 of its own
+  int32_t units;        // the most tiles that any counts can make
+  int32_t band_strips;  // see common/scheduler.h
+  int32_t dies;         // that the hardware deals blocks to in turn, each with an L2 of its own
 
   // With gathering, row r of the product is row tokens[r] of x, times weights[r] if given.
   const int32_t* tokens;
@@ -20,9 +20,9 @@ struct TiledParams {
   int64_t up_bytes;  // from a gate row to its up row
   Gating gating;
   Activation activation;
-  Clamp clamp;
+  ActivationConstants clamp;
 
-  Blocks blocks;
+  ScalesAlongK blocks;
 };
 
 }  // namespace gemmsmith

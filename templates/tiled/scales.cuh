@@ -9,15 +9,16 @@ namespace gemmsmith::tiled {
 
 // Which scales each thread fetches: the same word of every few slots.
 template <class C>
-class ScaleWalk {
+class ScaleIterator {
   static constexpr int kWords = greater(kSlotWords<C>, 1), kSlotsAtOnce = C::threads / kWords;
 
  public:
   static constexpr int kPasses = ceil_div(kSlots<C>, kSlotsAtOnce);
 
-  GS_DEVICE ScaleWalk(const TiledParams& params, const Tile& tile)
-      : shift_(C::blockwise ? kBlockShift : params.blocks.group_shift), last_(uint32_t(tile.k_size - 1) >> shift_) {
-    const Blocks& b = params.blocks;
+  GS_DEVICE ScaleIterator(const TiledParams& params, const Tile& tile)
+      : shift_(C::blockwise ? kScaleBlockShift : params.blocks.group_shift),
+        last_(uint32_t(tile.k_size - 1) >> shift_) {
+    const ScalesAlongK& b = params.blocks;
     const uint32_t w_row = C::blockwise ? (word() - C::tile_m) * (C::tile_n / C::warps_n) : word();
     const int col = tile.col + w_row % C::tile_cols;
     const bool up = C::gated && w_row >= C::tile_cols;
@@ -49,8 +50,8 @@ class ScaleWalk {
   }
 
  private:
-  static constexpr int kBlockShift = 7;
-  static_assert(1 << kBlockShift == kBlock);
+  static constexpr int kScaleBlockShift = 7;
+  static_assert(1 << kScaleBlockShift == kScaleBlock);
 
   GS_DEVICE static uint32_t word() { return threadIdx.x % kWords; }
   GS_DEVICE static uint32_t slot(int pass) { return pass * kSlotsAtOnce + threadIdx.x / kWords; }

@@ -1,18 +1,19 @@
-// How one block of K lies in shared memory: x, then w, then any scales.
+// How one K tile lies in shared memory: x, then w, then any scales.
 //
-// A line is a contiguous run of an operand within the block: part of a row if K is contiguous, else one K of all the
-// tile's rows. A piece is 16 bytes of a line.
+// A line is what is contiguous of an operand within the K tile: part of a row if K is contiguous, else one K of all the
+// tile's rows.
 #pragma once
 
-#include "common/blocks.cuh"
+#include "common/scales.cuh"
 
 namespace gemmsmith::tiled {
 
 template <class C>
 constexpr int kRowBytes = C::tile_k * kBytes<C::x_type>;
 
+// One operand's part of a stage. A template parameter named Side is one of the two below.
 template <class C, bool IsX>
-struct Side {
+struct OperandTile {
   static constexpr Type type = IsX ? C::x_type : C::w_type;
   static constexpr bool is_x = IsX, k_major = IsX ? C::x_k_major : C::w_k_major;
   static constexpr int rows = IsX ? C::tile_m : C::tile_n, bytes = rows * C::tile_k * kBits<type> / 8;
@@ -21,9 +22,9 @@ struct Side {
 };
 
 template <class C>
-using X = Side<C, true>;
+using X = OperandTile<C, true>;
 template <class C>
-using W = Side<C, false>;
+using W = OperandTile<C, false>;
 
 // Where a piece lies among an operand's. The same piece of 8 neighbouring lines falls in different banks.
 template <int LineBytes>
@@ -36,7 +37,7 @@ GS_DEVICE uint32_t swizzled(uint32_t line, uint32_t piece) {
 // A slot holds the scales of one block or group. With block scales that is a word for each row of x, and then one for
 // each warp's rows of w. Packed weights have a word for each row, and rows 8 apart are neighbours.
 template <class C>
-constexpr int kSlots = ceil_div(C::tile_k, C::blockwise ? kBlock : kLeastGroup);
+constexpr int kSlots = ceil_div(C::tile_k, C::blockwise ? kScaleBlock : kMinGroupSize);
 
 template <class C>
 constexpr int kSlotWords = C::blockwise ? C::tile_m + C::warps_n : kIsPacked<C::w_type> * C::tile_n;

@@ -1,17 +1,10 @@
-// Barriers, and the ring of full and empty slots that joins a producer to its consumers.
+// How threads wait for each other: cluster barriers, named barriers and mbarriers.
 #pragma once
 
 #include "common/warp.cuh"
+#include "wgmma/memory.cuh"
 
 namespace gemmsmith::wgmma {
-
-GS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// The same place in the shared memory of another block of the cluster.
-GS_DEVICE uint32_t address_in(uint32_t rank, uint32_t address) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
 
 GS_DEVICE uint32_t cluster_rank() {
   uint32_t rank;
@@ -26,7 +19,7 @@ GS_DEVICE uint32_t cluster_index() {
 }
 
 // True in one lane of a converged warp, always the same.
-GS_DEVICE bool elected() {
+GS_DEVICE bool elect_one() {
   uint32_t chosen;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
   return chosen;
@@ -36,19 +29,14 @@ GS_DEVICE bool elected() {
 GS_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 GS_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// Barrier 0 is __syncthreads.
-GS_DEVICE void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+GS_DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Orders this thread's shared-memory writes before later reads by TMA or the tensor cores.
-GS_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes Barrier::init visible to the cluster.
+GS_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Starts a copy to shared memory, which Barrier::arrive_after_copies follows.
-GS_DEVICE void copy_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
+// An mbarrier.
 struct Barrier {
   uint64_t state;
 
@@ -86,34 +74,6 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
-};
-
-template <int Slots>
-struct Slot {
-  uint32_t index = 0, lap = 0;
-
-  GS_DEVICE void next() {
-    if (++index == Slots) index = 0, lap ^= 1;
-  }
-
-  GS_DEVICE void skip(uint32_t count) {
-    lap ^= (index + count) / Slots & 1;
-    index = (index + count) % Slots;
-  }
-};
-
-template <int Slots>
-struct Ring {
-  Barrier full[Slots], empty[Slots];
-
-  // The lanes of a warp would only take turns at this, so one thread of each of several warps shares the work.
-  GS_DEVICE void init(int writers, int readers, int worker, int workers) {
-#pragma unroll 1
-    for (int i = worker; i < Slots; i += workers) full[i].init(writers), empty[i].init(readers);
-  }
-
-  GS_DEVICE void wait_full(Slot<Slots> slot) { full[slot.index].wait(slot.lap); }
-  GS_DEVICE void wait_empty(Slot<Slots> slot) { empty[slot.index].wait(slot.lap ^ 1); }
 };
 
 }  // namespace gemmsmith::wgmma

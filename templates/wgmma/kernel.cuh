@@ -1,147 +1,147 @@
-// The persistent, warp-specialised Hopper GEMM.
-//
-// The first warp group feeds the others: warp 0 schedules tiles and loads operands, warp 1 loads scales and bias, and
-// warps 2 and 3 copy what TMA cannot and clear unused rows. One or two consumer warp groups multiply and store.
+// The persistent, warp-specialised Hopper GEMM. config.h defines its constants and its terms, and roles.cuh its warps.
 #pragma once
 
-#include "wgmma/factors.cuh"
-#include "wgmma/feeder.cuh"
+#include "wgmma/copy_loader.cuh"
 #include "wgmma/float_epilogue.cuh"
-#include "wgmma/loader.cuh"
 #include "wgmma/mainloop.cuh"
+#include "wgmma/scale_bias.cuh"
 #include "wgmma/split_k.cuh"
+#include "wgmma/tma_epilogue.cuh"
+#include "wgmma/tma_loader.cuh"
 
 namespace gemmsmith::wgmma {
 
-// One thread of every warp but the first runs it.
+// Prefetches the tensor maps and initialises the barriers. The workers are one thread of every warp but kTmaWarp.
 template <class C>
-GS_DEVICE void prepare(const WgmmaParams& p, Shared<C>& shared, int worker) {
-  using S = Shape<C>;
+GS_DEVICE void set_up(const WgmmaParams& p, SharedStorage<C>& shared, int worker) {
+  using T = Traits<C>;
+  using A = Arrivals<C>;
   constexpr int kWorkers = C::threads / kWarp - 1;
-  constexpr int kTileWarps = 4 * S::tile_groups, kFeeders = S::fed ? kFeederWarps : 0;
-  if (worker == 0 && p.problem.k > 0) {
+  // The first workers have small jobs of their own, so the two long pipelines are dealt out from the last.
+  constexpr int kMapsWorker = 0, kScaleBiasWorker = 1, kRestWorker = 2;
+  if (worker == kMapsWorker && p.problem.k > 0) {
     prefetch(p.w);
     if constexpr (!C::gather) prefetch(p.x);
     if constexpr (C::gated) prefetch(p.up);
   }
-  if (worker == 2 && p.x_edge_rows) prefetch(p.x_edge);
-  if (worker == 2 && p.w_edge_rows) prefetch(p.w_edge);
-  shared.stage_ring.init(1 + kFeeders * kWarp, kTileWarps * S::cluster, kWorkers - 1 - worker, kWorkers);
-  shared.tile_ring.init(1, 4 * C::consumers + 1 + kFeeders, kWorkers - 1 - worker, kWorkers);
-  if (worker == 1) shared.factor_ring.init(kFactorArrivals, kTileWarps, 0, 1);
-  if (worker == 2 && S::pingpong) shared.turn[0].init(4), shared.turn[1].init(4);
-  if (worker == 2 && S::split_k) shared.turn[0].init(1);
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if (worker == kRestWorker && p.x_edge_rows) prefetch(p.x_edge);
+  if (worker == kRestWorker && p.w_edge_rows) prefetch(p.w_edge);
+  shared.operand_pipeline.init(A::stage_full, A::stage_empty, kWorkers - 1 - worker, kWorkers);
+  shared.tile_pipeline.init(A::tile_full, A::tile_empty, kWorkers - 1 - worker, kWorkers);
+  if (worker == kScaleBiasWorker) shared.scale_bias_pipeline.init(A::scale_bias_full, A::scale_bias_empty, 0, 1);
+  if (worker == kRestWorker && T::pingpong) shared.order[0].init(A::order), shared.order[1].init(A::order);
+  if (worker == kRestWorker && T::split_k) shared.inbox_full().init(A::inbox_full);
+  fence_barrier_init();
 }
 
 // Every thread calls it once, after which the barriers are ready. A split-K block needs those of its cluster only
 // after its main loop, and waits there.
 template <class C>
-GS_DEVICE void meet() {
-  if constexpr (Shape<C>::cluster > 1 || Shape<C>::split_k) cluster_arrive();
-  Shape<C>::cluster > 1 ? cluster_wait() : sync_threads(0, C::threads);
+GS_DEVICE void sync_after_set_up() {
+  if constexpr (Traits<C>::cluster > 1 || Traits<C>::split_k) cluster_arrive();
+  Traits<C>::cluster > 1 ? cluster_wait() : named_barrier_sync(kBlockBarrier, C::threads);
 }
 
 template <class C>
-GS_DEVICE void produce(const WgmmaParams& p, Shared<C>& shared) {
-  using S = Shape<C>;
-  const uint32_t rank = S::cluster > 1 || S::split_k ? cluster_rank() : 0;
+GS_DEVICE void run_tma_warp(const WgmmaParams& p, SharedStorage<C>& shared) {
+  using T = Traits<C>;
+  const uint32_t rank = T::cluster > 1 || T::split_k ? cluster_rank() : 0;
   Scheduler<C> scheduler;
-  Slot<C::stages> stage;
-  Slot<kTileSlots> slot;
+  PipelineState<C::stages> operand_state;
+  PipelineState<kTileStages> tile_state;
   if (!p.early_weights) wait_for_previous_kernel();
-  const uint32_t first = S::split_k ? cluster_index() : blockIdx.x / S::cluster;
+  const uint32_t first = T::split_k ? cluster_index() : blockIdx.x / T::cluster;
 #pragma unroll 1
-  for (uint32_t unit = first;; unit += gridDim.x / S::cluster, slot.next()) {
+  for (uint32_t unit = first;; unit += gridDim.x / T::cluster, tile_state.advance()) {
     Tile tile = {0, 0, -1, 0, 0, 0};
-    if (!S::split_k || unit == first) tile = scheduler.find(p.problem, p.band, p.abreast, unit, rank);
-    if constexpr (S::split_k) scheduler.split(tile, rank, p.splits);
-    if (unit == first) meet<C>();  // only now, so that finding the first tile overlaps the set-up
+    if (!T::split_k || unit == first) tile = scheduler.find(p.problem, p.band_strips, p.band_columns, unit, rank);
+    if constexpr (T::split_k) scheduler.split(tile, rank, p.splits);
+    if (unit == first) sync_after_set_up<C>();  // only now, so that finding the first tile overlaps the set-up
 
-    shared.tile_ring.wait_empty(slot);
-    if (elected()) {
-      shared.tiles[slot.index] = tile;
-      shared.tile_ring.full[slot.index].arrive();
+    shared.tile_pipeline.wait_empty(tile_state);
+    if (elect_one()) {
+      shared.tiles[tile_state.index] = tile;
+      shared.tile_pipeline.full[tile_state.index].arrive();
     }
     if (tile.rows < 0) break;
-    Loader<C>(p, shared, rank, tile).run(stage, p.early_weights && unit == first);
+    TmaLoader<C>(p, shared, rank, tile).run(operand_state, p.early_weights && unit == first);
   }
   // A block must outlive the arrivals that the rest of its cluster sends to it.
-  if constexpr (S::cluster > 1)
-    for (int i = 0; i < C::stages; ++i, stage.next()) shared.stage_ring.wait_empty(stage);
+  if constexpr (T::cluster > 1)
+    for (int i = 0; i < C::stages; ++i, operand_state.advance()) shared.operand_pipeline.wait_empty(operand_state);
 }
 
 template <class C>
-GS_DEVICE void assist(const WgmmaParams& p, Shared<C>& shared, int warp) {
-  meet<C>();
-  if (warp == 2 && p.tma_store && elected()) prefetch(p.out);
-  if (C::gather && warp == 1 && elected()) prefetch_share(p.prefetch, 0, blockIdx.x);
+GS_DEVICE void run_other_producer_warp(const WgmmaParams& p, SharedStorage<C>& shared, int warp) {
+  sync_after_set_up<C>();
+  if (warp == kFirstCopyWarp && p.tma_store && elect_one()) prefetch(p.out);
+  if (C::gather && warp == kScaleBiasWarp && elect_one()) prefetch_share(p.prefetch, 0, blockIdx.x);
   wait_for_previous_kernel();
   start_next_kernel();
-  if (warp == 1) return load_factors(p, shared);
-  if constexpr (Shape<C>::fed) feed(p, shared, threadIdx.x - 2 * kWarp);
-  const int worker = 2 * blockIdx.x + warp - 2, workers = 2 * gridDim.x;
+  if (warp == kScaleBiasWarp) return load_scales_and_bias(p, shared);
+  if constexpr (Traits<C>::copies) copy_into_stages(p, shared, threadIdx.x - kFirstCopyWarp * kWarp);
+  const int worker = kCopyWarps * blockIdx.x + warp - kFirstCopyWarp, workers = kCopyWarps * gridDim.x;
   if (C::scatters && p.scatter.tokens) return clear_unreached(p.problem, p.scatter, worker, workers);
   if (C::clears_rest && p.problem.out.zero_rest) clear_rest<C::groups>(p.problem, worker, workers);
 }
 
 template <class C>
-GS_DEVICE void consume(const WgmmaParams& p, Shared<C>& shared, int consumer) {
-  using S = Shape<C>;
-  meet<C>();
+GS_DEVICE void run_consumer(const WgmmaParams& p, SharedStorage<C>& shared, int consumer) {
+  using T = Traits<C>;
+  sync_after_set_up<C>();
   wait_for_previous_kernel();  // a tile can be announced early, and some main loops load x's scales themselves
-  const int first_slab = S::pingpong ? 0 : consumer * S::slabs;
-  MainLoop<C> loop(p, shared, first_slab);
-  TmaEpilogue<C> epilogue(p, shared, consumer, first_slab);
-  Slot<kTileSlots> tile_slot;
-  Slot<C::factor_slots> factor_slot;
-  typename S::Sums sums;
+  const int first_atom = T::pingpong ? 0 : consumer * T::atoms;
+  MainLoop<C> loop(p, shared, first_atom);
+  TmaEpilogue<C> epilogue(p, shared, consumer, first_atom);
+  PipelineState<kTileStages> tile_state;
+  PipelineState<C::scale_bias_stages> scale_bias_state;
+  typename T::Accumulators acc;
 #pragma unroll 1
-  for (Tile tile; (tile = shared.next_tile(tile_slot)).rows >= 0; factor_slot.next()) {
-    if constexpr (S::pingpong) {
-      // Tiles alternate between the consumers, as they do between the two factor slots.
-      if (factor_slot.index != consumer) {
+  for (Tile tile; (tile = shared.next_tile(tile_state)).rows >= 0; scale_bias_state.advance()) {
+    if constexpr (T::pingpong) {
+      // Tiles alternate between the consumers, as they do between the two stages of scales and bias.
+      if (scale_bias_state.index != consumer) {
         loop.skip(tile);
         continue;
       }
-      shared.turn[consumer].wait(factor_slot.lap ^ (consumer == 0));
+      shared.order[consumer].wait(scale_bias_state.phase ^ (consumer == 0));
     }
-    loop.run(sums, tile, [&] {
-      if (S::pingpong && warp::lane() == 0) shared.turn[1 - consumer].arrive();
+    loop.run(acc, tile, [&] {
+      if (T::pingpong && warp::lane() == 0) shared.order[1 - consumer].arrive();
     });
 
-    shared.factor_ring.wait_full(factor_slot);
-    const Factors<C>& factors = shared.factors[factor_slot.index];
-    if constexpr (S::split_k) {
-      return reduce_cluster(p, shared, sums, tile, factors, first_slab);
-    } else if (!std::is_same_v<typename C::EpilogueOp, IdentityOp> || p.tma_store) {
-      epilogue.run(sums, tile, factors);
+    shared.scale_bias_pipeline.wait_full(scale_bias_state);
+    const ScaleBias<C>& scale_bias = shared.scale_bias[scale_bias_state.index];
+    if constexpr (T::split_k) {
+      return reduce_cluster(p, shared, acc, tile, scale_bias, first_atom);
+    } else if (!kIsSame<typename C::EpilogueOp, IdentityOp> || p.tma_store) {
+      epilogue.run(acc, tile, scale_bias);
     } else {
-      store_anywhere(p.problem, shared, sums, tile, factors, consumer, first_slab);
+      store_without_tma(p.problem, shared, acc, tile, scale_bias, consumer, first_atom);
     }
-    shared.factor_ring.empty[factor_slot.index].arrive_as_warp();
+    shared.scale_bias_pipeline.empty[scale_bias_state.index].arrive_as_warp();
   }
-  S::split_k ? cluster_wait() : epilogue.drain();
+  T::split_k ? cluster_wait() : epilogue.drain();
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void run(const WgmmaParams& p) {
-  static_assert(sizeof(Shared<C>) == C::shared_bytes && C::threads == (1 + C::consumers) * kWarpGroup);
+  static_assert(sizeof(SharedStorage<C>) == C::shared_bytes);
   extern __shared__ __align__(1024) uint8_t memory[];
   // Passing the address through a shuffle stops the compiler from reading it anew, slowly, in the main loop.
-  Shared<C>& shared =
-      *static_cast<Shared<C>*>(__cvta_shared_to_generic(uint32_t(warp::uniform(shared_address(memory)))));
+  SharedStorage<C>& shared =
+      *static_cast<SharedStorage<C>*>(__cvta_shared_to_generic(uint32_t(warp::uniform(shared_address(memory)))));
   const int warp = warp::index();
-  if (warp > 0 && elected()) prepare(p, shared, warp - 1);
-  if (warp < 4) {
+  if (warp > kTmaWarp && elect_one()) set_up(p, shared, warp - 1);
+  if (warp < kFirstConsumerWarp) {
     if constexpr (C::consumer_registers)
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::producer_registers));
-    warp == 0 ? produce(p, shared) : assist(p, shared, warp);
-    if constexpr (Shape<C>::split_k) cluster_wait();
+    warp == kTmaWarp ? run_tma_warp(p, shared) : run_other_producer_warp(p, shared, warp);
+    if constexpr (Traits<C>::split_k) cluster_wait();
   } else {
     if constexpr (C::consumer_registers)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::consumer_registers));
-    consume(p, shared, warp / 4 - 1);
+    run_consumer(p, shared, warp / kWarpsPerGroup - 1);
   }
 }
 

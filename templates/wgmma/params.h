@@ -26,28 +26,28 @@ struct Scatter {
 
 struct WgmmaParams {
   Problem problem;
-  int32_t band;         // strips that the scheduler walks together
-  int32_t abreast;      // and columns
-  int32_t splits;       // blocks of a cluster that share out K
-  int32_t x_edge_rows;  // of the box of x_edge, or zero if there is no such map
+  int32_t band_strips;   // in a band; see common/scheduler.h
+  int32_t band_columns;  // of a band, that are walked down together
+  int32_t splits;        // blocks of a cluster that share out K
+  int32_t x_edge_rows;   // of the box of x_edge, or zero if there is no such map
   int32_t w_edge_rows;
   bool tma_store;      // the output maps are valid
   bool early_weights;  // w and the counts are final when this kernel may start
   int64_t w_policy;    // of eviction from L2, as createpolicy encodes it
   int64_t out_policy;
-  Clamp clamp;
+  ActivationConstants clamp;
   Gating gating;
   Gather gather;
   Scatter scatter;
   Prefetch prefetch;  // of the first expert, while the tokens are sorted
-  Blocks blocks;
+  ScalesAlongK blocks;
   TensorMap x;
   TensorMap w;
-  TensorMap x_edge;
+  TensorMap x_edge;  // with a lower box, for the last rows of x
   TensorMap w_edge;
-  TensorMap up;
+  TensorMap up;  // with gating, where `w` is the gate half
   TensorMap out;
-  TensorMap out_tail;  // for the columns that remain of a tile after its chunks of 64
+  TensorMap out_tail;  // for the columns that remain of a tile after its whole subtiles
 };
 
 }  // namespace gemmsmith

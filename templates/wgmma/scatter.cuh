@@ -2,14 +2,14 @@
 #pragma once
 
 #include "common/output.cuh"
-#include "wgmma/shared.cuh"
+#include "wgmma/storage.cuh"
 
 namespace gemmsmith::wgmma {
 
-// Takes a staged chunk to its tokens' rows. Each warp of a consumer has 16 of its rows.
+// Takes a subtile from shared memory to its tokens' rows. Each warp of a consumer has 16 of its rows.
 class Scatterer {
  public:
-  // Make it before the chunk is computed, which hides the loads.
+  // Make it before the subtile is computed, which hides the loads.
   GS_DEVICE Scatterer(const Scatter& s, const Tile& tile, int first_row) {
     const int row = first_row + warp_in_group() * 16 + warp::lane() % 16;
     if (!s.tokens || row >= tile.rows) return;
@@ -22,8 +22,8 @@ class Scatterer {
     const int piece = warp::lane() % 8, col = first_col + 8 * piece;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = 4 * i + warp::lane() / 8, token = warp::from_lane(token_, row);
-      const float weight = warp::from_lane(weight_, row);
+      const int row = 4 * i + warp::lane() / 8, token = warp::shuffle(token_, row);
+      const float weight = warp::shuffle(weight_, row);
       const auto weigh = [&](float pair) {
         const uint32_t bits = __float_as_uint(pair);
         return pack<type>(fmaf(weight, unpack<type>(bits, 0), 0.f), fmaf(weight, unpack<type>(bits, 1), 0.f));
@@ -48,8 +48,8 @@ GS_DEVICE void clear_unreached(const Problem& p, const Scatter& s, int worker, i
     const int64_t own = first + warp::lane() * workers;
     const bool unreached = own < valid ? s.positions[own] < 0 : own < p.m && p.out.zero_rest;
 #pragma unroll 1
-    for (warp::Mask left = warp::where(unreached); left; left &= left - 1) {
-      const int64_t begin = (first + warp::first(left) * workers) * p.out.row_stride;
+    for (warp::Mask left = warp::ballot(unreached); left; left &= left - 1) {
+      const int64_t begin = (first + warp::first_lane(left) * workers) * p.out.row_stride;
       clear(p.out.data, begin, begin + p.n, warp::lane(), kWarp);
     }
   }

@@ -2,107 +2,108 @@
 #pragma once
 
 #include "packed.cuh"
-#include "wgmma/batch.cuh"
+#include "wgmma/instruction.cuh"
 #include "widen.cuh"
 
 namespace gemmsmith::wgmma {
 
-// A widener reads one plane's worth of K, and widens it in two runs of kLeastGroup elements. Each instruction of a
-// run takes from a thread two pairs of each of two rows, with the rows taking turns.
-constexpr int kRunSteps = kLeastGroup / 16;
+// A widener reads the K of one span of x, and widens it in two slices. A slice is kMinGroupSize elements, and so has
+// one scale. Each instruction of a slice takes from a thread two pairs of each of two rows, with the rows taking turns.
+constexpr int kSliceSteps = kMinGroupSize / 16;  // instructions
 
 template <class C>
-using Fragments = uint32_t[Shape<C>::slabs][kRunSteps][4];
+using Fragments = uint32_t[Traits<C>::atoms][kSliceSteps][4];
 
-template <class C, bool IsPacked = Shape<C>::packed>
+template <class C, bool IsPacked = Traits<C>::packed>
 class Widener {
-  using S = Shape<C>;
-  using Format = Dequantizer<C::x_type, C::w_type>;
-  static constexpr int kPieces = kLeastGroup * kBits<C::w_type> / 128;  // of 16 bytes, in a run
+  using T = Traits<C>;
+  using Converter = Dequantizer<C::x_type, C::w_type>;
+  static constexpr int kPieces = kMinGroupSize * kBits<C::w_type> / 128;  // in a slice
 
  public:
-  GS_DEVICE Widener(const WgmmaParams& p, Shared<C>& shared, int first_slab)
+  GS_DEVICE Widener(const WgmmaParams& p, SharedStorage<C>& shared, int first_atom)
       : shared_(shared), group_shift_(p.blocks.group_shift) {
-    const uint32_t lane = warp::lane(), row = first_slab * kSlab + warp_in_group() * 16 + lane % 16;
-    place_ = row * S::w_row_bytes + (lane / 16 ^ (S::w_row_bytes == 64 ? lane / 2 % 4 : lane % 8)) * 16;
-    row_ = first_slab * kSlab + fragment_row();
-    pin(place_), pin(row_);  // or they would be worked out anew for each stage
+    const uint32_t lane = warp::lane(), row = first_atom * kAtomRows + warp_in_group() * 16 + lane % 16;
+    place_ = row * T::w_row_bytes + (lane / 16 ^ (T::w_row_bytes == 64 ? lane / 2 % 4 : lane % 8)) * 16;
+    row_ = first_atom * kAtomRows + fragment_row();
+    fence_operand(place_), fence_operand(row_);  // or they would be worked out anew for each stage
   }
 
-  GS_DEVICE void read(int stage, int plane) {
+  GS_DEVICE void read(int stage, int span) {
 #pragma unroll
-    for (int slab = 0; slab < S::slabs; ++slab) {
+    for (int atom = 0; atom < T::atoms; ++atom) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
-        uint32_t* to = words_[slab] + 4 * i;
+        uint32_t* to = words_[atom] + 4 * i;
         asm volatile(
             "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
             : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-            : "r"(shared_.stage(stage) + (place_ ^ (plane * kPieces + i) * 32) + slab * kSlab * S::w_row_bytes));
+            : "r"(shared_.stage(stage) + (place_ ^ (span * kPieces + i) * 32) + atom * kAtomRows * T::w_row_bytes));
       }
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        groups_[slab][row] =
-            shared_.scales(stage).w[(plane * 2 * kLeastGroup >> group_shift_) != 0][row_ + slab * kSlab + 8 * row];
+        groups_[atom][row] =
+            shared_.scales(stage).w[(span * 2 * kMinGroupSize >> group_shift_) != 0][row_ + atom * kAtomRows + 8 * row];
     }
   }
 
-  GS_DEVICE void widen(Fragments<C>& to, int run) const {
+  GS_DEVICE void widen(Fragments<C>& to, int slice) const {
 #pragma unroll
-    for (int slab = 0; slab < S::slabs; ++slab)
+    for (int atom = 0; atom < T::atoms; ++atom)
 #pragma unroll
-      for (int i = 0; i < 4 * kRunSteps; ++i) {
-        const int row = i % 2, pair = i / 2 + run * 2 * kRunSteps;
-        const uint2 groups = groups_[slab][row];
-        const Format format(run * kLeastGroup >> group_shift_ ? groups.y : groups.x);
-        to[slab][i / 4][i % 4] = format.pair(words_[slab][pair / Format::kPairs * 2 + row], pair % Format::kPairs);
+      for (int i = 0; i < 4 * kSliceSteps; ++i) {
+        const int row = i % 2, pair = i / 2 + slice * 2 * kSliceSteps;
+        const uint2 groups = groups_[atom][row];
+        const Converter dequantizer(slice * kMinGroupSize >> group_shift_ ? groups.y : groups.x);
+        to[atom][i / 4][i % 4] =
+            dequantizer.pair(words_[atom][pair / Converter::kPairs * 2 + row], pair % Converter::kPairs);
       }
   }
 
  private:
-  Shared<C>& shared_;
+  SharedStorage<C>& shared_;
   const int group_shift_;
-  uint32_t place_, row_, words_[S::slabs][4 * kPieces];
-  uint2 groups_[S::slabs][2];
+  uint32_t place_, row_, words_[T::atoms][4 * kPieces];
+  uint2 groups_[T::atoms][2];
 };
 
 // The same for plain FP8. It lies in the order of K, so ldmatrix would give a thread the wrong pairs.
 template <class C>
 class Widener<C, false> {
-  using S = Shape<C>;
-  using Format = Widening<C::x_type, C::w_type>;
-  static_assert(!Format::kScales);
+  using T = Traits<C>;
+  using Converter = Widening<C::x_type, C::w_type>;
+  static_assert(!Converter::kScales);
 
  public:
-  GS_DEVICE Widener(const WgmmaParams&, Shared<C>& shared, int first_slab) : shared_(shared) {
-    const uint32_t row = first_slab * kSlab + fragment_row();
-    place_ = row * kRowBytes + row % 8 * 16 + fragment_col();
-    pin(place_);
+  GS_DEVICE Widener(const WgmmaParams&, SharedStorage<C>& shared, int first_atom) : shared_(shared) {
+    const uint32_t row = first_atom * kAtomRows + fragment_row();
+    place_ = row * kSpanBytes + row % 8 * 16 + fragment_col();
+    fence_operand(place_);
   }
 
-  GS_DEVICE void read(int stage, int plane) {
+  GS_DEVICE void read(int stage, int span) {
 #pragma unroll
-    for (int slab = 0; slab < S::slabs; ++slab)
+    for (int atom = 0; atom < T::atoms; ++atom)
 #pragma unroll
-      for (int i = 0; i < 8 * kRunSteps; ++i) {
-        const uint32_t piece = shared_.stage(stage) + (place_ ^ (plane * 2 * kRunSteps + i / 4) * 16);
+      for (int i = 0; i < 8 * kSliceSteps; ++i) {
+        const uint32_t piece = shared_.stage(stage) + (place_ ^ (span * 2 * kSliceSteps + i / 4) * 16);
         asm volatile("ld.shared.u16 %0, [%1];"
-                     : "=r"(pairs_[slab][i])
-                     : "r"(piece + (slab * kSlab + i % 2 * 8) * kRowBytes + i % 4 / 2 * 8));
+                     : "=r"(pairs_[atom][i])
+                     : "r"(piece + (atom * kAtomRows + i % 2 * 8) * kSpanBytes + i % 4 / 2 * 8));
       }
   }
 
-  GS_DEVICE void widen(Fragments<C>& to, int run) const {
+  GS_DEVICE void widen(Fragments<C>& to, int slice) const {
 #pragma unroll
-    for (int slab = 0; slab < S::slabs; ++slab)
+    for (int atom = 0; atom < T::atoms; ++atom)
 #pragma unroll
-      for (int i = 0; i < 4 * kRunSteps; ++i)
-        to[slab][i / 4][i % 4] = Format::template widen<C::w_type>(pairs_[slab][run * 4 * kRunSteps + i]).x;
+      for (int i = 0; i < 4 * kSliceSteps; ++i)
+        to[atom][i / 4][i % 4] = Converter::template widen<C::w_type>(pairs_[atom][slice * 4 * kSliceSteps + i]).x;
   }
 
  private:
-  Shared<C>& shared_;
-  uint32_t place_, pairs_[S::slabs][8 * kRunSteps];
+  SharedStorage<C>& shared_;
+  uint32_t place_, pairs_[T::atoms][8 * kSliceSteps];
 };
 
 }  // namespace gemmsmith::wgmma

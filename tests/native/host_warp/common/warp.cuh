@@ -1,4 +1,4 @@
-// Stands in for templates/common/warp.cuh: the lanes of one warp are fibers, which meet at every collective.
+// Stands in for templates/common/warp.cuh: the lanes of one warp are fibers, which sync at every collective.
 #pragma once
 
 #include <ucontext.h>
@@ -29,13 +29,13 @@ inline const int64_t* exchange(int64_t value) {
 }
 
 template <class T>
-T from_lane(T value, int source) {
+T shuffle(T value, int source) {
   return exchange(value)[source];
 }
 
 template <class T>
-T from_below(T value, int distance) {
-  return from_lane(value, lane() >= distance ? lane() - distance : lane());
+T shuffle_up(T value, int distance) {
+  return shuffle(value, lane() >= distance ? lane() - distance : lane());
 }
 
 inline int count(bool condition) {

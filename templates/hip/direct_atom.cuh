@@ -1,4 +1,4 @@
-// The multiplier of direct/dot.cuh: 16 weight rows by 16 tokens. templates/cuda/narrow.cuh explains its members.
+// The MMA atom of direct/dot.cuh: 16 weight rows by 16 tokens. templates/cuda/direct_atom.cuh explains its members.
 #pragma once
 
 #include "mfma.cuh"
@@ -16,18 +16,18 @@ GS_DEVICE uint4 load_cached(const uint8_t* from, bool wanted) {
 }
 
 template <Type x_type, Type w_type>
-struct Narrow : Mfma<x_type, w_type> {
+struct Atom : Mfma<x_type, w_type> {
   using Base = Mfma<x_type, w_type>;
   static constexpr int kRows = 16, kRowsOfLane = 4;
 
-  GS_DEVICE static float restore(float sum) { return sum; }
+  GS_DEVICE static float restore(float acc) { return acc; }
   GS_DEVICE static int token_of(int) { return Base::row(); }
   GS_DEVICE static int row_of(int i) { return Base::w_row_of(i); }
 
-  GS_DEVICE static void multiply(SumOf<x_type> (&sums)[4], const uint4* w, const uint4* x, int part) {
-    const auto result = Base::multiply(typename Base::Sums{sums[0], sums[1], sums[2], sums[3]}, w, x, part);
+  GS_DEVICE static void multiply(AccumulatorOf<x_type> (&acc)[4], const uint4* w, const uint4* x, int part) {
+    const auto result = Base::multiply(typename Base::Accumulators{acc[0], acc[1], acc[2], acc[3]}, w, x, part);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = result[i];
+    for (int i = 0; i < 4; ++i) acc[i] = result[i];
   }
 };
 

@@ -1,6 +1,6 @@
 // Which bytes of the operands each thread fetches.
 //
-// The last block of K, which may be ragged, is multiplied first, so that the main loop checks no bounds.
+// The last K tile, which may be ragged, is multiplied first, so that the main loop checks no bounds.
 #pragma once
 
 #include "tiled/stage.cuh"
@@ -16,23 +16,23 @@ struct Source {
   int64_t up_bytes;       // of w, if it is gated: the second half of the tile holds the up rows
 };
 
-// A thread fetches `Run` neighbouring lines at a time.
-template <class C, class Side, int Run = 1>
-class Walk {
+// A thread fetches `Adjacent` neighbouring lines at a time, and one piece of a line in each pass.
+template <class C, class Side, int Adjacent = 1>
+class TileIterator {
  public:
-  static constexpr int kPieces = Side::line_bytes / 16, kLinesAtOnce = C::threads / kPieces * Run;
-  static constexpr int kPasses = Side::lines / kLinesAtOnce * Run;
+  static constexpr int kPieces = Side::line_bytes / 16, kLinesAtOnce = C::threads / kPieces * Adjacent;
+  static constexpr int kPasses = Side::lines / kLinesAtOnce * Adjacent;
   static_assert(C::threads % kPieces == 0 && Side::lines % kLinesAtOnce == 0);
 
   const uint8_t* from[kPasses];
 
   GS_DEVICE static uint32_t piece() { return threadIdx.x % kPieces; }
   GS_DEVICE static uint32_t line(int pass) {
-    return pass / Run * kLinesAtOnce + threadIdx.x / kPieces * Run + pass % Run;
+    return pass / Adjacent * kLinesAtOnce + threadIdx.x / kPieces * Adjacent + pass % Adjacent;
   }
 
-  // Rows past the edge repeat the last ones, and their sums are dropped.
-  GS_DEVICE explicit Walk(const Source& source)
+  // Rows past the edge repeat the last ones, and their results are dropped.
+  GS_DEVICE explicit TileIterator(const Source& source)
       : step_(Side::k_major ? Side::line_bytes : C::tile_k * source.line_bytes) {
     constexpr int kHalf = C::gated && !Side::is_x ? Side::rows / 2 : Side::rows;
 #pragma unroll
@@ -51,7 +51,7 @@ class Walk {
     for (const uint8_t*& address : from) address += step_;
   }
 
-  // A piece of the last block, and how many of its bytes lie within K. Call these before `advance`.
+  // A piece of the last K tile, and how many of its bytes lie within K. Call these before `advance`.
   GS_DEVICE const uint8_t* last(int pass, int k) const { return from[pass] + (ceil_div(k, C::tile_k) - 1) * step_; }
 
   GS_DEVICE static int last_bytes(int pass, int k) {

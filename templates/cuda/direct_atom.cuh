@@ -1,4 +1,4 @@
-// The multiplier of direct/dot.cuh: 16 weight rows by 8 tokens, with each lane's operands straight from memory.
+// The MMA atom of direct/dot.cuh: 16 weight rows by 8 tokens, with each lane's operands straight from memory.
 #pragma once
 
 #include "common/warp.cuh"
@@ -27,30 +27,32 @@ GS_DEVICE uint4 load_cached(const uint8_t* from, bool wanted) {
 }
 
 template <Type x_type, Type w_type>
-struct Narrow : Widening<x_type, w_type> {
+struct Atom : Widening<x_type, w_type> {
   using Base = Widening<x_type, w_type>;
   static constexpr int kRows = 8;  // that one load of a warp covers, 64 bytes of each
   static constexpr int kParts = x_type == Type::I8 ? 2 : 32 / kBits<w_type>;  // instructions for one such load
-  static constexpr int kRowsOfLane = 2;                                       // weight rows that a lane has sums of
+  static constexpr int kRowsOfLane = 2;  // weight rows that a lane has accumulators of
 
+  // The row and the piece of it that this lane loads.
   GS_DEVICE static int row() { return warp::lane() / 4; }
   GS_DEVICE static int piece() { return warp::lane() % 4; }
 
-  // Where a lane's sum `i` of 4 belongs.
+  // Where a lane's accumulator `i` of 4 belongs.
   GS_DEVICE static int token_of(int i) { return warp::lane() % 4 * 2 + i % 2; }
   GS_DEVICE static int row_of(int i) { return i / 2 * 8 + warp::lane() / 4; }
 
-  GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint4* x, int part) {
+  GS_DEVICE static void multiply(float (&acc)[4], const uint4* w, const uint4* x, int part) {
     const uint2 upper = quad<w_type>(w, part), lower = quad<w_type>(w + 1, part);
-    mma<Base::kType>(sums, {upper.x, lower.x, upper.y, lower.y}, quad<x_type>(x, part));
+    mma<Base::kType>(acc, {upper.x, lower.x, upper.y, lower.y}, quad<x_type>(x, part));
   }
 
-  GS_DEVICE static void multiply(int32_t (&sums)[4], const uint4* w, const uint4* x, int part) {
+  GS_DEVICE static void multiply(int32_t (&acc)[4], const uint4* w, const uint4* x, int part) {
     const uint2 upper = words(w, part), lower = words(w + 1, part);
-    mma<Type::I8>(sums, {upper.x, lower.x, upper.y, lower.y}, words(x, part));
+    mma<Type::I8>(acc, {upper.x, lower.x, upper.y, lower.y}, words(x, part));
   }
 
-  // Neighbouring blocks need the words round this one, and memory is slow to give them a few at a time.
+  // A group's scale and offset. Neighbouring blocks need the words round this one, and memory is slow to give them a
+  // few at a time.
   GS_DEVICE static uint32_t load_group(const uint32_t* from, bool wanted) {
     uint32_t word = 0;
     asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.L2::256B.u32 %0, [%1];}"
@@ -60,12 +62,11 @@ struct Narrow : Widening<x_type, w_type> {
   }
 
   // Packed weights, with each row's scale and offset.
-  GS_DEVICE static void multiply(float (&sums)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
+  GS_DEVICE static void multiply(float (&acc)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
     const Dequantizer<x_type, w_type> first(groups[0]), second(groups[1]);
     const uint2 upper = words(w, part % 2), lower = words(w + 1, part % 2);
     const int j = part / 2;
-    mma<x_type>(sums,
-                {first.pair(upper.x, j), second.pair(lower.x, j), first.pair(upper.y, j), second.pair(lower.y, j)},
+    mma<x_type>(acc, {first.pair(upper.x, j), second.pair(lower.x, j), first.pair(upper.y, j), second.pair(lower.y, j)},
                 words(x, part));
   }
 

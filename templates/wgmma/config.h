@@ -1,0 +1,72 @@
+// The constants of a wgmma instance, from codegen/families/wgmma.py. traits.cuh derives the rest from them.
+//
+// The instruction multiplies 64 rows of its operand A by any multiple of 8 rows of B. A is x, or w in a swapped tile.
+//   atom:    the 64 rows of A that one instruction takes. A consumer has accumulators for one or more.
+//   span:    128 bytes of a row in shared memory, which is the width of the swizzle.
+//   subtile: 64 x 64 results, which the epilogue passes through shared memory together.
+//   box:     what one TMA instruction copies.
+#pragma once
+
+#include "common/epilogue_op.cuh"
+#include "common/scheduler.h"
+#include "wgmma/params.h"
+
+namespace gemmsmith {
+
+// Cooperative: all consumers share each tile. Pingpong: two take tiles in turn, one storing while the other
+// multiplies. SplitK: a cluster shares out the K of one tile.
+enum class Schedule { Cooperative, Pingpong, SplitK };
+
+}  // namespace gemmsmith
+
+namespace gemmsmith::wgmma {
+
+constexpr int kWarpGroup = 128;  // threads
+
+// IsTiling has groups, tile_m, tile_cols, tile_k, row_step, cluster_m and cluster_n.
+template <class C>
+concept IsConfig = IsTiling<C> && requires {
+  // The operands.
+  { C::x_type } -> Constant<Type>;
+  { C::w_type } -> Constant<Type>;     // if narrower than x_type, w is widened in registers
+  { C::x_k_major } -> Constant<bool>;  // K is the contiguous dimension of x
+  { C::w_k_major } -> Constant<bool>;
+  { C::gather } -> Constant<bool>;  // the rows of x are picked by WgmmaParams::gather, and come by cp.async
+  { C::tile_n } -> Constant<int>;   // rows of w in a tile
+  { C::x_box } -> Constant<int>;    // rows of x in a box
+  { C::w_box } -> Constant<int>;
+
+  // The main loop.
+  { C::schedule } -> Constant<Schedule>;
+  { C::swap } -> Constant<bool>;              // A is w and B is x, so that a tile can narrow to the rows that it has
+  { C::promote } -> Constant<bool>;           // each stage's FP8 product is added to float32 accumulators
+  { C::blockwise } -> Constant<bool>;         // and is first multiplied by block scales
+  { C::rows_per_scale } -> Constant<int>;     // rows of w that share a block scale wherever the tile lies
+  { C::scales_in_stages } -> Constant<bool>;  // each stage has its block scales, or those of its packed weights
+  static_cast<const char*>(C::mma_types);     // the PTX that follows the instruction's width
+  static_cast<const char*>(C::mma_flags);     // and that which follows its operands
+
+  // The epilogue. Any op but IdentityOp needs a result that TMA can store.
+  requires IsEpilogueOp<typename C::EpilogueOp, WgmmaParams>;
+  { C::gated } -> Constant<bool>;        // the atoms of w alternate between the op's two inputs, gate and up
+  { C::scatters } -> Constant<bool>;     // it obeys WgmmaParams::scatter
+  { C::clears_rest } -> Constant<bool>;  // it obeys Output::zero_rest
+
+  // The resources.
+  { C::consumers } -> Constant<int>;  // warp groups that multiply and store
+  { C::threads } -> Constant<int>;
+  { C::stages } -> Constant<int>;              // K tiles in shared memory
+  { C::scale_bias_stages } -> Constant<int>;   // tiles whose scales and bias it can hold
+  { C::store_buffers } -> Constant<int>;       // subtiles that each consumer can hold
+  { C::shared_bytes } -> Constant<int>;        // of all those, which is the size of SharedStorage
+  { C::producer_registers } -> Constant<int>;  // for each thread, after setmaxnreg
+  { C::consumer_registers } -> Constant<int>;  // likewise, or zero to leave all as they were launched
+
+  requires C::EpilogueOp::kInputs == 1 + C::gated;
+  requires C::tile_cols == C::tile_n / C::EpilogueOp::kInputs;
+  requires C::swap || !(C::gated || C::gather);
+  requires C::schedule != Schedule::SplitK || kIsSame<typename C::EpilogueOp, IdentityOp>;
+  requires C::threads == (1 + C::consumers) * kWarpGroup;
+};
+
+}  // namespace gemmsmith::wgmma

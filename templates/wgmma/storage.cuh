@@ -1,0 +1,68 @@
+// How an instance lays out shared memory.
+#pragma once
+
+#include "common/scales.cuh"
+#include "wgmma/pipeline.cuh"
+#include "wgmma/roles.cuh"
+
+namespace gemmsmith::wgmma {
+
+constexpr int kTileStages = 8;  // tiles that the scheduler can be ahead by
+
+// Of one tile, for its epilogue.
+template <class C>
+struct alignas(16) ScaleBias {
+  float x_scale[C::tile_m], w_scale[C::tile_n], bias[C::tile_n];
+};
+
+// The block scales of one stage. Each of w's serves `rows_per_scale` rows, which never straddle two blocks.
+template <class C, bool IsPacked = Traits<C>::packed>
+struct alignas(16) StageScales {
+  float x[C::tile_m], w[C::tile_n / C::rows_per_scale];
+};
+
+// Or the scale and offset of each packed row, for both slices of each span of x (see widener.cuh). Only a slice that
+// begins the stage or a quantization group has its words written.
+template <class C>
+struct StageScales<C, true> {
+  uint2 w[Traits<C>::x_spans][C::tile_n];
+};
+
+template <class C>
+struct SharedStorage {
+  // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then the
+  // stages' scales, if any.
+  static constexpr int kScalesOffset = C::stages * Traits<C>::stage_bytes + Traits<C>::epilogue_bytes;
+  uint8_t buffers[kScalesOffset + C::scales_in_stages * C::stages * sizeof(StageScales<C>)];
+  ScaleBias<C> scale_bias[C::scale_bias_stages];
+  Tile tiles[kTileStages];
+  Pipeline<C::stages> operand_pipeline;
+  Pipeline<C::scale_bias_stages> scale_bias_pipeline;
+  Pipeline<kTileStages> tile_pipeline;
+  Barrier order[2];  // ping-pong: whose main loop may run
+
+  // Split-K has no order to keep, so it uses one of those barriers to count the bytes that reach its inbox.
+  GS_DEVICE Barrier& inbox_full() { return order[0]; }
+
+  GS_DEVICE uint32_t stage(int index) const { return shared_address(buffers) + index * Traits<C>::stage_bytes; }
+  GS_DEVICE uint32_t epilogue_buffers(int consumer) const {
+    return stage(C::stages) + consumer * C::store_buffers * kSubtileBytes;
+  }
+
+  GS_DEVICE StageScales<C>& scales(int index) {
+    return reinterpret_cast<StageScales<C>*>(buffers + kScalesOffset)[index];
+  }
+
+  // Every warp but the scheduling one learns its work here.
+  GS_DEVICE Tile next_tile(PipelineState<kTileStages>& state) {
+    tile_pipeline.wait_full(state);
+    Tile tile = tiles[state.index];
+    tile.rows = warp::uniform(tile.rows);
+    tile.k_size = warp::uniform(tile.k_size);
+    tile_pipeline.empty[state.index].arrive_as_warp();
+    state.advance();
+    return tile;
+  }
+};
+
+}  // namespace gemmsmith::wgmma

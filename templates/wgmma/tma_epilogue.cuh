@@ -1,0 +1,148 @@
+// The usual epilogue: applies scales, bias and the op, rounds to 16 bits, and hands subtiles to TMA or to scatter.cuh.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "wgmma/scatter.cuh"
+#include "wgmma/tma.cuh"
+
+namespace gemmsmith::wgmma {
+
+template <class C>
+class TmaEpilogue {
+  using T = Traits<C>;
+
+ public:
+  GS_DEVICE TmaEpilogue(const WgmmaParams& p, SharedStorage<C>& shared, int consumer, int first_atom)
+      : p_(p), shared_(shared), consumer_(consumer), first_atom_(first_atom) {}
+
+  GS_DEVICE void run(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
+    if constexpr (kPrescaled)
+      if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data) return write<true>(acc, tile, scale_bias);
+    write<false>(acc, tile, scale_bias);
+  }
+
+  // Shared memory must stay until the last store has read it.
+  GS_DEVICE void drain() {
+    if (issues_stores()) wait_for_stores<0>();
+  }
+
+ private:
+  static constexpr bool kPrescaled = C::blockwise && !C::swap;  // by the main loop
+
+  // A `Plain` tile needs no scales and no bias, and its type is bfloat16.
+  template <bool Plain>
+  GS_DEVICE void write(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
+    constexpr int kInputs = C::EpilogueOp::kInputs;  // each is an atom
+#pragma unroll
+    for (int atom = 0; atom < T::atoms; atom += kInputs) {
+      const int a_row = (first_atom_ + atom) / kInputs * kAtomRows;
+      const RowScaleBias first = row_scale_bias(scale_bias, atom),
+                         second = row_scale_bias(scale_bias, atom + kInputs - 1);
+#pragma unroll
+      for (int subtile = 0; subtile < T::subtiles; ++subtile) {
+        const int row = C::swap ? subtile * kSubtile : a_row, col = C::swap ? a_row : subtile * kSubtile;
+        if (row >= tile.rows) break;
+        const int fragments = lesser(8, T::b_rows / 8 - subtile * 8);
+        const bool tail = !C::swap && fragments < 8;  // a last subtile of fewer columns
+        const Scatterer scatterer(C::scatters ? p_.scatter : Scatter{}, tile, row);
+        float4 values[8];
+#pragma unroll
+        for (int i = 0; i < fragments; ++i) {
+          values[i] = scale<Plain>(acc[atom], subtile * 8 + i, first, scale_bias);
+          if constexpr (C::gated) {
+            values[i] =
+                C::EpilogueOp::apply(p_, values[i], scale<Plain>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
+          } else {
+            values[i] = C::EpilogueOp::apply(p_, values[i]);
+          }
+        }
+        const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
+        const bool bf16 = Plain || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
+        bf16 ? to_shared<Type::BF16>(buffer, values, fragments, tail)
+             : to_shared<Type::F16>(buffer, values, fragments, tail);
+        if (C::scatters && p_.scatter.tokens) {
+          sync_consumer(consumer_);
+          // Beside 8-bit weights, only a bfloat16 result is scattered.
+          scatterer.store<C::x_type == Type::F16 ? Type::F16 : Type::BF16>(p_.problem, buffer, tile.col + col);
+        } else {
+          store_by_tma(buffer, tail ? p_.out_tail : p_.out, tile, row, col);
+        }
+        buffer_.advance();
+      }
+    }
+  }
+
+  // Of this thread's two rows of A.
+  struct RowScaleBias {
+    float scale[2], bias[2];
+  };
+
+  GS_DEVICE static bool issues_stores() { return threadIdx.x % kWarpGroup == 0; }
+
+  GS_DEVICE RowScaleBias row_scale_bias(const ScaleBias<C>& scale_bias, int atom) const {
+    const int row = (first_atom_ + atom) * kAtomRows + fragment_row();
+    if constexpr (C::swap)
+      return {{scale_bias.w_scale[row], scale_bias.w_scale[row + 8]}, {scale_bias.bias[row], scale_bias.bias[row + 8]}};
+    return {{scale_bias.x_scale[row], scale_bias.x_scale[row + 8]}, {}};
+  }
+
+  // This thread's four values of a fragment, which is 8 rows of B.
+  template <bool Plain>
+  GS_DEVICE static float4 scale(const typename T::Accumulator* acc, int fragment, const RowScaleBias& row,
+                                const ScaleBias<C>& scale_bias) {
+    const auto* s = acc + 4 * fragment;
+    const auto pair = [&](const float* all) {
+      return *reinterpret_cast<const float2*>(all + 8 * fragment + fragment_col());
+    };
+    if constexpr (Plain) {
+      return {s[0], s[1], s[2], s[3]};
+    } else if constexpr (kPrescaled) {
+      const float2 bias = pair(scale_bias.bias);
+      return {s[0] + bias.x, s[1] + bias.y, s[2] + bias.x, s[3] + bias.y};
+    } else if constexpr (C::swap) {
+      const float2 x = pair(scale_bias.x_scale);
+      return {scaled(s[0], x.x, row.scale[0], row.bias[0]), scaled(s[1], x.y, row.scale[0], row.bias[0]),
+              scaled(s[2], x.x, row.scale[1], row.bias[1]), scaled(s[3], x.y, row.scale[1], row.bias[1])};
+    } else {
+      const float2 w = pair(scale_bias.w_scale), bias = pair(scale_bias.bias);
+      return {scaled(s[0], row.scale[0], w.x, bias.x), scaled(s[1], row.scale[0], w.y, bias.y),
+              scaled(s[2], row.scale[1], w.x, bias.x), scaled(s[3], row.scale[1], w.y, bias.y)};
+    }
+  }
+
+  // Writes a subtile as rows of the output: swizzled rows of 128 bytes, or tight ones in a tail.
+  template <Type type>
+  GS_DEVICE static void to_shared(uint32_t buffer, const float4 (&values)[8], int fragments, bool tail) {
+    const int lane = warp::lane();
+#pragma unroll
+    for (int i = 0; i < fragments; ++i) {
+      const uint32_t upper = pack<type>(values[i].x, values[i].y), lower = pack<type>(values[i].z, values[i].w);
+      const int row = C::swap ? 8 * i + lane % 8 : warp_in_group() * 16 + lane % 16;
+      const int piece = C::swap ? warp_in_group() * 2 + lane / 8 % 2 : i;
+      const uint32_t to = buffer + (tail ? row * fragments + piece : row * 8 + (piece ^ lane % 8)) * 16;
+      if constexpr (C::swap) {
+        asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(upper),
+                     "r"(lower));
+      } else {
+        asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(upper), "r"(lower));
+      }
+    }
+  }
+
+  // One barrier says both that this buffer is written and that the next is free.
+  GS_DEVICE void store_by_tma(uint32_t buffer, const TensorMap& map, const Tile& tile, int row, int col) {
+    fence_async_proxy();
+    if (issues_stores()) wait_for_stores<C::store_buffers - 2>();
+    sync_consumer(consumer_);
+    const int group = C::groups == Groups::Stacked ? 0 : tile.group;
+    if (issues_stores())
+      store_box(map, buffer, group, tile.row + row, lesser(tile.rows - row, kSubtile), tile.col + col, p_.out_policy);
+  }
+
+  const WgmmaParams& p_;
+  SharedStorage<C>& shared_;
+  const int consumer_, first_atom_;
+  PipelineState<C::store_buffers> buffer_;
+};
+
+}  // namespace gemmsmith::wgmma
