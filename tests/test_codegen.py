@@ -1,7 +1,11 @@
-"""The generator and its command line."""
+"""The generator and its command line, and what it takes to add a format, an activation or a variant."""
 
 import json
 import random
+import re
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +14,36 @@ import pytest
 from codegen import structs
 from codegen.__main__ import main
 from codegen.catalog import shipped
-from codegen.families import Direct, Wgmma
+from codegen.compile import REJECTED
+from codegen.families import FAMILIES, Direct, Tiled, Wgmma
 from codegen.families.wgmma import SHARED_LIMIT
 from codegen.generate import drift, generate, render
-from codegen.spec import IllegalInstanceError
+from codegen.spec import PACKED_BITS, IllegalInstanceError, member
+from codegen.toolchain import locate_clang, locate_nvcc
 
-GENERATED = Path(__file__).parent.parent / "generated"
+ROOT = Path(__file__).parent.parent
+GENERATED = ROOT / "generated"
 
 
 def names_in(folder):
     return [instance["name"] for instance in json.loads((folder / "manifest.json").read_text())["instances"]]
+
+
+def compile_instance(source, templates=ROOT / "templates"):
+    """Compiles a generated file for one GPU of its platform. Returns whether that worked, and the compiler's report."""
+    if source.suffix == ".hip":
+        compiler, vendor = locate_clang(), "hip"
+        flags = ["-xhip", "--cuda-device-only", "--offload-arch=gfx942", "-nogpuinc", "-nogpulib"]
+        flags += ["--no-gpu-bundle-output", "-Wno-c++11-narrowing", "-Rpass-analysis=kernel-resource-usage"]
+    else:
+        compiler, vendor = locate_nvcc(), "cuda"
+        flags = ["-cubin", "-Xptxas=-v", "-arch=sm_90a" if source.name.startswith("sm90") else "-arch=sm_80"]
+    if compiler is None:
+        pytest.skip(f"needs a compiler for {vendor}")
+    includes = [f"-I{folder}" for folder in (templates, templates / vendor, source.parents[1] / "include")]
+    command = [compiler, "-std=c++20", "-O3", *flags, *includes, source, "-o", source.with_suffix(".image")]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return result.returncode == 0 and not REJECTED.search(result.stdout), result.stdout
 
 
 def test_committed_output_has_not_drifted():
@@ -91,7 +115,13 @@ def test_filters_cannot_thin_out_the_committed_folder():
         ("--dtype e4m3 --layout nn", "K contiguous"),
         ("--dtype bf16 --layout nn --tile 128x96", "multiple of 64"),
         ("--schedule split_k --cluster 2x1", "multicast"),
-        ("--groups dense --activation gelu", "stacked"),
+        ("--groups dense --activation gelu --gather yes", "stacked"),
+        ("--activation gelu --schedule split_k --tile 64x64", "TMA store"),
+        ("--activation gelu --gated yes --tile 256x64", "swapped"),
+        ("--activation swish", "activation must be one of"),
+        ("--platform sm80 --groups dense --gather yes", "stacked"),
+        ("--platform cdna --dtype f16 --weights pi4", "NVIDIA"),
+        ("--platform sm70", "platform must be one of sm90, sm80, cdna"),
         ("--dtype int4", "dtype must be one of"),
         ("--family direct --schedule pingpong", "no axis schedule"),
         ("--family direct --tile 16x32 --unroll 4", "registers"),
@@ -161,3 +191,154 @@ def test_structs_are_laid_out_as_c_does():
     }
     with pytest.raises(ValueError, match="int32_t a, b"):
         structs.parse("struct Two { int32_t a, b; };")
+
+
+@pytest.mark.parametrize(
+    ("filters", "ending", "gathers"),
+    [
+        ("--swap yes --activation gelu", "swapped_gelu", True),
+        ("--swap yes --activation gelu --gather no", "swapped_gelu_nogather", False),
+        ("--swap yes --gather yes", "swapped_gather", True),
+        ("--swap yes", "swapped", False),
+        ("--swap yes --activation gelu --gat yes --schedule pingpong", "swapped_gated_gelu", True),
+        ("--platform sm80 --activation any", "s2_activated", True),
+        ("--platform sm80 --activation any --gather no", "s2_activated_nogather", False),
+        ("--platform sm80 --gather yes", "s2_gather", True),
+    ],
+)
+def test_a_stacked_activation_gathers_unless_told_otherwise(tmp_path, filters, ending, gathers):
+    main(["generate", "--out", str(tmp_path), "--groups", "stacked", "--tile", "96x128", *filters.split()])
+    (entry,) = json.loads((tmp_path / "manifest.json").read_text())["instances"]
+    assert entry["name"].endswith(ending) and entry["gather"] is gathers
+
+
+UNSHIPPED = [
+    Wgmma(dtype="bf16", activation="gelu"),
+    Wgmma(dtype="bf16", tile=(64, 256), swap=True, activation="silu", gated=True),
+    Wgmma(groups="stacked", dtype="bf16", swap=True, activation="gelu"),
+    Wgmma(groups="stacked", dtype="bf16", swap=True, gather=True),
+    *(
+        Tiled(platform=platform, dtype="bf16", tile=(64, 128), **axes)
+        for platform in ("sm80", "cdna")
+        for axes in (
+            {"activation": "any"},
+            {"groups": "stacked", "activation": "any", "gated": True},
+            {"groups": "stacked", "gather": True},
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("instance", UNSHIPPED, ids=lambda instance: instance.name)
+def test_gathering_and_activating_compile_without_each_other(tmp_path, instance):
+    assert instance.name not in names_in(GENERATED)
+    generate(tmp_path, [instance])
+    compiled, report = compile_instance(tmp_path / instance.record()["file"])
+    assert compiled, report
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_constant_is_in_its_familys_contract(family):
+    headers = [ROOT / "templates" / family / "config.h"]
+    for header in headers:
+        includes = re.findall(r'#include "(\w+/(?:config|scheduler)\.h)"', header.read_text())
+        headers += [ROOT / "templates" / name for name in includes]
+    stated = {name for header in headers for name in re.findall(r"\bC::(\w+)", header.read_text())}
+    assert {name for each in shipped() if each.family == family for name in each.config()} <= stated
+
+
+def test_a_constant_of_the_wrong_type_breaks_the_contract(tmp_path):
+    generate(tmp_path, [Wgmma()])
+    source = tmp_path / Wgmma().record()["file"]
+    source.write_text(source.read_text().replace("swap = false", "swap = 0"))
+    compiled, report = compile_instance(source)
+    assert not compiled and "breaks the contract in templates/wgmma/config.h" in report
+
+
+def test_only_its_codec_names_a_weight_only_format():
+    named = re.compile("|".join(f"Type::{member(element, 'Type')}" for element in PACKED_BITS))
+    for path in (ROOT / "templates").rglob("*.*"):
+        assert path.parent.name == "formats" or not named.search(path.read_text()), path
+
+
+class Checkout:
+    """A copy of the generator and the templates, to add rows to."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        for part in ("codegen", "templates"):
+            shutil.copytree(ROOT / part, folder / part)
+
+    def add_row(self, table, row):
+        path = self.folder / "codegen/vocabulary.py"
+        path.write_text(
+            re.sub(rf"^({table} = \(.*?)^\)", rf"\1    {row},\n)", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+        )
+
+    def append(self, header, code):
+        with (self.folder / "templates" / header).open("a") as file:
+            file.write(code)
+
+    def compile(self, name):
+        """The catalog must come to hold the instance `name` by itself."""
+        generator = [sys.executable, "-m", "codegen", "generate", "--out", "out", "--match", name]
+        subprocess.run(generator, cwd=self.folder, check=True)
+        (source,) = self.folder.glob(f"out/*/{name}.cu")
+        return compile_instance(source, self.folder / "templates")
+
+
+NEW_ACTIVATION = """
+namespace gemmsmith {
+template <>
+struct ActivationFn<Activation::Square> : UpUnchanged {
+  GS_DEVICE static float gate(float g, const ActivationConstants&) { return g * g; }
+};
+}
+"""
+
+NEW_CODEC = """
+#include "formats/codec.cuh"
+namespace gemmsmith {
+template <Type x_type>
+struct Codec<Type::PU4, x_type> {
+  GS_DEVICE static uint32_t decode(uint32_t word, int index) {
+    return widen_integers<x_type, 5>(word >> 4 * index & 0x000F000F);
+  }
+};
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["sm90_activate_any_any_p1_aligned", "sm90_stacked_e4m3_nt_t128x128x128_cooperative_swapped_promoted_square"],
+)
+def test_an_activation_is_its_row_and_its_struct(tmp_path, name):
+    checkout = Checkout(tmp_path)
+    checkout.add_row("ACTIVATIONS", 'Activation("square")')
+    compiled, report = checkout.compile(name)
+    assert not compiled and "activation.cuh must specialise ActivationFn for Activation::Square" in report
+    checkout.append("common/activation.cuh", NEW_ACTIVATION)
+    compiled, report = checkout.compile(name)
+    assert compiled, report
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sm90_dense_bf16_pu4_nt_t8x16x128_direct",
+        "sm90_stacked_f16_pu4_nt_t32x128x128_cooperative_swapped",
+        "sm80_dense_bf16_pu4_nt_t64x128x64_w1x4x1_s4",
+    ],
+)
+def test_a_format_is_its_row_and_its_codec(tmp_path, name):
+    checkout = Checkout(tmp_path)
+    checkout.add_row("FORMATS", 'Format("uint4_weights", "pu4", HALVES, packing=Packing("uint4", 4, 99))')
+    compiled, report = checkout.compile(name)
+    assert not compiled and "formats/uint4.cuh: No such file" in report
+    checkout.append("formats/uint4.cuh", "#pragma once\n")
+    compiled, report = checkout.compile(name)
+    assert not compiled and "formats/uint4.cuh must specialise Codec for Type::PU4" in report
+    checkout.append("formats/uint4.cuh", NEW_CODEC)
+    compiled, report = checkout.compile(name)
+    assert compiled, report
