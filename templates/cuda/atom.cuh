@@ -14,8 +14,7 @@ constexpr bool kMultipliesFp8 = __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
 
 template <class C>
 struct Atom {
-  // Block scales move the FP8 instruction's narrow accumulators to float32 after every block, which makes it accurate
-  // enough.
+  // With block scales the FP8 instruction's product moves to float32 after every block, which makes it accurate enough.
   static constexpr bool kWidens = kIsFp8<C::x_type> && !C::fast && !(C::blockwise && kMultipliesFp8);
   static constexpr int kStepBytes = 32;
   static constexpr int kParts = kWidens ? 2 : 1;  // of a step, each with instructions of its own

@@ -13,8 +13,8 @@ namespace gemmsmith {
 //
 //   GS_DEVICE static uint32_t decode(uint32_t word, int index);
 //
-// It gives the exact values of pair `index` of `word` as two numbers of x_type. `index` is a constant once the loops
-// are unrolled. The group's scale and offset are applied afterwards, by cuda/packed.cuh.
+// It gives the exact values of pair `index` of `word` as two numbers of x_type, and must ignore the word's other bits.
+// `index` is a constant once the loops are unrolled. cuda/packed.cuh then applies the group's scale and offset.
 template <Type w_type, Type x_type>
 struct Codec;
 

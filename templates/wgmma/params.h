@@ -43,7 +43,7 @@ struct WgmmaParams {
   ScalesAlongK blocks;
   TensorMap x;
   TensorMap w;
-  TensorMap x_edge;  // with a lower box, for the last rows of x
+  TensorMap x_edge;  // with a box of fewer rows, for the last rows of x
   TensorMap w_edge;
   TensorMap up;  // with gating, where `w` is the gate half
   TensorMap out;
