@@ -1,4 +1,6 @@
 // Runs the kernels' own tile scheduler on the host. The test writes configs.h from the manifest.
+#include "common/warp.cuh"  // the stand-in, which must define the device keywords first
+// The code under test.
 #include "common/scheduler.h"
 
 using namespace gemmsmith;
