@@ -1,10 +1,9 @@
 """The instances that ship for Ampere, Ada and Blackwell. catalog.py explains how to read a line."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 
-from .catalog_portable import HALVES, TYPES, every_kind, experts
+from .catalog_portable import FIRST_GEMM, HALVES, TYPES, experts, inherited, quantized_products
 from .families import Direct, Tiled
 from .spec import PACKED_BITS, Instance, each
 
@@ -42,9 +41,9 @@ def grouped() -> Iterator[Instance]:
     yield from direct(groups="padded", tile=(8, 16), dtype=TYPES)
     for tile in (t16x64, t32x128, t64x128):
         yield from tile(groups="stacked", dtype=TYPES)
-    # A warp widens its rows of x for each of its runs of w, so with few rows of FP8 it takes a long one.
+    # A warp widens its rows of x for its own rows of w alone, so with few rows of FP8 it takes many of w.
     yield from tiled(groups="stacked", tile=(16, 128), warps=(1, 2), warps_k=2, stages=3)
-    yield from t16x64(groups="stacked", warps=(1, 1), warps_k=4, activation="any", gated=True)
+    yield from t16x64(warps=(1, 1), warps_k=4, gated=True, **FIRST_GEMM)
     yield from t128x128(groups="stacked", dtype=HALVES)  # with widening it would spill on an A100
     for tile in (t32x128, t128x128):
         yield from tile(groups="stacked", dtype=HALVES, layout="nn")
@@ -60,7 +59,7 @@ def int8() -> Iterator[Instance]:
     yield from direct(tile=[(8, 16), (16, 16)], dtype="i8")
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, weights="i8")
     yield from direct(tile=(8, 16), dtype="i8", groups=["stacked", "padded"])
-    yield from every_kind(
+    yield from quantized_products(
         dense=[t32x32, t64x64, t128x128, t128x256],
         stacked=[t16x64, t64x128, t128x128],
         padded=[t64x128],
@@ -70,12 +69,12 @@ def int8() -> Iterator[Instance]:
 
 
 def block_scaled() -> Iterator[Instance]:
-    """A warp holds two sets of sums, so the largest tile needs eight warps."""
+    """A warp holds two sets of accumulators, so the largest tile needs eight warps."""
     large = partial(tiled, tile=(128, 128), warps=(2, 4), stages=3)
     yield from direct(tile=[(8, 16), (16, 16)], blockwise=True)
     yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES, fp8_weights=True, blockwise=True)
     yield from direct(tile=(8, 16), groups="stacked", blockwise=True)
-    yield from every_kind(
+    yield from quantized_products(
         dense=[t32x32, t64x64, large],
         stacked=[t16x64, t64x64, large],
         padded=[t64x64],
@@ -93,7 +92,7 @@ def weight_only() -> Iterator[Instance]:
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from t128x256(dtype=HALVES, weights="pi4", row_bytes=128, stages=3)
     yield from t128x256(dtype=HALVES, weights=["pi8", "pe4m3"])
-    yield from every_kind(
+    yield from quantized_products(
         dense=[partial(t32x64, stages=5), middle],
         stacked=[small, middle],
         padded=[middle],
@@ -103,17 +102,16 @@ def weight_only() -> Iterator[Instance]:
 
 
 def fast_fp8() -> Iterator[Instance]:
-    """Only where the multipliers are the limit."""
+    """Only where the tensor cores are the limit."""
     for tile in (t64x64, t64x128, t128x128, t128x256):
         yield from tile(fast=True)
     yield from t128x128(dtype="e5m2", fast=True)
     for tile in (t64x128, t128x128):
         yield from tile(groups=["stacked", "padded"], fast=True)
-        yield from tile(groups="stacked", activation="any", gated=True, fast=True)
+        yield from tile(gated=True, fast=True, **FIRST_GEMM)
 
 
-def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
-    """`shared` are Hopper's instances of the families that every platform has."""
+def shipped(hopper: Iterable[Instance]) -> Iterator[Instance]:
     yield from (
         *dense(),
         *grouped(),
@@ -123,4 +121,4 @@ def shipped(shared: Iterable[Instance]) -> Iterator[Instance]:
         *weight_only(),
         *fast_fp8(),
     )
-    yield from (replace(instance, platform="sm80") for instance in shared if not isinstance(instance, Direct))
+    yield from inherited(hopper, "sm80")

@@ -20,7 +20,8 @@ def variants(models: Collection[str], tiles: Sequence[tuple[int, int]], arch: st
     notes = []
     for tile in tiles:
         before, reason = len(found), "it ships already, or does not fit this GPU"
-        for model in sorted(models, key=lambda name: catalog[name].family != "direct"):  # whose reasons say least
+        # The last reason is the one reported, and a general GEMM's says the most.
+        for model in sorted(models, key=lambda name: catalog[name].general_gemm):
             try:
                 instance = replace(catalog[model], tile=tile)  # type: ignore[call-arg]
             except IllegalInstanceError as error:
@@ -52,7 +53,7 @@ def build_library(instances: Sequence[Instance], arch: str, folder: Path) -> Pat
     try:
         return _compile(instances, arch, folder)
     except BuildError as error:
-        sound = [instance for instance in instances if f"/{instance.name}." not in str(error)]
-        if len(sound) == len(instances):
+        compiled = [instance for instance in instances if f"/{instance.name}." not in str(error)]
+        if len(compiled) == len(instances):
             raise
-    return build_library(sound, arch, folder)
+    return build_library(compiled, arch, folder)

@@ -1,20 +1,24 @@
 """What every kernel instance declares, and the vocabulary of the catalog's axes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+from . import vocabulary
 from .platforms import PLATFORMS
 
-BYTES = {"e4m3": 1, "e5m2": 1, "i8": 1, "bf16": 2, "f16": 2, "f32": 4}
-FP8 = ("e4m3", "e5m2")
-PACKED_BITS = {"pi4": 4, "pi8": 8, "pe4m3": 8}  # the weight-only formats, beside 16-bit x
-BLOCK = 128  # elements of K that share a block scale
-LEAST_GROUP = 32  # elements of packed weights that share a scale
+BITS = {element.name: element.bits for element in vocabulary.ELEMENTS}
+PACKED_BITS = {element: BITS[element] for element in vocabulary.PACKINGS}  # of the weight-only formats
+INPUT_TYPES = tuple(dict.fromkeys(dtype for each in vocabulary.FORMATS for dtype in each.inputs))  # of a GEMM's x
+ACTIVATIONS = tuple(activation.name for activation in vocabulary.ACTIVATIONS)
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_clamped")
+SCALE_BLOCK = 128  # elements of K that share a block scale
+MIN_GROUP_SIZE = 32  # the fewest elements of packed weights that share a scale
+
+# The plain weights that each type of x is multiplied by.
+_PLAIN_WEIGHTS = {dtype: each.element for each in vocabulary.FORMATS if not each.packing for dtype in each.inputs}
 
 
 class IllegalInstanceError(ValueError):
@@ -25,21 +29,27 @@ class Cpp(str):
     """Text that goes into the source as it is, where a plain string would be quoted."""
 
 
+class CppType(Cpp):
+    """The name of a type, which a config holds as an alias."""
+
+
+def member(value: str, enum: str) -> str:
+    """How a C++ enum spells an axis value: "k_grouped" is KGrouped, and the Type "e4m3" is E4M3."""
+    return value.upper() if enum == "Type" else value.title().replace("_", "")
+
+
 def enumerator(enum: str, value: str) -> Cpp:
-    """The C++ name of an axis value: ("Groups", "k_grouped") gives Groups::KGrouped."""
-    return Cpp(f"{enum}::{value.upper() if enum == 'Type' else value.title().replace('_', '')}")
+    """The qualified C++ name of an axis value: ("Groups", "k_grouped") gives Groups::KGrouped."""
+    return Cpp(f"{enum}::{member(value, enum)}")
 
 
 def weight_type(dtype: str, weights: str = "plain") -> str:
-    """Plain weights are of x's type, except that FP8 ones are always e4m3."""
-    return weights if weights != "plain" else "e4m3" if dtype in FP8 else dtype
-
-
-def bits(dtype: str) -> int:
-    return PACKED_BITS.get(dtype) or 8 * BYTES[dtype]
+    """The element type of w. Plain weights are of x's type, except that FP8 ones are always e4m3."""
+    return _PLAIN_WEIGHTS[dtype] if weights == "plain" else weights
 
 
 def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[str]:
+    """An objection, unless `value` is allowed."""
     if value not in allowed:
         yield f"{axis} must be one of {', '.join(map(str, allowed))}, not {value}"
 
@@ -48,11 +58,19 @@ def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[st
 class Instance(ABC):
     """One kernel. A family subclasses it with a field for each axis; an illegal one cannot be constructed."""
 
-    family: ClassVar[str]  # its folder under templates/
+    family: ClassVar[str]  # its name, and its folder under templates/
     params: ClassVar[str]  # the struct that it takes
     platforms: ClassVar[tuple[str, ...]] = ("sm90",)  # that the family is written for
+    inherited_by: ClassVar[tuple[str, ...]] = ()  # the platforms that ship Hopper's instances of it as their own
+    general_gemm: ClassVar[bool] = False  # whether it takes every product; each platform has one such family
+    header_templates: ClassVar[Mapping[str, str]] = {}  # by the file of generated/include that each is rendered to
 
     platform: str = "sm90"
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> Self:
+        """The instance that a command line with these axis values asks for."""
+        return cls(**flags)
 
     def __post_init__(self) -> None:
         # Later rules may rely on earlier ones, so only the first objection is asked for.
@@ -62,6 +80,8 @@ class Instance(ABC):
 
     def _all_objections(self) -> Iterator[str]:
         yield from one_of("platform", self.platform, self.platforms)
+        if self.packed and not PLATFORMS[self.platform].packed_weights:
+            yield "packed weights are for NVIDIA's GPUs only"
         yield from self.objections()
         if not self.archs:
             yield f"no {self.platform} GPU has {self.shared_bytes} bytes of shared memory for a block"
@@ -72,12 +92,13 @@ class Instance(ABC):
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Its symbol, which spells its axes. Tuned tables hold it, so one that has shipped never changes."""
 
     @property
     @abstractmethod
     def threads(self) -> int:
-        """The most that a block may have."""
+        """The most threads that a block may have."""
 
     @property
     def shared_bytes(self) -> int:
@@ -90,6 +111,11 @@ class Instance(ABC):
         return 1
 
     @property
+    def packed(self) -> bool:
+        """Whether its weights are in a weight-only format."""
+        return False
+
+    @property
     def vendor(self) -> str:
         return PLATFORMS[self.platform].vendor
 
@@ -99,20 +125,22 @@ class Instance(ABC):
 
     @property
     def archs(self) -> list[str]:
-        """Those of its platform that it fits."""
+        """The architectures of its platform whose shared memory it fits."""
         return [arch for arch, limit in PLATFORMS[self.platform].archs.items() if self.shared_bytes <= limit]
 
     @property
     def header(self) -> str:
+        """The file under templates/ that defines `entry`."""
         return f"{self.family}/kernel.cuh"
 
     @property
     def entry(self) -> str:
+        """The device function that is the kernel's body."""
         return f"{self.family}::run"
 
     @abstractmethod
     def config(self) -> dict[str, Any]:
-        """The constants that the C++ skeleton is instantiated with."""
+        """The constants that `entry` is instantiated with, as the family's config.h documents them."""
 
     def derived(self) -> dict[str, Any]:
         """What the runtime needs to know beyond the axes."""

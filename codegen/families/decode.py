@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, PACKED_BITS, Instance, bits, enumerator, one_of, weight_type
+from ..spec import BITS, PACKED_BITS, SCALE_BLOCK, Instance, enumerator, one_of, weight_type
+from ..vocabulary import HALVES
 from .direct import weight_objections
 
 
@@ -14,8 +15,9 @@ class Decode(Instance):
     family = "decode"
     params = "DecodeParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80", "cdna")
 
-    stage: str = "up"
+    stage: str = "up"  # the projection: "up" with its activation, or "down" with the sum over a token's experts
     dtype: str = "bf16"  # of the tokens
     fp8_weights: bool = False
     weights: str = "plain"  # or int8, or a packed format
@@ -24,11 +26,15 @@ class Decode(Instance):
 
     def objections(self) -> Iterator[str]:
         yield from one_of("stage", self.stage, ("up", "down"))
-        yield from one_of("dtype", self.dtype, ("bf16", "f16"))
-        yield from weight_objections(self.dtype, self.weights, self.fp8_weights, self.vendor)
+        yield from one_of("dtype", self.dtype, HALVES)
+        yield from weight_objections(self.dtype, self.weights, self.fp8_weights)
         yield from one_of("unroll", self.unroll, (1, 2, 4))
-        if self.blockwise and (not self.fp8_weights or self.tile_k != BLOCK):
-            yield f"block scales need FP8 weights and a pass of {BLOCK} elements"
+        if self.blockwise and (not self.fp8_weights or self.tile_k != SCALE_BLOCK):
+            yield f"block scales need FP8 weights and a pass of {SCALE_BLOCK} elements"
+
+    @property
+    def packed(self) -> bool:
+        return self.weights in PACKED_BITS
 
     @property
     def w_dtype(self) -> str:
@@ -36,7 +42,8 @@ class Decode(Instance):
 
     @property
     def tile_k(self) -> int:
-        return 512 * self.unroll // bits(self.w_dtype)
+        """What a warp takes of K in one pass, as in the direct family."""
+        return 512 * self.unroll // BITS[self.w_dtype]
 
     @property
     def name(self) -> str:
@@ -50,15 +57,15 @@ class Decode(Instance):
     @property
     def min_blocks(self) -> int:
         # With two, a thread has 64 registers.
-        if self.weights in PACKED_BITS:
+        if self.packed:
             return 2 if self.unroll == 1 and self.platform == "sm90" else 1
-        if self.platform != "sm90" and (bits(self.w_dtype) < 16 or self.vendor == "hip"):
+        if self.platform != "sm90" and (BITS[self.w_dtype] < 16 or self.vendor == "hip"):
             return 1
         return 2 if self.unroll <= 2 and not (self.blockwise and self.stage == "down") else 1
 
     @property
     def entry(self) -> str:
-        return f"experts::{self.stage}"
+        return f"decode::{self.stage}"
 
     def derived(self) -> dict[str, Any]:
         return {

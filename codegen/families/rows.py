@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..platforms import PLATFORMS
-from ..spec import BLOCK, FP8, Instance, enumerator, one_of
+from ..spec import SCALE_BLOCK, Instance, enumerator, one_of
+from ..vocabulary import FP8, HALVES
+
+HEADERS = {  # that define each source's kernel
+    "quantize": "rows/kernel.cuh",
+    "gather": "rows/sources.cuh",
+    "activate": "rows/sources.cuh",
+    "tiles": "rows/tiles.cuh",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +21,7 @@ class Rows(Instance):
     family = "rows"
     params = "RowParams"
     platforms = tuple(PLATFORMS)
+    inherited_by = ("sm80", "cdna")
 
     source: str = "quantize"  # which takes rows as they are; "gather" and "activate" compute them
     dtype: str = "bf16"  # "any" is told at run time: 16 bits, or float32 too if not aligned
@@ -23,8 +32,8 @@ class Rows(Instance):
 
     def objections(self) -> Iterator[str]:
         computed = self.source != "quantize"
-        yield from one_of("source", self.source, ("quantize", "gather", "activate", "tiles"))
-        yield from one_of("dtype", self.dtype, ("any",) if computed else ("bf16", "f16", "f32"))
+        yield from one_of("source", self.source, HEADERS)
+        yield from one_of("dtype", self.dtype, ("any",) if computed else (*HALVES, "f32"))
         yield from one_of("out_dtype", self.out_dtype, (*FP8, "i8", "any") if computed else (*FP8, "i8"))
         yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
         if self.blockwise and self.out_dtype not in FP8:
@@ -40,14 +49,14 @@ class Rows(Instance):
     @property
     def threads(self) -> int:
         if self.source == "tiles":
-            return BLOCK * BLOCK // 8 // self.packs
+            return SCALE_BLOCK * SCALE_BLOCK // 8 // self.packs
         if self.vendor == "hip" and self.source != "quantize":  # clang needs more registers for these
             return 512 if self.aligned else 256
         return 1024 if self.aligned or self.platform == "sm90" else 512
 
     @property
     def header(self) -> str:
-        return {"quantize": "rows/kernel.cuh", "tiles": "rows/tiles.cuh"}.get(self.source, "rows/sources.cuh")
+        return HEADERS[self.source]
 
     @property
     def entry(self) -> str:

@@ -23,11 +23,13 @@ struct Config {
   static constexpr auto stages = 1;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
+  using EpilogueOp = IdentityOp;
   static constexpr auto fast = false;
   static constexpr auto blockwise = true;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 33408;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 1)
     cdna_dense_e4m3_nt_t128x128x128_w2x2x1_s1_blockwise(const __grid_constant__ TiledParams params) {

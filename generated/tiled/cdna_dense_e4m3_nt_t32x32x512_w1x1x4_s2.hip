@@ -23,11 +23,13 @@ struct Config {
   static constexpr auto stages = 2;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
+  using EpilogueOp = IdentityOp;
   static constexpr auto fast = false;
   static constexpr auto blockwise = false;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 65536;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_dense_e4m3_nt_t32x32x512_w1x1x4_s2(const __grid_constant__ TiledParams params) {

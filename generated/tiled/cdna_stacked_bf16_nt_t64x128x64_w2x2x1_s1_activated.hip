@@ -23,11 +23,13 @@ struct Config {
   static constexpr auto stages = 1;
   static constexpr auto gather = true;
   static constexpr auto gated = false;
+  using EpilogueOp = ActivationOp<RuntimeActivation>;
   static constexpr auto fast = false;
   static constexpr auto blockwise = false;
   static constexpr auto threads = 256;
   static constexpr auto shared_bytes = 24576;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(256, 2)
     cdna_stacked_bf16_nt_t64x128x64_w2x2x1_s1_activated(const __grid_constant__ TiledParams params) {

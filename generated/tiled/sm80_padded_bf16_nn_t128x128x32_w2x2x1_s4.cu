@@ -23,11 +23,13 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = false;
   static constexpr auto gated = false;
+  using EpilogueOp = IdentityOp;
   static constexpr auto fast = false;
   static constexpr auto blockwise = false;
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 65536;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     sm80_padded_bf16_nn_t128x128x32_w2x2x1_s4(const __grid_constant__ TiledParams params) {

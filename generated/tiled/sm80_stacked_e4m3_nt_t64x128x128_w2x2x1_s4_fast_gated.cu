@@ -23,11 +23,13 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto gather = true;
   static constexpr auto gated = true;
+  using EpilogueOp = GatedActivationOp<RuntimeActivation>;
   static constexpr auto fast = true;
   static constexpr auto blockwise = false;
   static constexpr auto threads = 128;
   static constexpr auto shared_bytes = 98304;
 };
+static_assert(tiled::IsConfig<Config>, "Config breaks the contract in templates/tiled/config.h");
 
 extern "C" __global__ void __launch_bounds__(128, 2)
     sm80_stacked_e4m3_nt_t64x128x128_w2x2x1_s4_fast_gated(const __grid_constant__ TiledParams params) {

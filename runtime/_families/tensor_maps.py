@@ -6,13 +6,13 @@ from .._core.product import MAX_CLIPPED_PITCH
 from .._core.view import View
 
 CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH
-ROW_BYTES = 128  # of an operand in shared memory: one span of the swizzle
-CHUNK = 64  # rows and columns of the result that leave in one store
+SPAN_BYTES = 128  # of an operand in shared memory: one span of the swizzle
+SUBTILE = 64  # rows and columns of the result that leave in one store
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
 
 
 def _map(
-    view: View, dims: list[int], strides: list[int], cols: int, rows: int, swizzle: int = ROW_BYTES
+    view: View, dims: list[int], strides: list[int], cols: int, rows: int, swizzle: int = SPAN_BYTES
 ) -> dict[str, Any]:
     size = view.dtype.itemsize
     return {
@@ -40,5 +40,5 @@ def output_map(view: View, box_cols: int) -> dict[str, Any]:
     (groups, rows, cols), pitch = view.shape, view.byte_stride(1)
     strides = [pitch, pitch, view.byte_stride(0), WRAP - pitch]
     return _map(
-        view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, CHUNK, ROW_BYTES * (box_cols == CHUNK)
+        view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, SUBTILE, SPAN_BYTES * (box_cols == SUBTILE)
     )

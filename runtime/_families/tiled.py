@@ -54,7 +54,7 @@ class Tiled(GemmInstance, family="tiled"):
             "w": _operand(product.w, self.layout[1] == "t"),
             **params.product_fields(product),
             "units": units,
-            "band": ceil_div(strips, ceil_div(strips * rows, BAND_ROWS)),
+            "band_strips": ceil_div(strips, ceil_div(strips * rows, BAND_ROWS)),
             "dies": ceil_div(device.sms, device.like.die_sms) if by_die else 1,
             "tokens": gather and gather.tokens.address,
             "weights": gather and gather.weights and gather.weights.address,

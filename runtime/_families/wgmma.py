@@ -11,7 +11,7 @@ from .._core.vocabulary import FP8
 from . import params, wgmma_cost
 from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
 from .l2 import BAND_ROWS, streams_weights
-from .tensor_maps import CHUNK, ROW_BYTES, operand_map, output_map
+from .tensor_maps import SPAN_BYTES, SUBTILE, operand_map, output_map
 
 BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
 EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what it gains
@@ -125,7 +125,7 @@ class Wgmma(GemmInstance, family="wgmma"):
         maps, edges, clipped = {}, {}, product.groups == "k_grouped"
         w_row_bytes = int(self.tile_k * query.w_bytes)
         for name, view, k_major, box_rows, row_bytes in (
-            ("x", None if self.gather else product.x, self.layout[0] == "n", self.x_box, ROW_BYTES),
+            ("x", None if self.gather else product.x, self.layout[0] == "n", self.x_box, SPAN_BYTES),
             ("w", product.w, self.layout[1] == "t", self.w_box, w_row_bytes),
             ("up", product.gating.up, self.layout[1] == "t", self.w_box, w_row_bytes),
         ):
@@ -140,9 +140,9 @@ class Wgmma(GemmInstance, family="wgmma"):
         split_k, tma_store = self.splits_across_blocks, product.tma_store and not self.splits_across_blocks
         maps, edges = self._operand_maps(product, query)
         if tma_store:
-            maps["out"] = output_map(product.out, CHUNK)
-            if self.result_cols % CHUNK:
-                maps["out_tail"] = output_map(product.out, self.result_cols % CHUNK)
+            maps["out"] = output_map(product.out, SUBTILE)
+            if self.result_cols % SUBTILE:
+                maps["out_tail"] = output_map(product.out, self.result_cols % SUBTILE)
 
         strip_rows = self.tile[0] * self.cluster[0]
         units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
@@ -162,8 +162,8 @@ class Wgmma(GemmInstance, family="wgmma"):
             maps=maps,
             params={
                 **params.product_fields(product),
-                "band": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
-                "abreast": _band_columns(query, choice),
+                "band_strips": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
+                "band_columns": _band_columns(query, choice),
                 "splits": choice.splits,
                 "tma_store": tma_store,
                 "early_weights": product.early_weights,

@@ -1,4 +1,4 @@
-"""The order in which kernels read packed weights, as the codecs in templates/formats expect it."""
+"""The order in which kernels read packed weights, as templates/formats/codec.cuh describes it."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,7 @@
 // Rows that are computed on the way: gathered and scaled, or activated. They are quantized or just rounded.
 #pragma once
 
-#include "common/activation.cuh"
+#include "activation_dispatch.cuh"
 #include "common/index.cuh"
 #include "rows/floats.cuh"
 #include "rows/kernel.cuh"
@@ -37,14 +37,14 @@ GS_DEVICE void write_row(const RowParams& p, Team& team, int64_t row, Load load,
   }
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void gather(const RowParams& p) {
   for_each_row<C>(p, [&](Team& team, int64_t row) {
     const IndexBits index = load_index(p.index, row * p.index.stride);
     const uint32_t bits = load_bits(p.factor, row * p.factor.stride);
-    const int64_t source = decode(p.index, index);
+    const int64_t source = to_index(p.index, index);
     const bool exists = in_range(source, p.in_rows);
-    const float factor = exists ? decode(p.factor, bits, 1.f) : 1.f;
+    const float factor = exists ? to_float(p.factor, bits, 1.f) : 1.f;
     write_row<C>(
         p, team, row, [&](int col) { return load_input<C>(p, p.in, exists ? source : 0, col, exists ? p.width : 0); },
         [&](const auto& loaded) {
@@ -61,13 +61,16 @@ struct GateAndUp {
 
 // One branch serves a whole pack.
 GS_DEVICE Floats activate_pack(const RowParams& p, const Floats& gate, const Floats& up) {
-  return with_known(p.activation, [&](Activation kind) {
-    const float neutral = kind == Activation::SwigluClamped ? 0.f : 1.f;
-    return Floats::of([&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i], p.up.data ? up[i] : neutral); });
+  return dispatch_activation(p.activation, [&](Activation kind) {
+    const NeutralUp neutral = neutral_up(kind);
+    if (!neutral.exists && !p.up.data)
+      return Floats::of([&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i]); });
+    return Floats::of(
+        [&](int i) { return gemmsmith::activate(kind, p.clamp, gate[i], p.up.data ? up[i] : neutral.value); });
   });
 }
 
-template <class C>
+template <IsConfig C>
 GS_DEVICE void activate(const RowParams& p) {
   using Loaded = GateAndUp<decltype(load_input<C>(p, p.in, 0, 0, 0))>;
   for_each_row<C>(p, [&](Team& team, int64_t row) {

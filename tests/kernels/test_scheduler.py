@@ -46,10 +46,8 @@ def library(tmp_path_factory):
             values = (enumerator("Groups", tiling[0]), *tiling[1:])
             members = "".join(f"static constexpr auto {n} = {v};" for n, v in zip(names, values, strict=False))
             print(f"struct C_{label(tiling)} {{{members}}}; WALKER({label(tiling)}, C_{label(tiling)})", file=header)
-    includes = [
-        f"-I{path}"
-        for path in (ROOT / "tests/support/native/host_warp", ROOT / "templates", ROOT / "templates/cuda", folder)
-    ]
+    ours = ("tests/support/native/host_warp", "templates", "templates/cuda", "generated/include")
+    includes = [*(f"-I{ROOT / path}" for path in ours), f"-I{folder}"]
     command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", *includes, ROOT / "tests/support/native/walk_tiles.cpp"]
     subprocess.run([*command, "-o", folder / "walk.so"], check=True)
     return ctypes.CDLL(folder / "walk.so")
@@ -96,8 +94,8 @@ def test_every_output_is_covered_once(library, tiling):
         clusters, splits = (bound, random.randint(1, 3 if groups > 8 else 8)) if split_k else (random.randint(1, 7), 0)
         tiles = torch.empty(CAPACITY, 8, dtype=torch.int32)
         pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (counts, tiles)]
-        band, abreast = random.randint(1, 5), random.randint(1, 4)
-        arguments = (m, n, k, groups, pointers[0], trial % 2, cumulative, band, abreast, clusters, splits)
+        band_strips, band_columns = random.randint(1, 5), random.randint(1, 4)
+        arguments = (m, n, k, groups, pointers[0], trial % 2, cumulative, band_strips, band_columns, clusters, splits)
         found = library[label(tiling)](*arguments, pointers[1], CAPACITY)
         assert 0 <= found < CAPACITY
 
@@ -113,9 +111,9 @@ def test_every_output_is_covered_once(library, tiling):
         for (group, _), strips in pieces.items():
             row_span, k_span = ((0, m), spans[group]) if layout == "k_grouped" else (spans[group], (0, k))
             assert_partition(strips, row_span)
-            for runs in strips.values():
-                assert len(runs) == max(splits, 1)
-                assert_partition(runs, k_span)
+            for k_ranges in strips.values():
+                assert len(k_ranges) == max(splits, 1)
+                assert_partition(k_ranges, k_span)
 
 
 def assert_partition(parts, whole):

@@ -75,7 +75,7 @@ def fuses(builder: Builder, layer: Layer) -> bool:
         and (not up or up.runs_along(2 if query.layout == "nt" else 1))
         # A static scale is meant for the weighted rows, and this kernel weighs them after they are quantized.
         and not (layer.weight_input and gate.input_scale)
-        # Each slab of 64 up rows must lie in one block.
+        # Each atom of 64 up rows must lie in one block.
         and not (gate.blockwise and up and not layer.interleaved and layer.inner % 64)
         and has_kind(query, builder.device)
     )
