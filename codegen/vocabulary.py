@@ -83,6 +83,7 @@ ACTIVATIONS = (
     Activation("relu"),
     Activation("relu2"),
     Activation("swiglu_clamped", alpha=1.702, limit=7.0),
+    Activation("silu_clamped", limit=10.0),
 )
 
 ELEMENTS = (*PLAIN_ELEMENTS, *(Element(each.element, each.packing.bits) for each in FORMATS if each.packing))

@@ -18,6 +18,8 @@ static_assert(IsActivation<Activation::Relu2>,
               "templates/common/activation.cuh must specialise ActivationFn for Activation::Relu2");
 static_assert(IsActivation<Activation::SwigluClamped>,
               "templates/common/activation.cuh must specialise ActivationFn for Activation::SwigluClamped");
+static_assert(IsActivation<Activation::SiluClamped>,
+              "templates/common/activation.cuh must specialise ActivationFn for Activation::SiluClamped");
 
 GS_DEVICE float activate(Activation kind, const ActivationConstants& constants, float gate) {
   switch (kind) {
@@ -33,6 +35,8 @@ GS_DEVICE float activate(Activation kind, const ActivationConstants& constants, 
       return ActivationFn<Activation::Relu2>::gate(gate, constants);
     case Activation::SwigluClamped:
       return ActivationFn<Activation::SwigluClamped>::gate(gate, constants);
+    case Activation::SiluClamped:
+      return ActivationFn<Activation::SiluClamped>::gate(gate, constants);
     default:  // only Activation::None is left
       return gate;
   }
@@ -45,6 +49,7 @@ GS_DEVICE float activate(Activation kind, const ActivationConstants& constants, 
   if (kind == Activation::Relu) up = ActivationFn<Activation::Relu>::up(up, constants);
   if (kind == Activation::Relu2) up = ActivationFn<Activation::Relu2>::up(up, constants);
   if (kind == Activation::SwigluClamped) up = ActivationFn<Activation::SwigluClamped>::up(up, constants);
+  if (kind == Activation::SiluClamped) up = ActivationFn<Activation::SiluClamped>::up(up, constants);
   return activate(kind, constants, gate) * up;
 }
 
@@ -55,6 +60,7 @@ GS_DEVICE NeutralUp neutral_up(Activation kind) {
   if (kind == Activation::Relu) return NeutralUp::of<ActivationFn<Activation::Relu>>();
   if (kind == Activation::Relu2) return NeutralUp::of<ActivationFn<Activation::Relu2>>();
   if (kind == Activation::SwigluClamped) return NeutralUp::of<ActivationFn<Activation::SwigluClamped>>();
+  if (kind == Activation::SiluClamped) return NeutralUp::of<ActivationFn<Activation::SiluClamped>>();
   return {};
 }
 
@@ -74,8 +80,10 @@ GS_DEVICE auto dispatch_activation(Activation kind, Visit visit) {
     case Activation::Relu2:
       return visit(Activation::Relu2);
     case Activation::SwigluClamped:
-    default:
       return visit(Activation::SwigluClamped);
+    case Activation::SiluClamped:
+    default:
+      return visit(Activation::SiluClamped);
   }
 }
 

@@ -7,7 +7,7 @@
 namespace gemmsmith {
 
 enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64, I8, PI4, PI8, PE4M3 };
-enum class Activation : int32_t { None, Silu, Gelu, GeluTanh, Relu, Relu2, SwigluClamped };
+enum class Activation : int32_t { None, Silu, Gelu, GeluTanh, Relu, Relu2, SwigluClamped, SiluClamped };
 
 // `half` is a 16-bit float. `packed` is the code of a weight-only format, which has a codec in templates/formats.
 template <Type type>

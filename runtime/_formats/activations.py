@@ -120,6 +120,12 @@ class SwigluClamped(_Clamped):
     up_offset = 1
 
 
+class SiluClamped(_Clamped):
+    """That of DeepSeek-V4."""
+
+    up_offset = 0
+
+
 def formula_of(activation: Activation) -> Formula:
     return _FORMULAS[activation.name](activation)
 

@@ -83,4 +83,14 @@ struct ActivationFn<Activation::SwigluClamped> {
   GS_DEVICE static float up(float u, const ActivationConstants& c) { return clamp_magnitude(u, c.limit) + 1.f; }
 };
 
+// It has no kNeutralUp, because a limit below 1 would clamp any.
+template <>
+struct ActivationFn<Activation::SiluClamped> {
+  GS_DEVICE static float gate(float g, const ActivationConstants& c) {
+    g = at_most(g, c.limit);
+    return times_sigmoid(g, g);
+  }
+  GS_DEVICE static float up(float u, const ActivationConstants& c) { return clamp_magnitude(u, c.limit); }
+};
+
 }  // namespace gemmsmith
