@@ -47,12 +47,12 @@ def experts(
         gate_up: `[E, 2I, H]` with the gate rows first, or `[E, I, H]` without gating; e4m3, int8 or of x's type.
         down: `[E, H, I]` of the same type. Or both are a `PackedWeight`, which holds its own scales.
         gate_up_scale, down_scale: one for each row, for each block of 128 x 128, for each expert, or one in all.
-        activation: silu, gelu, gelu_tanh, relu, relu2 or swiglu_clamped (gpt-oss).
+        activation: silu, gelu, gelu_tanh, relu, relu2, swiglu_clamped (gpt-oss) or silu_clamped (DeepSeek-V4).
         gate_up_bias, down_bias: one for each row of each expert.
         gate_up_input_scale, down_input_scale: static scales of one element, as `input_scale` is for `linear`.
         interleaved: the gate is in the even rows of `gate_up` and the up projection in the odd ones.
         weight_input: the routing weight scales the expert's input, as in Llama 4, and not its output.
-        alpha, limit: the constants of swiglu_clamped; by default 1.702 and 7.
+        alpha, limit: the constants of the clamped activations, as for `activate`.
         expert_map: for each id, the index of its weights here, or -1.
         first_expert: without a map, the id of the first expert here.
         valid_tokens: how many tokens count, on the device. The rest are zero in a new result and untouched in `out`.

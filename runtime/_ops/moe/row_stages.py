@@ -66,10 +66,11 @@ def activate(
     Args:
         gate: `[R, I]` in bfloat16, float16 or float32.
         up: like `gate`; the two may be views of one tensor.
-        activation: `silu`, `gelu`, `gelu_tanh`, `relu`, `relu2`, or gpt-oss's `swiglu_clamped`, which is
-            `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)` with `g = min(gate, limit)`.
+        activation: `silu`, `gelu`, `gelu_tanh`, `relu`, `relu2`, or one that clamps. With `g = min(gate, limit)` and
+            `u = clamp(up, -limit, limit)`, gpt-oss's `swiglu_clamped` is `g * sigmoid(alpha * g) * (u + 1)`, and
+            DeepSeek-V4's `silu_clamped` is `silu(g) * u`.
         alpha: for `swiglu_clamped`; 1.702 by default.
-        limit: for `swiglu_clamped`; 7 by default.
+        limit: by default 7 for `swiglu_clamped` and 10 for `silu_clamped`.
     """
     bound, number = checks.split_limit(scale_ub)
     options = (out_dtype, number, activation, alpha, limit)
