@@ -24,8 +24,8 @@ def test_the_fit_reports_stale_times_after_a_merge(tmp_path, monkeypatch):
     assert records.provenance([stored]).splitlines() == [
         "1 races on A card",
         "1 races on an unrecorded card",
-        "1 times are of the present machine code",
         "1 times are stale, as their kernels have changed",
+        "1 times are of the present machine code",
         "1 times do not say which machine code they timed",
         f"  1 stale times of {CHANGED}",
     ]
