@@ -13,7 +13,14 @@ from gemmsmith._core.device import held
 
 pytest.register_assert_rewrite("support")
 
-COMPILING_FIXTURES = {"emulate", "library", "project"}  # a test that uses one is slow
+# Also slow, as they run a compiler: the users of these fixtures, and these tests.
+COMPILING_FIXTURES = {"emulate", "project"}
+COMPILING_TESTS = {
+    "test_every_output_is_covered_once",
+    "test_gathering_and_activating_compile_without_each_other",
+    "test_an_activation_is_its_row_and_its_struct",
+    "test_a_format_is_its_row_and_its_codec",
+}
 
 
 def pytest_addoption(parser):
@@ -35,7 +42,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if not COMPILING_FIXTURES.isdisjoint(item.fixturenames):
+        if item.originalname in COMPILING_TESTS or not COMPILING_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available() and not config.getoption("emulate"):
         for item in items:
