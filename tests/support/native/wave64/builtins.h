@@ -66,7 +66,8 @@ inline float flushed(float value, [[maybe_unused]] float least_normal) {
   return value;
 }
 
-// tests/test_wave64.py checks which lane holds what. The few products of a part are exact in float32 for int8 too.
+// tests/kernels/test_wave64.py checks which lane holds what. The few products of a part are exact in float32 for int8
+// too.
 template <int Count, class A, class B, class Sum>
 __attribute__((noinline)) VectorOf<Sum, 4> mfma(A a, B b, VectorOf<Sum, 4> sums) {
   Post& own = post();
