@@ -1,6 +1,7 @@
 """One module for each kernel family: its axes, its legality rules and its resources. Its import here registers it."""
 
 from ..spec import Instance
+from .codes import Codes as Codes
 from .combine import Combine as Combine
 from .decode import Decode as Decode
 from .direct import Direct as Direct

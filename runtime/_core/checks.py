@@ -157,13 +157,13 @@ def weight_scale(name: str, view: View | None, w: View) -> View | None:
     return scale(name, view, w.shape[:-1], len(w.shape) == 3, in_blocks)
 
 
-def x_scale(view: View | None, x: View, blockwise: bool) -> View | None:
+def x_scale(view: View | None, x: View, blockwise: bool, w_scale: str = "w_scale") -> View | None:
     if not blockwise:
         return scale("x_scale", view, x.shape[:-1])
     dtype_in("x beside block scales", x.dtype, E4M3S)
     if view is None or view.shape != block_shape(x.shape, 1):
         raise ValueError(
-            f"w_scale holds block scales, so x_scale must be shaped {list(block_shape(x.shape, 1))}, "
+            f"{w_scale} holds block scales, so x_scale must be shaped {list(block_shape(x.shape, 1))}, "
             f"not {view and list(view.shape)}"
         )
     dtype_in("x_scale", view.dtype, FLOATS)

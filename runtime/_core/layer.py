@@ -54,6 +54,7 @@ class Layer:
     out: View
     zero_rest: bool = False
     valid_tokens: View | None = None
+    x_scale: View | None = None  # [tokens] or [tokens, blocks of hidden], if x is already quantized
     expert_map: View | None = None
     first_expert: int = 0
     activation: Activation = ACTIVATIONS["silu"]

@@ -54,8 +54,8 @@ def run_layer(path, x, ids, weights, stored, activation, weight_input, out, vali
     if isinstance(stored[0], gs.PackedWeight):
         tensors, packings = packed_arguments(x, *stored[:4], None, None)
         tensors = (x, ids, weights, *tensors, *stored[4:], None, valid, out)
-        return call(experts_plan.plan_packed, tensors, (*options, *packings, path))
-    return call(experts_plan.plan, (x, ids, weights, *stored, None, None, None, valid, out), (*options, path))
+        return call(experts_plan.plan_packed, tensors, (*options, *packings, None, path))
+    return call(experts_plan.plan, (x, ids, weights, *stored, None, None, None, valid, None, out), (*options, None, path))
 
 
 def layer_case(instance, tokens, hidden, inner, group_size, gated, top_k, count):

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._core.public import public
-from ..._dispatch.operator import Operator
+from ..._dispatch.operator import Layout, Operator
 from ..._formats import operands
 from ..._formats.packed_weight import PackedWeight
-from .experts_plan import plan, plan_packed
+from .experts_plan import default_dtype, plan, plan_packed
 
 
 @public("gemmsmith.moe")
@@ -35,13 +36,15 @@ def experts(
     valid_tokens: Tensor | None = None,
     fast_accum: bool = True,
     out: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Returns `sum_j weights[t, j] * down_e(activation(gate_e(x[t])) * up_e(x[t]))`, with `e = ids[t, j]`.
 
     A slot whose expert is not among these weights adds zero.
 
     Args:
-        x: `[T, H]` in bfloat16 or float16.
+        x: `[T, H]` in bfloat16 or float16, or already quantized to the weights' type.
         ids: `[T, k]` expert ids.
         weights: `[T, k]` routing weights.
         gate_up: `[E, 2I, H]` with the gate rows first, or `[E, I, H]` without gating; e4m3, int8 or of x's type.
@@ -57,17 +60,22 @@ def experts(
         first_expert: without a map, the id of the first expert here.
         valid_tokens: how many tokens count, on the device. The rest are zero in a new result and untouched in `out`.
         fast_accum: as for `gemm`.
+        x_scale: of a quantized `x`: one for each token or one in all, or one for each 1 x 128 block beside block
+            scales. It takes the place of `gate_up_input_scale`.
+        out_dtype: bfloat16, float16 or float32. The default is x's type, or bfloat16 if `x` is quantized.
     """
     options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
     scales, input_scales = (gate_up_scale, down_scale), (gate_up_input_scale, down_input_scale)
     if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
         stored, packings = packed_arguments(x, gate_up, down, *scales, *input_scales)
+        operands.refuse(x_scale=x_scale)
         y: Tensor = PACKED_EXPERTS.run(
-            (x, ids, weights, *stored, gate_up_bias, down_bias, expert_map, valid_tokens, out), options + packings
+            (x, ids, weights, *stored, gate_up_bias, down_bias, expert_map, valid_tokens, out),
+            (*options, *packings, out_dtype),
         )
     else:
         stored = (gate_up, down, *scales, gate_up_bias, down_bias, *input_scales)
-        y = EXPERTS.run((x, ids, weights, *stored, expert_map, valid_tokens, out), options)
+        y = EXPERTS.run((x, ids, weights, *stored, expert_map, valid_tokens, x_scale, out), (*options, out_dtype))
     return y
 
 
@@ -82,6 +90,10 @@ def packed_arguments(x: Any, gate_up: Any, down: Any, *scales: Any) -> tuple[tup
     return (*gate_up._operands(x), *down._operands(x)), gate_up._options + down._options
 
 
+def _results(a: Any) -> list[Layout]:
+    return [(a.x.shape, a.out_dtype or default_dtype(a.x.dtype))]
+
+
 _OPTIONS = (
     'str activation="silu", bool interleaved=False, bool weight_input=False, float? alpha=None, '
     "float? limit=None, int first_expert=0, bool fast_accum=True"
@@ -91,9 +103,9 @@ EXPERTS = Operator(
     plan,
     inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_scale=None, "
     "Tensor? down_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? gate_up_input_scale=None, "
-    "Tensor? down_input_scale=None, Tensor? expert_map=None, Tensor? valid_tokens=None",
-    options=_OPTIONS,
-    results=lambda a: [(a.x.shape, a.x.dtype)],
+    "Tensor? down_input_scale=None, Tensor? expert_map=None, Tensor? valid_tokens=None, Tensor? x_scale=None",
+    options=f"{_OPTIONS}, ScalarType? out_dtype=None",
+    results=_results,
     operands=("x", "gate_up", "down"),
 )
 PACKED_EXPERTS = Operator(
@@ -102,7 +114,7 @@ PACKED_EXPERTS = Operator(
     inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_pairs, Tensor? gate_up_row_scale, "
     "Tensor down, Tensor down_pairs, Tensor? down_row_scale, Tensor? gate_up_bias=None, Tensor? down_bias=None, "
     "Tensor? expert_map=None, Tensor? valid_tokens=None",
-    options=f"{_OPTIONS}, {operands.schema('gate_up_')}, {operands.schema('down_')}",
-    results=lambda a: [(a.x.shape, a.x.dtype)],
+    options=f"{_OPTIONS}, {operands.schema('gate_up_')}, {operands.schema('down_')}, ScalarType? out_dtype=None",
+    results=_results,
     operands=("x",),
 )

@@ -36,7 +36,7 @@ def _joined(a: Any, gate: Tensor, up: Tensor | None) -> Tensor:
 def _backward(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     if a.down.dtype not in HALVES or a.gate_up_scale is not None or a.down_scale is not None:
         return {}
-    found = {}
+    found, dy = {}, dy.to(a.x.dtype)
     local = {"expert_map": a.expert_map, "first_expert": a.first_expert, "valid_tokens": a.valid_tokens}
     pairs = sort_pairs(a.ids, a.down.shape[0], weights=a.weights, **local)
     assert pairs.weights is not None

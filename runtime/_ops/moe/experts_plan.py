@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._core import checks
@@ -108,6 +109,26 @@ def check_weights(
     }
 
 
+def default_dtype(x_dtype: torch.dtype) -> torch.dtype:
+    """Of the result."""
+    return torch.bfloat16 if x_dtype.itemsize == 1 else x_dtype
+
+
+def _check_tokens(x: View, x_scale: View | None, gate_up: Projection) -> View | None:
+    """Returns the scales of quantized tokens, shaped [T] or [T, blocks]."""
+    w = gate_up.w
+    codes = (w.dtype,) if w.dtype in checks.QUANTIZED else ()
+    checks.required("x", x, (*checks.HALVES, *codes) if w.dtype.itemsize == 1 else (w.dtype,), "[T, H]")
+    checks.shaped("x", x, (x.shape[0], gate_up.k))
+    if x.dtype not in codes:
+        if x_scale:
+            raise ValueError(f"x_scale is for tokens that are already quantized, but x is {x.dtype}")
+        return None
+    if x_scale is None:
+        raise TypeError(f"x is {x.dtype}, so it needs x_scale; without one, x must be bfloat16 or float16")
+    return checks.x_scale(x_scale, x, gate_up.blockwise, "gate_up_scale")
+
+
 def _copies(layer: Layer) -> Copies:
     """The inputs that no kernel can read as they lie. 16-bit weights may be transposed; narrower ones may not."""
     unfit = [
@@ -117,13 +138,17 @@ def _copies(layer: Layer) -> Copies:
     ]
     if not layer.x.runs_along(1) or layer.x.byte_stride(0) >= MAX_ROW_BYTES:
         unfit.append(layer.x)
-    block_scales = (each.scale for each in (layer.gate_up, layer.down) if each.blockwise)
+    block_scales = [each.scale for each in (layer.gate_up, layer.down) if each.blockwise]
+    if layer.gate_up.blockwise:
+        block_scales.append(layer.x_scale)
     return {view.index: aligned_copy for view in unfit} | float32_scales(*block_scales)
 
 
 def _path(layer: Layer, device: Device) -> str:
     if not layer.ids.numel or not layer.experts:
         return DECODE  # it writes the zeros without reading any weights
+    if layer.x_scale:
+        return SORTED  # the decode kernels read 16-bit tokens
     return DECODE if decode.serves(layer) and decode_pays(layer, device) else SORTED
 
 
@@ -142,6 +167,7 @@ def plan(
     down_input_scale: View | None,
     expert_map: View | None,
     valid_tokens: View | None,
+    x_scale: View | None,
     out: View | None,
     activation: Any,
     interleaved: Any,
@@ -150,6 +176,7 @@ def plan(
     limit: Any,
     first_expert: Any,
     fast_accum: Any,
+    out_dtype: Any,
     path: str | None = None,
 ) -> Plan:
     """`path`, which the operator lacks, lets tests and sweeps force one of the `PATHS`."""
@@ -165,7 +192,7 @@ def plan(
         gate_up_input_scale=gate_up_input_scale,
         down_input_scale=down_input_scale,
     )
-    return _plan(request, x, ids, weights, valid_tokens, out, fields, path)
+    return _plan(request, x, x_scale, ids, weights, valid_tokens, out, out_dtype, fields, path)
 
 
 def plan_packed(
@@ -197,6 +224,7 @@ def plan_packed(
     down_packing: Any,
     down_k: Any,
     down_group_size: Any,
+    out_dtype: Any,
     path: str | None = None,
 ) -> Plan:
     packings = (
@@ -216,37 +244,40 @@ def plan_packed(
         expert_map=expert_map,
         packings=packings,
     )
-    return _plan(request, x, ids, weights, valid_tokens, out, fields, path)
+    return _plan(request, x, None, ids, weights, valid_tokens, out, out_dtype, fields, path)
 
 
 def _plan(
     request: Request,
     x: View,
+    x_scale: View | None,
     ids: View,
     weights: View,
     valid_tokens: View | None,
     out: View | None,
+    out_dtype: Any,
     fields: dict[str, Any],
     path: str | None,
 ) -> Plan:
-    projections, down = {name: fields[name] for name in ("gate_up", "down")}, fields["down"].w
-    checks.required("x", x, checks.HALVES if down.dtype.itemsize == 1 else (down.dtype,), "[T, H]")
+    projections = {name: fields[name] for name in ("gate_up", "down")}
+    x_scale = _check_tokens(x, x_scale, fields["gate_up"])
     for name, projection in projections.items():
         if projection.packing:
             operands.check_activations(x, name, projection.packing)
-    checks.shaped("x", x, (x.shape[0], down.shape[1]))
     checks.required("ids", ids, checks.INTEGERS, "[T, k]")
     checks.shaped("ids", ids, (x.shape[0], ids.shape[1]))
     checks.within_limit("ids", ids.numel, x.shape[0])
     checks.shaped("weights", checks.required("weights", weights, checks.FLOATS, "[T, k]"), ids.shape)
     checks.one_count("valid_tokens", valid_tokens)
-    dtype = checks.result_dtype(out, None, x.shape, x.dtype)
-    layer = Layer(x, ids, weights, out=out or x, zero_rest=out is None, valid_tokens=valid_tokens, **fields)
+    dtype = checks.result_dtype(out, out_dtype, x.shape, default_dtype(x.dtype))
+    layer = Layer(
+        x, ids, weights, out=out or x, zero_rest=out is None, valid_tokens=valid_tokens, x_scale=x_scale, **fields
+    )
 
     if x.device.type == "cpu":
 
         def compute(*tensors: Any) -> Tensor:
-            used = used_rows(x.shape[0], tensors[-2])
+            used = used_rows(x.shape[0], valid_tokens and tensors[valid_tokens.index])
             return deliver(run_experts(layer, tensors), used, tensors[-1], dtype)
 
         return on_cpu(compute)

@@ -106,10 +106,20 @@ class Experts(CheckedLoading):
             setattr(self, name, option)
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, *, valid_tokens: Tensor | None = None, out: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        valid_tokens: Tensor | None = None,
+        out: Tensor | None = None,
+        x_scale: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         stored = {name: getattr(self, name) for name in TENSORS + OPTIONS}
-        return experts(x, ids, weights, **stored, valid_tokens=valid_tokens, out=out)
+        return experts(
+            x, ids, weights, **stored, valid_tokens=valid_tokens, out=out, x_scale=x_scale, out_dtype=out_dtype
+        )
 
     def extra_repr(self) -> str:
         down: Any = self.down

@@ -1,5 +1,7 @@
 """From a router's logits to each token's experts and their weights."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -76,9 +78,45 @@ def _candidates(experts: int, groups: Any, top_groups: Any) -> int:
     return int(experts // groups * top_groups)
 
 
-def plan(
-    request: Request,
-    logits: View,
+@dataclass(frozen=True)
+class Routing:
+    """What a call asks for once the logits are there."""
+
+    shape: tuple[int, int]  # of the ids and of the weights
+    method: str
+    settings: dict[str, Any]  # of the method
+    bias: View | None
+    valid_tokens: View | None
+    outs: tuple[View | None, View | None]
+
+    def on_cpu(self, logits_of: Callable[..., Tensor]) -> Plan:
+        """`logits_of` takes the call's tensors."""
+
+        def compute(*tensors: Any) -> Any:
+            views = (self.bias, self.valid_tokens, *self.outs)
+            bias, valid, out, out_weights = (view and tensors[view.index] for view in views)
+            ids = weights = tensors[0].new_empty(self.shape)
+            if ids.numel():
+                ids, weights = reference.route(logits_of(*tensors), bias, self.shape[1], self.method, **self.settings)
+            used = used_rows(self.shape[0], valid)
+            return deliver(ids, used, out, torch.int32), deliver(weights, used, out_weights, torch.float32)
+
+        return on_cpu(compute)
+
+    def results(self, builder: Builder) -> tuple[View, View]:
+        ids, weights = self.outs
+        return ids or builder.allocate(self.shape, torch.int32), weights or builder.allocate(self.shape, torch.float32)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        bias, valid = vector(self.bias and self.bias.with_leading()), counts(self.valid_tokens)
+        return {"bias": bias, "valid": valid, "zero_rest": not self.outs[0], **self.settings}
+
+
+def check_routing(
+    name: str,
+    tokens: int,
+    experts: int,
     bias: View | None,
     valid_tokens: View | None,
     out: View | None,
@@ -90,11 +128,10 @@ def plan(
     top_groups: Any,
     scale: Any,
     jitter_eps: Any,
-) -> Plan:
-    tokens, experts = checks.required("logits", logits, checks.FLOATS, "[T, E]").shape
-    checks.within_limit("logits", tokens)
+) -> Routing:
+    """`name` is the argument that gives the number of experts."""
     if experts > MAX_EXPERTS:
-        raise ValueError(f"logits has {experts} experts, and the limit is {MAX_EXPERTS}")
+        raise ValueError(f"{name} has {experts} experts, and the limit is {MAX_EXPERTS}")
     checks.choice("method", method, METHODS)
     checks.only_for(["grouped_sigmoid"], method, bias=bias, groups=groups, top_groups=top_groups)
     checks.only_for(["sparse_mixer"], method, jitter_eps=jitter_eps)
@@ -119,32 +156,46 @@ def plan(
     if out and out_weights:
         checks.output("out[0]", out, shape, (torch.int32,))
         checks.output("out[1]", out_weights, shape, (torch.float32,))
+    return Routing(shape, method, settings, bias, valid_tokens, (out, out_weights))
 
+
+def plan(
+    request: Request,
+    logits: View,
+    bias: View | None,
+    valid_tokens: View | None,
+    out: View | None,
+    out_weights: View | None,
+    top_k: Any,
+    method: Any,
+    renormalize: Any,
+    groups: Any,
+    top_groups: Any,
+    scale: Any,
+    jitter_eps: Any,
+) -> Plan:
+    tokens, experts = checks.required("logits", logits, checks.FLOATS, "[T, E]").shape
+    checks.within_limit("logits", tokens)
+    options = (top_k, method, renormalize, groups, top_groups, scale, jitter_eps)
+    routing = check_routing("logits", tokens, experts, bias, valid_tokens, out, out_weights, *options)
     if logits.device.type == "cpu":
-
-        def compute(logits: Tensor, bias: Tensor | None, valid: Tensor | None, *outs: Tensor | None) -> Any:
-            ids = weights = logits.new_empty(shape)
-            if tokens * top_k:
-                ids, weights = reference.route(logits, bias, top_k, method, **settings)
-            used = used_rows(tokens, valid)
-            return deliver(ids, used, outs[0], torch.int32), deliver(weights, used, outs[1], torch.float32)
-
-        return on_cpu(compute)
-
+        return routing.on_cpu(lambda logits, *_: logits)
     builder = Builder(request)
-    ids, weights = out or builder.allocate(shape, torch.int32), out_weights or builder.allocate(shape, torch.float32)
+    ids, weights = routing.results(builder)
     if ids.numel:
-        params = {"bias": vector(bias and bias.with_leading()), "valid": counts(valid_tokens), "zero_rest": not out}
-        builder.launches.append(kernel.route(builder.device, logits, ids, weights, method, params | settings))
+        builder.launches.append(kernel.route(builder.device, logits, ids, weights, method, routing.params))
     return builder.finish(ids, weights)
 
 
+OPTIONS = (
+    'int top_k, str method="softmax", bool? renormalize=None, int? groups=None, int? top_groups=None, '
+    "float scale=1.0, float? jitter_eps=None"
+)
 ROUTE = Operator(
     "route",
     plan,
     inputs="Tensor logits, Tensor? bias=None, Tensor? valid_tokens=None",
-    options='int top_k, str method="softmax", bool? renormalize=None, int? groups=None, int? top_groups=None, '
-    "float scale=1.0, float? jitter_eps=None",
+    options=OPTIONS,
     outputs=("out", "out_weights"),
     results=lambda a: [((a.logits.shape[0], a.top_k), dtype) for dtype in (torch.int32, torch.float32)],
     returns="(Tensor weights, Tensor ids)",

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..gemm import gemm
 from .gradient_steps import first_rows
 from .route import JITTER_EPS, RENORMALIZED, ROUTE
+from .route_tokens import ROUTE_TOKENS
 
 
 def _rivals(logits: Tensor, ids: Tensor, jitter_eps: float) -> Tensor:
@@ -19,8 +21,8 @@ def _rivals(logits: Tensor, ids: Tensor, jitter_eps: float) -> Tensor:
     return torch.where(taken | far, -torch.inf, others).softmax(-1)
 
 
-def _backward(a: Any, needs: Collection[str], upstream: Tensor, _: Tensor) -> dict[str, Tensor | None]:
-    logits, ids, method = a.logits.float(), a.ids.long(), a.method
+def _of_logits(a: Any, logits: Tensor, upstream: Tensor) -> Tensor:
+    logits, ids, method = logits.float(), a.ids.long(), a.method
     renormalize = method in RENORMALIZED if a.renormalize is None else a.renormalize
     if renormalize and method in ("softmax", "topk_softmax"):  # the same function, with no trace of the other experts
         method, renormalize = "topk_softmax", False
@@ -47,7 +49,27 @@ def _backward(a: Any, needs: Collection[str], upstream: Tensor, _: Tensor) -> di
     else:
         push = pull.sum(-1, keepdim=True) if method == "topk_softmax" else pull
         result = torch.zeros_like(logits).scatter(1, ids, pull - weights * push)
-    return {"logits": first_rows(result, a.valid_tokens), "bias": None}  # the bias only takes part in the choice
+    return first_rows(result, a.valid_tokens)
 
 
-ROUTE.differentiate(_backward, saved_for={"bias": []}, results={"ids": 1})
+def _route(a: Any, needs: Collection[str], upstream: Tensor, _: Tensor) -> dict[str, Tensor | None]:
+    return {"logits": _of_logits(a, a.logits, upstream), "bias": None}  # the bias only takes part in the choice
+
+
+def _route_tokens(a: Any, needs: Collection[str], upstream: Tensor, _: Tensor) -> dict[str, Tensor | None]:
+    """The forward pass keeps no logits, so this repeats its product."""
+    x, w = first_rows(a.x, a.valid_tokens), a.router_weight
+    d_logits = _of_logits(a, gemm(x, w, bias=a.logit_bias, out_dtype=a.logits_dtype), upstream)
+    found: dict[str, Tensor | None] = {"bias": None}
+    if "logit_bias" in needs:
+        found["logit_bias"] = d_logits.sum(0)
+    d_logits = d_logits.to(x.dtype)
+    if "x" in needs:
+        found["x"] = gemm(d_logits, w.T)
+    if "router_weight" in needs:
+        found["router_weight"] = gemm(x.T, d_logits.T).T if a.transposed["router_weight"] else gemm(d_logits.T, x.T)
+    return found
+
+
+ROUTE.differentiate(_route, saved_for={"bias": []}, results={"ids": 1})
+ROUTE_TOKENS.differentiate(_route_tokens, saved_for={"bias": []}, results={"ids": 1})

@@ -9,7 +9,7 @@ from ..._core.plan import Builder
 from ..._core.product import Gather, Product, Scatter
 from ..._core.view import ALIGNMENT, View, ceil_div, round_up
 from ..._core.vocabulary import BLOCK
-from ..._families import combine, rows, sort
+from ..._families import codes, combine, rows, sort
 from ..._families.params import counts
 from ..._select.choose import decide
 from ..._select.legal import has_kind
@@ -74,7 +74,7 @@ def fuses(builder: Builder, layer: Layer) -> bool:
         layer.hidden * dtype.itemsize % ALIGNMENT == 0
         and (not up or up.runs_along(2 if query.layout == "nt" else 1))
         # A static scale is meant for the weighted rows, and this kernel weighs them after they are quantized.
-        and not (layer.weight_input and gate.input_scale)
+        and not (layer.weight_input and gate.input_scale and not layer.x_scale)
         # Each atom of 64 up rows must lie in one block.
         and not (gate.blockwise and up and not layer.interleaved and layer.inner % 64)
         and has_kind(query, builder.device)
@@ -107,9 +107,10 @@ def _fused(
 ) -> None:
     if out[1] is None:
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
-    x = _rows(builder, layer.x.shape[0], layer.gate_up)
+    x = (layer.x, layer.x_scale) if layer.x_scale else _rows(builder, layer.x.shape[0], layer.gate_up)
     hidden = builder.scratch(out[0].shape, layer.intermediate_dtype)
-    _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens, "beside")
+    if not layer.x_scale:
+        _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens, "beside")
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
     return _quantize(builder, hidden, out, layer.down, total, "bridging")
 
@@ -120,10 +121,12 @@ def _unfused(
     device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
     x = _rows(builder, pairs, layer.gate_up)
     both = builder.scratch((pairs, w.shape[1]), layer.intermediate_dtype)
-    limit = rows.scaling(layer.gate_up.input_scale)
-    builder.launches.append(
-        rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
-    )
+    if layer.x_scale and x[1]:
+        gather = codes.gather(device, layer.x, layer.x_scale, tokens, weights, total, x[0], x[1])
+    else:
+        limit = rows.scaling(layer.gate_up.input_scale)
+        gather = rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
+    builder.launches.append(gather)
     _add(builder, layer, _product(layer.gate_up, x, sizes, _padded(both), early_weights=True))
     gate, up = both.sliced(1, *layer.half(up=False)), both.sliced(1, *layer.half(up=True)) if layer.gated else None
     limit = rows.scaling(layer.down.input_scale)

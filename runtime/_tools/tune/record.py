@@ -58,6 +58,8 @@ def _columns(name: str, a: Mapping[str, Any]) -> dict[str, Any]:
         sizes = {"m": tokens, "n": inner, "k": hidden, "groups": w.shape[0], "top_k": top_k}
         layer = {"activation": a["activation"], "interleaved": a["interleaved"]}
         layer |= {"gated": w.shape[1] != inner, "layout": _layout(None, w)}
+        if a.get("x_scale"):  # its GEMMs are those of a layer that quantizes the tokens itself
+            common["dtype"] = dtype_name(torch.bfloat16)
         return {"operator": name, "weights": weights} | common | sizes | layer
     if name == "grouped_gemm_wgrad":
         (m, n), groups = a["dy"].shape, (a["group_sizes"] or a["group_ends"]).shape[0]
