@@ -1,0 +1,1 @@
+../../_gemmsmith_serve.py
