@@ -1,4 +1,4 @@
-"""What a saved model states beside its tensors. docs/models.md describes the format."""
+"""What a saved model states beside its tensors. docs/checkpoints.md describes the format."""
 
 import copy
 from typing import Any
