@@ -2,14 +2,11 @@
 
 import importlib
 import sys
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any
 
-import torch
-
-from ._models.layers import Linear, QuantizedExperts
-from ._ops.moe.module import Experts
-from ._ops.moe.sort_pairs import SortedPairs
+from ._core import settings  # noqa: F401 (this former module still exists, so no stand-in may take its name)
 
 # Each former module, the public module that now has its definitions, and their names. Those that still lie where they
 # did need no entry. The list is closed, since pickles now hold public paths.
@@ -34,18 +31,9 @@ def _forward(former: str, home: str, names: list[str]) -> None:
             raise AttributeError(f"module {former!r} has no attribute {name!r}")
         return getattr(importlib.import_module(home), name)
 
-    vars(sys.modules.setdefault(former, ModuleType(former)))["__getattr__"] = find
+    module = sys.modules.setdefault(former, module_from_spec(ModuleSpec(former, None)))
+    vars(module)["__getattr__"] = find
 
 
 for former, home, names in MOVED:
     _forward(f"gemmsmith.{former}", home, names)
-
-# `torch.load` matches a class that its caller allows by the present path, which an old file does not have.
-torch.serialization.add_safe_globals(
-    [
-        (Experts, "gemmsmith._ops.module.Experts"),
-        (Linear, "gemmsmith._models.layers.Linear"),
-        (QuantizedExperts, "gemmsmith._models.layers.QuantizedExperts"),
-        (SortedPairs, "gemmsmith._ops.sort_pairs.SortedPairs"),
-    ]
-)

@@ -42,7 +42,7 @@ class Device:
 
     @functools.cached_property
     def instances(self) -> list[Instance]:
-        """Those that were built for it and fit."""
+        """The instances that were built for it and fit."""
         return [
             instance
             for instance in self.manifest.instances.values()
@@ -71,7 +71,7 @@ class Device:
 
     @property
     def max_blocks(self) -> int:
-        """Along a grid's x. HIP counts threads there, in 32 bits."""
+        """The most blocks along a grid's x. HIP counts threads there, in 32 bits."""
         return 2**22 - 1 if self.is_amd else 2**31 - 1
 
     @property

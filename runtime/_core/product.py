@@ -104,7 +104,7 @@ class Product:
 
     @property
     def layout(self) -> str:
-        """Of x and w as BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
+        """The layout as BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
         if self.groups == "k_grouped":
             x_fits, w_fits = (v.runs_along(1) and v.byte_stride(2) < MAX_CLIPPED_PITCH for v in (self.x, self.w))
             return ("t" if x_fits else "?") + ("n" if w_fits else "?")

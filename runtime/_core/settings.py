@@ -57,7 +57,7 @@ def current() -> Settings:
 
 
 def active() -> Settings:
-    """Those of the plan that this thread is making, whatever another thread sets meanwhile."""
+    """The settings of the plan that this thread is making, whatever another thread sets meanwhile."""
     return _pinned.get() or current()
 
 

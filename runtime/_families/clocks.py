@@ -29,7 +29,7 @@ def soft_max(*limits: Any) -> Any:
 
 
 def _speedup(instance: GemmInstance, device: Device, fp8_mma: bool) -> int:
-    """Of the instruction that multiplies 8-bit operands as they are, or 0 if none does."""
+    """The speed-up of the instruction that multiplies 8-bit operands as they are, or 0 if none does."""
     if instance.dtype == "i8":
         return 1 if device.source_arch == "gfx90a" else 2
     native = fp8_mma or device.source_arch in ("gfx942", "gfx950")

@@ -48,7 +48,7 @@ class PortableCost(Protocol):
     start_clocks: float
 
     def busy_clocks(self, query: Query, waves: Array, steps: Array) -> Array:
-        """Of the busiest SM, which gets `waves` tiles of `steps` steps along K."""
+        """The clocks of the busiest SM, which gets `waves` tiles of `steps` steps along K."""
 
 
 class GemmInstance(Instance, ABC):
@@ -141,7 +141,7 @@ class GemmInstance(Instance, ABC):
 
     @classmethod
     def portable_cost(cls, candidates: Sequence[tuple[Self, int]], device: Device, sms: int) -> PortableCost:
-        """For these instances with their splits, on `sms` of the device's SMs."""
+        """The cost of these instances with their splits, on `sms` of the device's SMs."""
         raise NotImplementedError(f"the {cls.family} family has no cost model for {device.arch}")
 
 

@@ -26,7 +26,7 @@ class Formula(ABC):
 
     @abstractmethod
     def gradients(self, gate: Tensor, up: Tensor | None, dy: Tensor, kernel: Callable[..., Tensor]) -> Gradients:
-        """In the type of `gate`. `kernel(gate, up)` runs the activation itself, in one pass."""
+        """The gradients of gate and up, in their type. `kernel(gate, up)` runs the activation itself, in one pass."""
 
 
 class _Unclamped(Formula):
@@ -115,13 +115,13 @@ class _Clamped(Formula):
 
 
 class SwigluClamped(_Clamped):
-    """That of gpt-oss."""
+    """The activation of gpt-oss."""
 
     up_offset = 1
 
 
 class SiluClamped(_Clamped):
-    """That of DeepSeek-V4."""
+    """The activation of DeepSeek-V4."""
 
     up_offset = 0
 

@@ -14,6 +14,9 @@ from .sources import Source, check_tensor, check_tensors, scheme_of
 from .weights import WEIGHT_ONLY, WeightOnly
 
 VERSION = 2
+# The header's first element holds the version and the format. A fourth element would stop torch.distributed.checkpoint,
+# which loads in place, from reading version 1.
+FORMAT_SHIFT = 8
 NAMES = ("header", "codes", "scale", "offset", "row_scale")
 
 _BY_NUMBER = {each.saved_number: each for each in WEIGHT_ONLY.values()}
@@ -37,7 +40,9 @@ def write(weights: Arranged, scheme: Scheme) -> dict[str, Tensor]:
         codes[index] = layout.join_nibbles(plain) if scheme.format.bits == 4 else plain
     factors = (*layout.by_row(weights.pairs).unbind(-1), weights.row_scale)
     copies = (each.clone(memory_format=torch.contiguous_format) for each in factors if each is not None)
-    header = torch.tensor([VERSION, scheme.k, scheme.group_size, scheme.format.saved_number], device="cpu")
+    header = torch.tensor(
+        [VERSION | scheme.format.saved_number << FORMAT_SHIFT, scheme.k, scheme.group_size], device="cpu"
+    )
     return dict(zip(names(scheme), (header, codes, *copies), strict=True))
 
 
@@ -46,14 +51,14 @@ def _read_header(header: Tensor, codes: Tensor, prefix: str) -> tuple[WeightOnly
     if header.is_meta:
         raise ValueError(f"{prefix}header is on the meta device, so the weights' sizes cannot be read")
     checks.dtype_in(f"{prefix}header", header.dtype, (torch.int64,))
-    if (version := header.flatten()[:1].tolist()) not in ([1], [VERSION]):
+    number, version = divmod(int(header.flatten()[:1].sum()), 1 << FORMAT_SHIFT)
+    if version not in (1, VERSION):
         raise ValueError(f"{prefix}header gives the version {version}, and this gemmsmith reads only 1 to {VERSION}")
-    check_tensor(f"{prefix}header", header, (torch.int64,), (3,) if version == [1] else (4,))
-    if version == [1]:
+    check_tensor(f"{prefix}header", header, (torch.int64,), (3,))
+    _, k, group_size = header.tolist()
+    if version == 1:
         checks.dtype_in(f"{prefix}codes", codes.dtype, _VERSION_1_NUMBERS)
-        _, k, group_size, number = *header.tolist(), _VERSION_1_NUMBERS[codes.dtype]
-    else:
-        _, k, group_size, number = header.tolist()
+        number = _VERSION_1_NUMBERS[codes.dtype]
     if number not in _BY_NUMBER:
         raise ValueError(f"{prefix}header gives the format {number}, which this gemmsmith does not know; upgrade it")
     checks.whole(f"K in {prefix}header", k, 0)

@@ -41,7 +41,7 @@ class WeightOnly(WeightFormat):
     least: ClassVar[int]  # value of a code
     most: ClassVar[int]
     has_zero_points: ClassVar[bool] = False
-    usual: ClassVar[dict[str, Any]] = {}  # the keywords of `PackedWeight.quantize` that `convert` and `tune` use
+    usual: ClassVar[dict[str, Any]] = {}  # the keywords of `PackedWeight.quantize` that `convert` uses
 
     def encode(self, values: Tensor) -> Tensor:
         """The nearest codes to float32 values from `least` to `most`. It may overwrite the values."""

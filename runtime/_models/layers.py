@@ -61,7 +61,7 @@ class _Quantized(CheckedLoading):
                 }
 
 
-@public("gemmsmith.nn")
+@public("gemmsmith.nn", formerly="_models.layers")
 class Linear(_Quantized):
     """A linear layer with FP8, int8 or packed weights. `gemmsmith.linear` describes the arguments, which it aliases.
 
@@ -131,7 +131,7 @@ class Linear(_Quantized):
         return f"{sizes}, bias={self.bias is not None}, dtype={self.weight.dtype}"
 
 
-@public("gemmsmith.nn")
+@public("gemmsmith.nn", formerly="_models.layers")
 class QuantizedExperts(_Quantized, Experts):
     """Quantized `Experts` that take what a model may hand them: float32 tokens, and casts of the whole model."""
 

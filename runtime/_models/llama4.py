@@ -10,13 +10,13 @@ from .._core.public import public
 from . import experts_forward
 
 
-@public("gemmsmith.transformers")
+@public("gemmsmith.transformers", formerly="_models.llama4")
 class RoutedLlama4Experts(Llama4TextExperts):
     def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
         return experts_forward.forward(self, hidden_states, ids, weights)
 
 
-@public("gemmsmith.transformers")
+@public("gemmsmith.transformers", formerly="_models.llama4")
 class RoutedLlama4Moe(Llama4TextMoe):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         x = hidden_states.reshape(-1, self.hidden_dim)

@@ -45,9 +45,9 @@ def quantize_micros(m: int, k: int) -> float:
     return 1.7 + 3 * m * k / 3e6
 
 
-def _linear(fused: Query, chained: Query, device: Device) -> tuple[Callable[[], Problem], int, Paths]:
+def _linear(fused: Query, quantized: Query, device: Device) -> tuple[Callable[[], Problem], int, Paths]:
     def paths(m: int) -> dict[str, float]:
-        after, alone = (best(each._replace(m=m), device) for each in (chained, fused))
+        after, alone = (best(each._replace(m=m), device) for each in (quantized, fused))
         times = {QUANTIZED: after.micros + quantize_micros(m, fused.k)} if after else {}
         times |= {FUSED: alone.micros} if alone else {}
         return times or {QUANTIZED: math.inf}  # which then says what is missing
@@ -55,13 +55,13 @@ def _linear(fused: Query, chained: Query, device: Device) -> tuple[Callable[[], 
     return partial(decision.describe, fused, kind="linear"), fused.m, paths
 
 
-def linear_path(fused: Query, chained: Query, device: Device) -> tuple[str, str]:
-    return _take(*_linear(fused, chained, device), device)
+def linear_path(fused: Query, quantized: Query, device: Device) -> tuple[str, str]:
+    return _take(*_linear(fused, quantized, device), device)
 
 
-def fusing_pays(fused: Query, chained: Query, device: Device) -> bool:
+def fusing_pays(fused: Query, quantized: Query, device: Device) -> bool:
     """Whether a linear layer is faster multiplying x as it is, or quantizing it first."""
-    return _choose(*_linear(fused, chained, device), device) == FUSED
+    return _choose(*_linear(fused, quantized, device), device) == FUSED
 
 
 def _expert_bytes(layer: Layer) -> int:

@@ -112,6 +112,6 @@ class Table:
         return cls(path, entries)
 
     def find(self, gpu: Gpu, problem: Problem, m: int) -> Entry | None:
-        """Of the entries that serve this M, the one that was measured nearest to it."""
+        """The entry that serves this M and was measured nearest to it."""
         serving = [each for each in self._entries.get((gpu, problem), ()) if each.rows[0] <= m <= each.rows[1]]
         return min(serving, key=lambda each: abs(math.log(each.m) - math.log(m)), default=None)

@@ -21,7 +21,7 @@ from .names import DTYPES, HALVES, WEIGHTS, dtype_name, inputs_of, label_of, pla
 RIVALS = 6
 
 
-@public("gemmsmith")
+@public("gemmsmith", formerly="_select.explain")
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """What `explain` returns. It prints as a table, and `instance` is the chosen name, as `instance=` takes it."""
@@ -77,10 +77,10 @@ def _types(dtype: torch.dtype | None, weights: str | None, grouped: bool) -> tup
 
 
 def _linear(fused: Query, device: Device) -> tuple[Query, str]:
-    chained = fused._replace(dtype=fused.w_dtype, follows=True)
-    path, decider = paths.linear_path(fused, chained, device)
+    quantized = fused._replace(dtype=fused.w_dtype, follows=True)
+    path, decider = paths.linear_path(fused, quantized, device)
     does = "multiplies x as it is" if path == paths.FUSED else "quantizes x first"
-    return fused if path == paths.FUSED else chained, f"`linear` {does}, as {decider} decides."
+    return fused if path == paths.FUSED else quantized, f"`linear` {does}, as {decider} decides."
 
 
 @once(64)

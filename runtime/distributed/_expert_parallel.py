@@ -18,7 +18,7 @@ from ._shards import place, rebuilt, sizes
 MAX_EXPERTS = 2**24 - 1  # ids travel as float32
 
 
-@public("gemmsmith.distributed")
+@public("gemmsmith.distributed", formerly="distributed._expert_parallel")
 class ExpertParallel(torch.nn.Module):
     """Called like `Experts`, with this rank's own tokens and with ids that count over all ranks' experts.
 

@@ -16,7 +16,7 @@ from ._collectives import Group, Shared, Summed
 from ._shards import place, rebuilt, sizes
 
 
-@public("gemmsmith.distributed")
+@public("gemmsmith.distributed", formerly="distributed._tensor_parallel")
 class TensorParallel(torch.nn.Module):
     """Called like `Experts`, with the same tokens and routing on every rank. Every rank gets the whole result.
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from target import TARGET
 
-from codegen.extra import build_library
 from codegen.families import Tiled, Wgmma
 from codegen.toolchain import locate_nvcc
+from codegen.tuned_tiles import build_library
 from gemmsmith._core.device import HOPPER, open_library
 from gemmsmith._core.manifest import Manifest
 from gemmsmith._core.plan import Builder, call

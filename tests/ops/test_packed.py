@@ -216,7 +216,7 @@ def test_weights_without_memory_load_later():
 
 
 SPOILT = {
-    "version": (lambda s: s | {"w.header": torch.tensor([3, 75, 32, 1])}, "version"),
+    "version": (lambda s: s | {"w.header": torch.tensor([3 + 256, 75, 32])}, "version"),
     "k": (lambda s: s | {"w.header": torch.tensor([1, 76, 32])}, r"shape=\[24, 76\]"),
     "missing": (lambda s: {name: each for name, each in s.items() if name != "w.offset"}, "w.offset"),
     "short": (lambda s: s | {"w.scale": s["w.scale"][1:]}, "w.scale must be shaped"),
@@ -269,7 +269,7 @@ def test_version_1_still_opens():
     }
     module = torch.nn.ModuleDict({name: PackedWeight.from_state_dict(state, f"{name}.") for name in values})
     assert {name: each.dequantize().tolist() for name, each in module.items()} == values
-    headers = {"groups.header": [2, 33, 32, 1], "channels.header": [2, 3, 0, 2], "fp8.header": [2, 2, 64, 3]}
+    headers = {"groups.header": [258, 33, 32], "channels.header": [514, 3, 0], "fp8.header": [770, 2, 64]}
     assert_same_state(module.state_dict(), state | {name: torch.tensor(each) for name, each in headers.items()})
     with torch.serialization.safe_globals([PackedWeight]):
         pickled = torch.load(SAMPLES / "packed-v1.pt")
@@ -283,7 +283,7 @@ NUMBERS = {"int4": 1, "int8": 2, "fp8": 3}
 @pytest.mark.parametrize("size", [None, 32])
 def test_the_saved_form_names_its_format(format, size):
     header = holder(format, size).state_dict()["w.header"]
-    assert (header.dtype, header.tolist()) == (torch.int64, [2, 75, size or 0, NUMBERS[format]])
+    assert (header.dtype, header.tolist()) == (torch.int64, [2 + 256 * NUMBERS[format], 75, size or 0])
 
 
 def assert_header_refused(format, header, cause):
@@ -299,10 +299,13 @@ def assert_header_refused(format, header, cause):
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
-        *(([2, 75, 32, number], f"header gives the format {number}, which .* not know") for number in (0, -1, 99)),
-        ([3, 75, 32, 1], r"header gives the version \[3\], .* only 1 to 2"),
-        ([3, 75, 32, 1, 0], r"header gives the version \[3\]"),
-        ([2, 75, 32], r"header must be shaped \[4\]"),
+        *(
+            ([2 + 256 * number, 75, 32], f"header gives the format {number}, which .* not know")
+            for number in (0, -1, 99)
+        ),
+        ([3 + 256, 75, 32], r"header gives the version 3, .* only 1 to 2"),
+        ([3, 75, 32, 1, 0], "header gives the version 3"),
+        ([258, 75, 32, 1], r"header must be shaped \[3\]"),
         ([1, 75, 32, 1], r"header must be shaped \[3\]"),
     ],
 )
@@ -312,7 +315,7 @@ def test_a_header_that_this_release_does_not_know_is_refused(header, cause):
 
 @pytest.mark.parametrize(("format", "claimed"), list(itertools.permutations(NUMBERS, 2)))
 def test_a_format_that_contradicts_the_codes_is_refused(format, claimed):
-    assert_header_refused(format, [2, 75, 32, NUMBERS[claimed]], r"w\.codes must be .*(int8|e4m3)")
+    assert_header_refused(format, [2 + 256 * NUMBERS[claimed], 75, 32], r"w\.codes must be .*(int8|e4m3)")
 
 
 @formats
@@ -322,7 +325,7 @@ def test_version_2_still_opens(device, format, part, size, dtype):
     sample = safetensors.torch.load_file(SAMPLES / f"packed-v2-{format}_weights.safetensors")
     state = {name: tensor for name, tensor in sample.items() if name.startswith(f"{part}.")}
     w = PackedWeight.from_state_dict(state, f"{part}.").to(device)
-    assert state[f"{part}.header"].tolist() == [2, 75, size or 0, NUMBERS[format]]
+    assert state[f"{part}.header"].tolist() == [2 + 256 * NUMBERS[format], 75, size or 0]
     assert (w.format, w.group_size, w.dtype) == (format, size, dtype)
     assert_same_bits(w.dequantize().cpu(), sample[f"expected.{part}"])
     assert_same_state(w.state_dict(prefix=f"{part}."), state)

@@ -11,6 +11,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from moe_support import FP8_ERROR, HALF_ERROR
 from promise_support import CALLS, MODULES, SAMPLES, K, M, N, Network, find, logged, one_rank, our_globals, run_command
 from support import ACCURATE, BF16, relative_error
@@ -78,6 +79,24 @@ def test_allowing_the_public_classes_lets_torch_load_a_layer_safely(name):
     with torch.serialization.safe_globals([gs.Experts, gs.PackedWeight, gs.nn.Linear]):
         layer = torch.load(SAMPLES / f"pickles/{name}.pt", weights_only=True)
     assert_computes(layer, EXPECTED["layers"][f"pickles/{name}.pt"], "cpu")
+
+
+@pytest.mark.parametrize("name", ["expert-parallel", "tensor-parallel"])
+def test_allowing_the_public_classes_lets_torch_load_a_distributed_layer_safely(name):
+    allowed = [find("gemmsmith.distributed.ExpertParallel"), find("gemmsmith.distributed.TensorParallel")]
+    with torch.serialization.safe_globals([*allowed, gs.Experts, slice]):
+        assert type(torch.load(SAMPLES / f"pickles/{name}.pt", weights_only=True)) in allowed
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_of_version_1_loads_in_place(tmp_path):
+    old = load("state_dicts/int4-groups.pt")
+    expected = gs.PackedWeight.from_state_dict(old)
+    dcp.save(old, checkpoint_id=tmp_path)
+    target = gs.PackedWeight.quantize(torch.zeros(expected.shape), "int4", group_size=expected.group_size)
+    dcp.load(state := target.state_dict(), checkpoint_id=tmp_path)
+    target.load_state_dict(state)
+    assert old["header"][0] == 1 and torch.equal(target.dequantize(), expected.dequantize())
 
 
 @each_of("distributed")

@@ -22,7 +22,7 @@ OPERANDS = (*checks.E4M3S, *checks.E5M2S, torch.int8, *checks.HALVES)
 
 
 class _Options(NamedTuple):
-    """Those that all products take, as yet unchecked."""
+    """The options that all products take, as yet unchecked."""
 
     out_dtype: Any
     fast_accum: Any

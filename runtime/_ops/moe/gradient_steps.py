@@ -29,7 +29,7 @@ def row_dots(a: Tensor, b: Tensor) -> Tensor:
 
 
 def scaled_rows(values: Tensor, factors: Tensor) -> Tensor:
-    """In one pass and rounded once, where torch would round the factors or widen the result."""
+    """`values * factors[:, None]` rounded once, where torch would round the factors or widen the result."""
     result: Tensor = gather(values, torch.arange(values.shape[0], device=values.device), factors)
     return result
 
@@ -40,7 +40,7 @@ def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) ->
 
 
 def weight_gradient(dy: Tensor, x: Tensor, transposed: bool, sizes: Tensor) -> Tensor:
-    """In the weights' own memory order, which saves autograd a copy."""
+    """The gradient in the weights' own memory order, which saves autograd a copy."""
     if transposed:
         return grouped_gemm_wgrad(x, dy, group_sizes=sizes).mT
     return grouped_gemm_wgrad(dy, x, group_sizes=sizes)

@@ -60,7 +60,7 @@ class CheckedLoading(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
 
 
-@public("gemmsmith")
+@public("gemmsmith", formerly="_ops.module")
 class Experts(CheckedLoading):
     """A mixture-of-experts layer. `gemmsmith.moe.experts` describes the arguments.
 

@@ -17,7 +17,7 @@ from . import reference
 from .arguments import check_local_experts
 
 
-@public("gemmsmith.moe")
+@public("gemmsmith.moe", formerly="_ops.sort_pairs")
 class SortedPairs(NamedTuple):
     """A row is a place in the sorted order. All but `weights` are int32."""
 

@@ -12,28 +12,28 @@ from .row_stages import ACTIVATE, GATHER, gather
 from .sort_pairs import SORT_PAIRS
 
 
-def _counting(index: Tensor, rows: int, valid: Tensor | None) -> Tensor:
+def _valid_entries(index: Tensor, rows: int, valid: Tensor | None) -> Tensor:
     """Which entries of a two-dimensional index name a row, and count."""
     return first_rows(((index >= 0) & (index < rows)).int(), valid).bool()
 
 
-def _scattered(values: Tensor, index: Tensor, factors: Tensor | None, counts: Tensor, like: Tensor) -> Tensor:
+def _scattered(values: Tensor, index: Tensor, factors: Tensor | None, is_valid: Tensor, like: Tensor) -> Tensor:
     """The sum of `factors[i] * values[i]` in row `index[i]`, in a fixed order."""
     rows, width = like.shape
     if values.dtype in HALVES:
-        return scatter_add(values, index.where(counts, -1), factors, out=like.new_zeros(rows, width))
+        return scatter_add(values, index.where(is_valid, -1), factors, out=like.new_zeros(rows, width))
     terms = values if factors is None else values * factors[:, None]
-    return terms.new_zeros(rows + 1, width).index_put((index.where(counts, rows),), terms, accumulate=True)[:rows]
+    return terms.new_zeros(rows + 1, width).index_put((index.where(is_valid, rows),), terms, accumulate=True)[:rows]
 
 
 def _gather(a: Any, needs: Collection[str], dy: Tensor, *d_scale: Tensor) -> dict[str, Tensor]:
     if d_scale:  # it quantized
         return {}
-    found, counts = {}, _counting(a.index[:, None], a.x.shape[0], a.valid_rows)[:, 0]
+    found, is_valid = {}, _valid_entries(a.index[:, None], a.x.shape[0], a.valid_rows)[:, 0]
     if "x" in needs:
-        found["x"] = _scattered(dy, a.index, a.scale, counts, a.x)
+        found["x"] = _scattered(dy, a.index, a.scale, is_valid, a.x)
     if "scale" in needs:
-        found["scale"] = row_dots(dy, gather(a.x, a.index)).where(counts, 0)
+        found["scale"] = row_dots(dy, gather(a.x, a.index)).where(is_valid, 0)
     return found
 
 
@@ -45,13 +45,13 @@ def _activate(a: Any, needs: Collection[str], dy: Tensor, *d_scale: Tensor) -> d
 
 
 def _combine(a: Any, needs: Collection[str], upstream: Tensor) -> dict[str, Tensor]:
-    found, counts = {}, _counting(a.positions, a.y.shape[0], a.valid_tokens)
+    found, is_valid = {}, _valid_entries(a.positions, a.y.shape[0], a.valid_tokens)
     positions, rows = a.positions.flatten(), upstream[:, None].expand(-1, a.positions.shape[1], -1).flatten(0, 1)
     if "y" in needs:
         weights = None if a.weights is None else a.weights.flatten()
-        found["y"] = _scattered(rows, positions, weights, counts.flatten(), a.y)
+        found["y"] = _scattered(rows, positions, weights, is_valid.flatten(), a.y)
     if "weights" in needs:
-        found["weights"] = row_dots(rows, gather(a.y, positions)).view(counts.shape).where(counts, 0)
+        found["weights"] = row_dots(rows, gather(a.y, positions)).view(is_valid.shape).where(is_valid, 0)
     return found
 
 

@@ -29,7 +29,7 @@ class Operand:
         return replace(self, values=self.values.clone())
 
     def exact(self, group: int | None = None) -> Tensor:
-        """In float32: all of it, or one matrix of a stack."""
+        """The values in float32: all of them, or one matrix of a stack."""
         index = ... if group is None else group
         values: Tensor = self.values[index].float()
         if self.scale is None:
@@ -60,7 +60,7 @@ def _stored_type(name: str, place: torch.device) -> torch.dtype:
 
 
 def _quantized(values: Tensor, name: str, block_rows: int) -> Operand:
-    """By plain PyTorch, a matrix at a time so that a large layer needs little more memory."""
+    """Quantizes with plain PyTorch, a matrix at a time so that a large layer needs little more memory."""
     dtype, matrices = _stored_type(name, values.device), values.view(-1, *values.shape[-2:])
     if block_rows:
         parts = [reference.quantize_blockwise(matrix, dtype, block_rows) for matrix in matrices]
@@ -76,7 +76,7 @@ def _turned(values: Tensor) -> Tensor:
 
 
 def weights(s: Shape, shape: tuple[int, ...], place: torch.device) -> Operand:
-    """Of a size that keeps results near 1."""
+    """Random weights, of a size that keeps results near 1."""
     dtype = DTYPES[s.dtype if s.dtype in HALVES else "bf16"]
     values = torch.randn(shape, dtype=dtype, device=place).mul_(shape[-1] ** -0.5)
     if s.weights in HALVES:

@@ -33,7 +33,7 @@ class Tiles:
 
     def _build(self, kind: Kind, names: Sequence[str]) -> str | None:
         """The tiles, in each schedule and cluster that this kind of product ships with."""
-        codegen = importlib.import_module("gemmsmith.codegen.extra")  # which only an installed package has here
+        codegen = importlib.import_module("gemmsmith.codegen.tuned_tiles")  # which only an installed package has here
         models = [each.name for each in by_kind(self._device).get(kind, ())]
         instances, notes = codegen.variants(models, list(map(sizes_of, names)), self._device.arch)
         for note in notes:
