@@ -15,9 +15,13 @@ from .layers import autocast_dtype
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, tensors = hidden_states, transformers_experts.tensors(module)
-    if tensors["down"].dtype not in checks.HALVES and not autocast_dtype(x):
+    if (dtype := tensors["down"].dtype) in checks.HALVES:
+        x = x if x.dtype == dtype else x.to(dtype)  # as transformers' own do, whatever autocast's type is
+    elif autocast := autocast_dtype(x):
+        x = x.to(autocast)
+    else:
         raise TypeError(
-            f"gemmsmith runs the experts of a model in torch.bfloat16 or torch.float16, not {tensors['down'].dtype}: "
+            f"gemmsmith runs the experts of a model in torch.bfloat16 or torch.float16, not {dtype}: "
             "load it with dtype=torch.bfloat16, or run it under torch.autocast"
         )
     options = transformers_experts.options(module)
@@ -25,7 +29,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         y = _around_own_gate(module, x, top_k_index, top_k_weights, tensors)
     else:
         y = experts(x, top_k_index, top_k_weights, **tensors, **options)  # type: ignore[arg-type]
-    return y if y.dtype == x.dtype else y.to(x.dtype)  # under autocast, as transformers' own do
+    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
 def _around_own_gate(module: Any, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Tensor]) -> Tensor:
@@ -38,6 +42,6 @@ def _around_own_gate(module: Any, x: Tensor, ids: Tensor, weights: Tensor, tenso
     gate = module._apply_gate if module.has_gate else module.act_fn
     rows = project(gate(project(x[pairs.tokens], "gate_up")).to(x.dtype), "down")
     if getattr(module, "has_post_expert_norm", False):
-        rows = module._apply_post_expert_norm(rows, pairs.experts.long())
+        rows = module._apply_post_expert_norm(rows, pairs.experts.long().clamp(0, len(tensors["down"]) - 1))
     weighted = rows[pairs.positions].float() * weights[..., None]
     return torch.where(pairs.positions[..., None] >= 0, weighted, 0).sum(1).to(x.dtype)

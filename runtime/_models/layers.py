@@ -6,21 +6,39 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from .._core import checks
 from .._core.device import own_e4m3
 from .._core.plan import views_of
 from .._core.public import public
+from .._core.vocabulary import BLOCK
 from .._formats import operands
 from .._formats.e4m3 import to_fnuz
 from .._formats.packed_weight import PackedWeight
 from .._ops.gemm.linear import linear
 from .._ops.moe.module import CheckedLoading, Experts
+from .weight_view import WeightView, read_by_a_model
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def is_conv1d(module: Module) -> bool:
+    """GPT-2's linear layer, whose weight is `[K, N]`."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def is_linear(module: Module) -> bool:
+    """Whether a `Linear` can replace it. A subclass may compute anything."""
+    return type(module) is torch.nn.Linear or is_conv1d(module)
+
+
+def linear_shape(module: Any) -> tuple[int, int]:
+    """N and K."""
+    return (module.nf, module.weight.shape[0]) if is_conv1d(module) else (module.out_features, module.in_features)
 
 
 def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor, weight: Any) -> Tensor:
@@ -66,13 +84,18 @@ class Linear(_Quantized):
     """A linear layer with FP8, int8 or packed weights. `gemmsmith.linear` describes the arguments, which it aliases.
 
     `gemmsmith.convert` makes one from a `torch.nn.Linear`. Casting the module changes only the type of the bias.
+
+    `weight` is what was given. Only a layer that has replaced another shows the model around it the dequantized
+    weights instead, because that code was written for them.
     """
 
-    weight: Tensor | PackedWeight
     weight_scale: Tensor | None
     bias: Tensor | None
     input_scale: Tensor | None
     _input_scales: ClassVar = {"weight": "input_scale"}
+    # Of the weight that it has replaced, if any. Older pickles lack both.
+    _replaced_dtype: torch.dtype | None = None
+    _replaced_transposed = False
 
     def __init__(
         self,
@@ -114,17 +137,60 @@ class Linear(_Quantized):
                 self.register_buffer(name, None if tensor is None else tensor.detach())
 
     def forward(self, input: Tensor) -> Tensor:
+        weight = self._stored_weight()
         if input.dtype == torch.float32:
-            return _in_16_bits(self.forward, input, self.weight)
+            return _in_16_bits(self.forward, input, weight)
         return linear(
             input,
-            self.weight,
+            weight,
             self.weight_scale,
             bias=self.bias,
             scale_ub=self.scale_ub,
             input_scale=self.input_scale,
             fast_accum=self.fast_accum,
         )
+
+    @property
+    def weight(self) -> Any:
+        if self._replaced_dtype is not None:
+            if torch.compiler.is_dynamo_compiling():
+                return self._dequantized()  # which the compiler drops if only its type is read
+            if read_by_a_model():
+                shape = (self.out_features, self.in_features)[:: -1 if self._replaced_transposed else 1]
+                return WeightView(self, shape, self._replaced_dtype, self._stored_weight().device)
+        return self._stored_weight()
+
+    def _stored_weight(self) -> Any:
+        if "weight" in self._buffers:
+            return self._buffers["weight"]
+        return self._modules["weight"] if "weight" in self._modules else self.__getattr__("weight")
+
+    def _stand_in_for(self, old: Any) -> None:
+        if isinstance(old, Linear):
+            self._replaced_dtype, self._replaced_transposed = old._replaced_dtype, old._replaced_transposed
+        else:
+            dtype = old.weight.dtype
+            self._replaced_dtype = dtype if dtype in checks.FLOATS else torch.bfloat16
+            self._replaced_transposed = is_conv1d(old)
+
+    def _dequantized(self) -> Tensor:
+        """In the type and the layout of the weight that it has replaced."""
+        weight, scale = self._stored_weight(), self.weight_scale
+        if isinstance(weight, PackedWeight):
+            values = weight.dequantize()
+        else:
+            assert scale is not None
+            if checks.is_blockwise(scale, weight):
+                scale = scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+                values = weight.float() * scale[: self.out_features, : self.in_features]
+            else:
+                values = weight.float() * scale.reshape(-1, 1)
+        return (values.T.contiguous() if self._replaced_transposed else values).to(self._replaced_dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._replaced_dtype is not None:
+            self._replaced_dtype = fn(torch.empty(0, dtype=self._replaced_dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

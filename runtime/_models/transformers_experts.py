@@ -1,21 +1,12 @@
 """Recognises transformers' expert modules, and restates them in the terms of `gemmsmith.moe.experts`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "FastGELUActivation": "gelu_tanh",
-    "AccurateGELUActivation": "gelu_tanh",
-    "ReLU": "relu",
-    "ReLUSquaredActivation": "relu2",
-}
+from .gates import gate_of
 
 
 def is_transformers(module: Module) -> bool:
@@ -40,14 +31,15 @@ def projections(module: Any) -> dict[str, str]:
     return {"gate_up": "gate_up_proj" if is_llama4(module) or module.has_gate else "up_proj", "down": "down_proj"}
 
 
-def tensors(module: Any) -> dict[str, Tensor]:
-    """Views of the live weights and biases."""
+def tensors(module: Any, given: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Views of the live weights and biases, or of those that are `given` under the module's names."""
     found, transposed = {}, is_transposed(module)
     for ours, theirs in projections(module).items():
-        weight = getattr(module, theirs)
+        weight = given[theirs] if given and theirs in given else getattr(module, theirs)
         found[ours] = weight.mT if transposed else weight
         if getattr(module, "has_bias", False):
-            found[f"{ours}_bias"] = getattr(module, f"{theirs}_bias")
+            bias = f"{theirs}_bias"
+            found[f"{ours}_bias"] = given[bias] if given and bias in given else getattr(module, bias)
     return found
 
 
@@ -55,12 +47,18 @@ def options(module: Any) -> dict[str, Any] | None:
     """None if the module computes something between or after its projections that our layer does not."""
     if getattr(module, "has_post_expert_norm", False):
         return None
-    llama4 = is_llama4(module)
-    if not llama4 and module.has_gate:
-        gate = type(module)._apply_gate  # known by names that torch.compile can read, which __qualname__ is not
-        if gate.__module__ == "transformers.models.gpt_oss.modeling_gpt_oss":
-            return {"activation": "swiglu_clamped", "interleaved": True, "alpha": module.alpha, "limit": module.limit}
-        if gate.__name__ != "_default_apply_gate":
-            return None
-    activation = ACTIVATIONS.get(type(module.act_fn).__name__)
-    return None if activation is None else {"activation": activation, "weight_input": llama4}
+    inner = module.down_proj.shape[-2 if is_transposed(module) else -1]
+    if llama4 := is_llama4(module):  # its forward multiplies the activation by the up projection
+        gate = gate_of(module, "act_fn", False, inner)
+        gate = gate if gate is not None and gate.limit is None else None
+    else:
+        gate = gate_of(module, "_apply_gate" if module.has_gate else "act_fn", module.has_gate, inner)
+    if gate is None:
+        return None
+    return {
+        "activation": gate.activation,
+        "interleaved": gate.interleaved,
+        "alpha": gate.alpha,
+        "limit": gate.limit,
+        "weight_input": llama4,
+    }

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch.nn import Module
 
 from . import transformers_experts
+from .layers import Linear
 
 HOOKS = (
     "_forward_pre_hooks",
@@ -44,6 +45,8 @@ def replace(model: Module, names: Iterable[str], new: Module) -> Module:
     for name in names:
         old = model.get_submodule(name)
         new.train(old.training)
+        if isinstance(new, Linear):
+            new._stand_in_for(old)
         for hooks in HOOKS:
             setattr(new, hooks, getattr(old, hooks))  # the same dicts, so that handles can still remove them
         if hasattr(old, "_hf_hook"):

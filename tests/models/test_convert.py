@@ -18,7 +18,7 @@ from support import BF16, E4M3, F16, F32, assert_same_bits, capture, relative_er
 from torch import nn
 
 import gemmsmith as gs
-from gemmsmith._models import convert as conversion
+from gemmsmith._models.recipe import Recipe
 
 
 @pytest.fixture(autouse=True)
@@ -128,14 +128,14 @@ def test_our_own_experts_convert_with_their_options(device, scaled):
 
 
 def test_each_original_is_freed_before_the_next_is_quantized(monkeypatch):
-    model, alive, quantize = tiny_model("llama4_text"), [], conversion._quantized
+    model, alive, quantize = tiny_model("llama4_text"), [], Recipe.layer
     originals = [weakref.ref(each) for name, each in model.named_parameters() if "_proj" in name]
 
     def count(*args):
         alive.append(sum(each() is not None for each in originals))
         return quantize(*args)
 
-    monkeypatch.setattr(conversion, "_quantized", count)
+    monkeypatch.setattr(Recipe, "layer", count)
     gc.disable()
     try:
         convert(model)
@@ -211,7 +211,7 @@ def test_an_unfit_last_layer_changes_nothing(target, error):
 
 
 def test_an_interrupted_conversion_runs_and_resumes(monkeypatch):
-    model, calls, quantize = tiny_model("llama4_text"), iter([*[False] * 6, True]), conversion._quantized
+    model, calls, quantize = tiny_model("llama4_text"), iter([*[False] * 6, True]), Recipe.layer
     whole = convert(copy.deepcopy(model))
 
     def interrupt(*args):
@@ -219,7 +219,7 @@ def test_an_interrupted_conversion_runs_and_resumes(monkeypatch):
             raise KeyboardInterrupt
         return quantize(*args)
 
-    monkeypatch.setattr(conversion, "_quantized", interrupt)
+    monkeypatch.setattr(Recipe, "layer", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert(model)
     assert logits(model).isfinite().all() and model.config.quantization_config["version"] == 1

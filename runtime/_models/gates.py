@@ -1,0 +1,140 @@
+"""Finds out which of our activations an expert module computes between its projections, by running it on numbers.
+
+The probe runs on a twin of the module that has its class and its settings but no tensors. So it works on the meta
+device, its result can be cached by value, and `torch.compile` guards on the settings and not on the module.
+"""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._core.vocabulary import ACTIVATIONS, Activation
+from .._formats.activations import formula_of
+
+Function = Callable[[Tensor, Tensor], Tensor]  # of the gate and the up projection
+Description = tuple[type, tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]  # class, settings, children
+
+SCALARS = frozenset({bool, int, float, str, type(None)})
+FAR = 2.0**16  # past any value that float16 holds, and so past any limit that matters
+NEAR = 0.25  # below any limit
+SAMPLES = 4096
+TOLERANCE = 2e-5  # above float32's rounding, and below the 5e-4 by which the two GELUs differ
+
+
+class Gate(NamedTuple):
+    activation: str
+    interleaved: bool
+    alpha: float | None
+    limit: float | None
+
+
+def gate_of(module: Module, method: str, gated: bool, inner: int) -> Gate | None:
+    """None if our layer lacks what `module.<method>` computes, or if that needs a tensor of the module's."""
+    if method == "_apply_gate" and method in module.__dict__:
+        return None  # a replacement that is bound to this very module
+    found = _constant_gate(_describe(module), method, gated, inner)
+    return None if found is None else Gate(*found)
+
+
+def _describe(module: Module) -> Description:
+    settings = []
+    for name, value in module.__dict__.items():
+        if type(value) in SCALARS:
+            settings.append((name, _concrete(value) if torch.compiler.is_dynamo_compiling() else value))
+        elif name[0] != "_" and name != "forward" and callable(value):  # accelerate's hooks replace `forward`
+            settings.append((name, value))
+    children = [(name, _describe(child)) for name, child in module._modules.items() if child is not None]
+    return type(module), tuple(settings), tuple(children)
+
+
+def _concrete(value: Any) -> Any:
+    """`torch.compile` makes a symbol of a number that differs between layers."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
+
+
+def _twin(description: Description) -> Module:
+    kind, settings, children = description
+    twin: Module = object.__new__(kind)
+    Module.__init__(twin)
+    vars(twin).update(settings)
+    twin._modules.update({name: _twin(child) for name, child in children})
+    return twin
+
+
+def _constant_gate(description: Description, method: str, gated: bool, inner: int) -> tuple[Any, ...] | None:
+    return _cached_gate(description, method, gated, inner)
+
+
+# As `torch.compiler.assume_constant_result` does, which would import all of dynamo with gemmsmith.
+vars(_constant_gate)["_dynamo_marked_constant"] = True
+
+
+@lru_cache(maxsize=1024)
+def _cached_gate(description: Description, method: str, gated: bool, inner: int) -> tuple[Any, ...] | None:
+    # A new thread is free of the caller's fake tensors, default device, autocast and tracers.
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(_identify, description, method, gated, inner).result()
+    return None if found is None else tuple(found)
+
+
+def _identify(description: Description, method: str, gated: bool, inner: int) -> Gate | None:
+    gate, up = _samples(max(inner, 1))
+    for interleaved in (False, True)[: 1 + gated]:
+
+        def function(gate: Tensor, up: Tensor, interleaved: bool = interleaved) -> Tensor:
+            both = torch.stack((gate, up), -1 if interleaved else -2).flatten(1) if gated else gate.clone()
+            result: Tensor = getattr(_twin(description), method)(both)
+            return result.double()
+
+        try:
+            actual, constants = function(gate, up), _constants(function, gate[:1], gated)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return None  # it needs more than the twin has
+        for activation in _candidates(*constants):
+            expected = formula_of(activation).apply(gate, up if gated else None)
+            # Errors of the activation grow with the factor that the up projection gives it.
+            slack = TOLERANCE * (expected.abs() + (up.abs().clamp(max=activation.limit or FAR) + 1 if gated else 1))
+            if actual.shape == expected.shape and bool(((actual - expected).abs() <= slack).all()):
+                return Gate(activation.name, interleaved, activation.alpha, activation.limit)
+    return None
+
+
+def _samples(inner: int) -> tuple[Tensor, Tensor]:
+    """Pairs of both signs, with sizes from 1 / FAR to FAR and many near 1, where activations bend."""
+    shape = (2, math.ceil(SAMPLES / inner), inner)
+    normal, exponent = torch.randn((2, *shape), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    values = (normal * torch.exp2(5 * exponent)).clamp(-FAR, FAR)
+    values[0].view(-1)[:4] = torch.tensor([FAR, FAR, -FAR, -FAR])
+    values[1].view(-1)[:4] = torch.tensor([FAR, -FAR, FAR, -FAR])
+    return values[0], values[1]
+
+
+def _constants(function: Function, row: Tensor, gated: bool) -> tuple[float, float]:
+    """The alpha and the limit that the function has if it is a clamped activation."""
+
+    def at(gate: float, up: float = 0) -> Tensor:
+        return function(torch.full_like(row, gate), torch.full_like(row, up)).flatten()[0]
+
+    if gated:  # it is linear in the up projection as far as the limit
+        slope = (at(NEAR, NEAR) - at(NEAR, -NEAR)) / (2 * NEAR)
+        alpha, limit = (slope / NEAR).logit() / NEAR, (at(NEAR, FAR) - at(NEAR, -FAR)) / (2 * slope)
+    else:
+        alpha, limit = (at(NEAR) / NEAR).logit() / NEAR, (top := at(FAR))
+        for _ in range(32):  # solves limit * sigmoid(alpha * limit) = top
+            limit = top / (alpha * limit).sigmoid()
+    return float(f"{alpha.item():.6g}"), float(f"{limit.item():.6g}")
+
+
+def _candidates(alpha: float, limit: float) -> list[Activation]:
+    """The plain activations come first, since a clamped one with a vast limit is the same."""
+    plain = [each for each in ACTIVATIONS.values() if each.limit is None]
+    if not (math.isfinite(alpha) and 0 < limit < math.inf):
+        return plain
+    clamped = (each for each in ACTIVATIONS.values() if each.limit is not None)
+    return plain + [each._replace(alpha=None if each.alpha is None else alpha, limit=limit) for each in clamped]
