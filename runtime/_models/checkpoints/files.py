@@ -1,11 +1,12 @@
 """The files of a checkpoint, and the account of which of their tensors were used."""
 
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
     return content
 
 
-def read_json(path: str) -> dict[str, Any]:
+def read_json(path: str | PathLike[str]) -> dict[str, Any]:
     return parse_json(Path(path).read_bytes(), path)
 
 
@@ -38,23 +39,6 @@ def read_tensors(path: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
-
-
-def read_shards(index: str, locate: Callable[[str], str]) -> dict[str, Tensor]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise ValueError(f"{index} must have a weight_map from the names of tensors to those of files")
-    tensors: dict[str, Tensor] = {}
-    for shard in sorted(set(shards.values())):
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise ValueError(f"{index} names {shard}, which is outside the checkpoint")
-        more, _ = read_tensors(locate(shard))
-        if twice := more.keys() & tensors.keys():
-            raise ValueError(f"{shard} repeats tensors of another file: {listed(twice)}")
-        tensors |= more
-    if absent := shards.keys() - tensors.keys():
-        raise ValueError(f"{index} lists tensors that no file holds: {listed(absent)}")
-    return tensors
 
 
 class Stored:
@@ -81,11 +65,23 @@ class Stored:
     def first(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self._tensors), None)
 
-    def take(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def take(
+        self, name: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] | None = None
+    ) -> Tensor:
         if name not in self._tensors:
             raise ValueError(f"the checkpoint lacks {self.spelled(name)}")
         tensor = self._tensors[name]
-        if shape is not None and tensor.shape != shape:
+        if shape is not None and tensor.shape != tuple(shape):
             raise ValueError(f"{self.spelled(name)} must be shaped {list(shape)}, not {list(tensor.shape)}")
+        if dtypes is not None and tensor.dtype not in dtypes:
+            raise ValueError(f"{self.spelled(name)} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
         self.unused.discard(name)
         return tensor
+
+    def skip(self, names: Iterable[str]) -> None:
+        """Accounts for tensors that may be there, and are not needed."""
+        self.unused.difference_update(names)
+
+    def used(self) -> set[str]:
+        """As the checkpoint spells them."""
+        return {self._spellings[name] for name in self._tensors.keys() - self.unused}

@@ -1,7 +1,5 @@
-"""Fills a model from a checkpoint. All is checked before anything changes, and every tensor is accounted for."""
+"""Fills any module from a file of `save`. All is checked before anything changes, and every tensor is accounted for."""
 
-import re
-import warnings
 from collections.abc import Collection
 from itertools import chain
 
@@ -51,24 +49,7 @@ def _plain(model: Module, stored: Stored, built: Collection[str]) -> list[list[s
     return groups
 
 
-def _account(stored: Stored, spare: Collection[str]) -> None:
-    skipped = {name for name in stored.unused if any(re.search(pattern, name) for pattern in spare)}
-    if unknown := stored.unused - skipped:
-        raise ValueError(f"the model has no place for the checkpoint's {listed([*map(stored.spelled, unknown)])}")
-    if skipped:
-        warnings.warn(f"not loaded, as the model does not use them: {listed(skipped)}", stacklevel=1)
-
-
-def fill(
-    model: Module,
-    stored: Stored,
-    scheme: Scheme,
-    device: torch.device | str | None,
-    *,
-    cast: bool = False,
-    spare: Collection[str] = (),
-) -> Module:
-    """`cast` gives unquantized tensors the model's types, not the file's. `spare` matches names that may go unused."""
+def fill(model: Module, stored: Stored, scheme: Scheme, device: torch.device | str | None) -> Module:
     target = None if device is None else torch.device(device)
     builds, built = [], set[str]()
     for names in tree.places(model):
@@ -81,16 +62,15 @@ def fill(
             built.update(names)
             packed.skip_repeats(stored, names[1:])
     groups = _plain(model, stored, built)
-    _account(stored, spare)
+    if stored.unused:
+        raise ValueError(f"the model has no place for the checkpoint's {listed(stored.unused)}")
 
     for names, build in builds:
         old = model.get_submodule(names[0])
-        new = build(target or _home(next(chain(old.parameters(), old.buffers()))))
-        if new is not old:
-            model = tree.replace(model, names, new)
+        model = tree.replace(model, names, build.make(target or _home(next(chain(old.parameters(), old.buffers())))))
     for names in groups:
         own, value = getattr(tree.parent_of(model, names[0]), names[0].rpartition(".")[2]), stored.take(names[0])
-        value = layers.copy(value, target or _home(own)).to(own.dtype if cast else value.dtype)
+        value = layers.copy(value, target or _home(own))
         if isinstance(own, torch.nn.Parameter):
             value = torch.nn.Parameter(value, own.requires_grad)
         for name in names:

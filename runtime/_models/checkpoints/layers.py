@@ -1,6 +1,7 @@
-"""Finds and checks the stored tensors of a layer. Each reader returns a function that then does the copying."""
+"""Finds and checks the stored tensors of a layer. What is returned then does the reading."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from ..._core.vocabulary import BLOCK
 from ..._formats.packed_weight import PackedWeight
 from ..._ops.moe.module import Experts
 from .. import transformers_experts
-from ..expert_modules import is_quantized, options_of, quantizable_experts, tensors_of
-from ..layers import Linear, QuantizedExperts
+from ..expert_modules import options_of, quantizable_experts, tensors_of
+from ..layers import Linear, QuantizedExperts, is_conv1d, is_linear, linear_shape
+from ..permuted import PermutedLinear
 from ..tree import join
-from . import matrix, packed
+from . import packed, readers
 from .files import Stored
-from .matrix import Matrix
+from .matrix import Matrix, Place, shared_input_scale
 from .packed import Build
 from .schemes import Scheme, refuse
 
-Stacks = dict[str, list[list[Matrix]]]  # for gate_up and down: each expert's matrices, or one list of whole stacks
+Stack = list[list[Matrix]]  # each expert's matrices, or one list of one whole stack
 
 SPLIT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
@@ -29,138 +31,205 @@ def copy(tensor: Tensor | None, device: torch.device) -> Any:
     return None if tensor is None else tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
+def _joined(
+    stack: Stack, tensors: Callable[[Matrix], tuple[Tensor, ...]], device: torch.device, interleaved: bool
+) -> list[Tensor]:
+    """Each of the experts' tensors as one, without a second copy of the whole."""
+    results: list[Tensor] = []
+    for expert, matrices in enumerate(stack):
+        parts = len(matrices)
+        for index, matrix in enumerate(matrices):
+            own = tensors(matrix)
+            results = results or [
+                torch.empty((len(stack), parts * len(each), *each.shape[1:]), dtype=each.dtype, device=device)
+                for each in own
+            ]
+            for result, each in zip(results, own, strict=True):
+                rows = slice(index, None, parts) if interleaved else slice(index * len(each), (index + 1) * len(each))
+                result[expert, rows].copy_(each)
+    return results
+
+
+def _whole(found: Matrix, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, Any, Any]:
+    """The weight, its scale and the bias of a matrix or a stack that is stored in one piece."""
+    return *found.finish([copy(each, device) for each in found.rows(device)], dtype), copy(found.bias, device)
+
+
+def _split_up(stack: Stack, device: torch.device, dtype: torch.dtype | None, interleaved: bool) -> tuple[Any, Any, Any]:
+    """The same of experts that are stored one by one."""
+    first = stack[0][0]
+    weight, scale = first.finish(_joined(stack, lambda each: each.rows(device), device, interleaved), dtype)
+    if first.bias is None:
+        return weight, scale, None
+    biases: Callable[[Any], tuple[Tensor]] = lambda each: (each.bias,)  # noqa: E731
+    return weight, scale, _joined(stack, biases, device, interleaved)[0]
+
+
+def _activation_type(layer: Module) -> torch.dtype | None:
+    weight: Any = getattr(layer, "weight", None)
+    weight = tensors_of(layer)["down"] if weight is None else weight
+    return weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else None
+
+
 def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | None:
-    if not is_quantized(stored.peek(join(name, "weight"))):
+    if not readers.holds_codes(stored, weight := join(name, "weight")):
         return None
-    found = matrix.read(stored, scheme, join(name, "weight"), tuple(layer.weight.shape), layer.bias is not None)
-    static = matrix.shared_input_scale([found])
+    transposed = is_conv1d(layer) and not scheme.own
+    found = readers.read(stored, scheme, Place(weight, linear_shape(layer), layer.bias is not None, transposed))
+    static, dtype = shared_input_scale([found]), _activation_type(layer)
     options: dict[str, Any] = {"scale_ub": scheme.scale_ub} | scheme.options.get(name, {})
     if static is not None and options["scale_ub"] is not None:
         raise ValueError(f"{found.name} has an input_scale, which fixes the scale, and also a bound on that scale")
-    return lambda device: Linear(
-        *(copy(each, device) for each in (found.weight, found.scale, found.bias)),
-        input_scale=copy(static, device),
-        **options,
-    ).to(device)  # which gives it the device's FP8 format
+
+    def make(device: torch.device) -> Module:
+        weight, scale, bias = _whole(found, device, dtype)
+        if found.input_order is not None:
+            return PermutedLinear(weight, found.input_order.to(device), bias)
+        # Moving it gives it the device's FP8 format.
+        return Linear(weight, scale, bias, input_scale=copy(static, device), **options).to(device)
+
+    return Build(make, found.nbytes)
 
 
-def _split(stored: Stored, scheme: Scheme, name: str, held: dict[str, Tensor]) -> Stacks | None:
-    """Experts stored as a linear layer each."""
+def dequantized(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Callable[[torch.device], Tensor]:
+    """The weight of a module that must stay as it is, although the checkpoint has it quantized."""
+    dtype, shape = layer.weight.dtype, tuple(layer.weight.shape)
+    found = readers.read(stored, scheme, Place(join(name, "weight"), shape))
+
+    def make(device: torch.device) -> Tensor:
+        weight, scale, _ = _whole(found, device, _activation_type(layer))
+        if isinstance(weight, PackedWeight):
+            values = weight.dequantize()
+        elif found.blockwise:
+            values = weight.float() * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: shape[0], : shape[1]]
+        else:
+            values = weight.float() * scale[:, None]
+        return (values if found.input_order is None else values[:, found.input_order.argsort()]).to(dtype)
+
+    return make
+
+
+def split_experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> dict[str, Stack] | None:
+    """For gate_up and down, experts that are stored as a linear layer each."""
+    held = tensors_of(layer)
     count, hidden, inner = held["down"].shape
-    for gate, up, down in SPLIT_NAMES:
-        if not stored.first(join(name, f"{index}.{down}.weight") for index in range(count)):
+    for gate, up, down in () if isinstance(layer, Experts) else SPLIT_NAMES:
+        if not stored.first(readers.weight_key(stored, join(name, f"{each}.{down}.weight")) for each in range(count)):
             continue
         first = (gate, up) if held["gate_up"].shape[1] == 2 * inner else (up,)
         return {
             key: [
                 [
-                    matrix.read(stored, scheme, join(name, f"{index}.{part}.weight"), shape, f"{key}_bias" in held)
+                    readers.read(stored, scheme, Place(join(name, f"{each}.{part}.weight"), shape, f"{key}_bias" in held))
                     for part in parts
                 ]
-                for index in range(count)
+                for each in range(count)
             ]
             for key, parts, shape in (("gate_up", first, (inner, hidden)), ("down", (down,), (hidden, inner)))
         }
     return None
 
 
-def _fused(stored: Stored, scheme: Scheme, name: str, layer: Module, held: dict[str, Tensor]) -> Stacks | None:
-    """FP8 experts stored as two stacks: under our names and in our layout, or under the model's and in its."""
+def _is_transposed(stored: Stored, places: list[Place], usual: bool) -> bool:
+    """A release may hold the stacks the other way round than the model does, as Qwen3-VL's does."""
+    shapes = [None if (weight := stored.peek(place.name)) is None else weight.shape for place in places]
+    turned = [(*place.shape[:-2], place.shape[-1], place.shape[-2]) for place in places]
+    fits = {False: shapes == [place.shape for place in places], True: shapes == turned}
+    return not usual if fits[not usual] and not fits[usual] else usual
+
+
+def _fused(stored: Stored, scheme: Scheme, name: str, layer: Module) -> dict[str, Stack] | None:
+    """Quantized experts stored as two stacks: under our names and in our layout, or under the model's and in its."""
+    held = tensors_of(layer)
     ours = isinstance(layer, Experts) or stored.first(join(name, key) for key in ("gate_up", "down")) is not None
     names = {"gate_up": "gate_up", "down": "down"} if ours else transformers_experts.projections(layer)
-    if not any(is_quantized(stored.peek(join(name, key))) for key in names.values()):
+    if not any(readers.holds_codes(stored, join(name, key)) for key in names.values()):
         return None
+    gate_up, down = (Place(join(name, names[key]), tuple(held[key].shape), f"{key}_bias" in held) for key in names)
     interleaved = not ours and options_of(layer, name).get("interleaved", False)
-    gated = held["gate_up"].shape[1] == 2 * held["down"].shape[2]
-    layouts: dict[str, Any] = {"gate_up": {"halves": 1 + gated, "interleaved": interleaved}, "down": {}}
-    transposed, stacks = not ours and transformers_experts.is_transposed(layer), {}
-    for key, layout in layouts.items():
-        place, shape, has_bias = join(name, names[key]), tuple(held[key].shape), f"{key}_bias" in held
-        stacks[key] = [[matrix.read(stored, scheme, place, shape, has_bias, transposed=transposed, **layout)]]
-    return stacks
+    gate_up = gate_up._replace(halves=1 + (gate_up.shape[1] == 2 * down.shape[2]), interleaved=interleaved)
+    transposed = not ours and _is_transposed(stored, [gate_up, down], transformers_experts.is_transposed(layer))
+    return {
+        key: [[readers.read(stored, scheme, place._replace(transposed=transposed))]]
+        for key, place in (("gate_up", gate_up), ("down", down))
+    }
 
 
-def _stack(experts: list[list[Matrix]], field: str, device: torch.device, interleaved: bool) -> Any:
-    """Joins one field of the matrices, without a second copy of the whole."""
-    sample, parts = getattr(experts[0][0], field), len(experts[0])
-    if sample is None or experts[0][0].weight.dim() == 3:
-        return copy(sample, device)
-    rows = len(sample)
-    result = torch.empty((len(experts), parts * rows, *sample.shape[1:]), dtype=sample.dtype, device=device)
-    for target, matrices in zip(result, experts, strict=True):
-        for index, each in enumerate(matrices):
-            place = target[index::parts] if interleaved else target[index * rows : (index + 1) * rows]
-            place.copy_(getattr(each, field))
-    return result
-
-
-def _check_blocks(experts: list[list[Matrix]], interleaved: bool) -> None:
-    """Joining gate and up must leave every block whole, or it would mean requantizing."""
-    kinds = {each.blockwise: each for matrices in experts for each in matrices}
+def _check_stack(stack: Stack, rows: int, interleaved: bool) -> None:
+    matrices = [each for expert in stack for each in expert]
+    if ordered := next((each for each in matrices if each.input_order is not None), None):
+        refuse(f"activation order in experts ({ordered.name})")
+    kinds = {each.blockwise: each.name for each in matrices}
     if len(kinds) > 1:
-        raise ValueError(
-            f"{kinds[True].name} has block scales and {kinds[False].name} has not, but they form one stack"
-        )
-    if True in kinds and len(experts[0]) > 1 and (interleaved or len(kinds[True].weight) % BLOCK):
-        name, shape = kinds[True].name, list(kinds[True].weight.shape)
-        refuse(f"block FP8 whose blocks do not survive joining gate and up ({name} is {shape})")
+        raise ValueError(f"{kinds[True]} has block scales and {kinds[False]} has not, but they form one stack")
+    # Joining gate and up must leave every block whole, or it would mean requantizing.
+    if True in kinds and len(stack[0]) > 1 and (interleaved or rows // 2 % BLOCK):
+        refuse(f"block FP8 whose blocks do not survive joining gate and up ({kinds[True]} has {rows // 2} rows)")
 
 
-def _unquantized(layer: Any, stacks: Stacks) -> Build:
-    """Split 16-bit experts go back into transformers' own module."""
+def _check_one_kind(matrices: list[Matrix], kind_of: Callable[[Matrix], str]) -> None:
+    if len(kinds := {kind_of(each): each for each in matrices}) > 1:
+        found = " and ".join(f"{each.name} is {each.kind}" for each in kinds.values())
+        raise ValueError(f"a layer's experts must be of one type, but {found}")
+
+
+def unquantized_experts(layer: Any, stacks: dict[str, Stack]) -> dict[str, Callable[[torch.device], Tensor]]:
+    """Joins split 16-bit experts into each parameter of transformers' own module."""
     interleaved = not getattr(layer, "is_concatenated", True)
 
-    def build(device: torch.device) -> Any:
-        for ours, theirs in transformers_experts.projections(layer).items():
-            weight, bias = (_stack(stacks[ours], field, device, interleaved) for field in ("weight", "bias"))
-            for key, tensor in (
-                (theirs, weight.mT if transformers_experts.is_transposed(layer) else weight),
-                (f"{theirs}_bias", bias),
-            ):
-                if tensor is not None:
-                    setattr(layer, key, torch.nn.Parameter(tensor.to(getattr(layer, key).dtype).contiguous()))
-        return layer
+    def parameter(stack: Stack, key: str, is_bias: bool) -> Callable[[torch.device], Tensor]:
+        def make(device: torch.device) -> Tensor:
+            tensors: Callable[[Any], Any] = lambda each: (each.bias,) if is_bias else each.rows(device)  # noqa: E731
+            (whole,) = _joined(stack, tensors, device, interleaved)
+            whole = whole.mT if transformers_experts.is_transposed(layer) and not is_bias else whole
+            return whole.to(getattr(layer, key).dtype).contiguous()
 
-    return build
+        return make
+
+    return {
+        theirs + suffix: parameter(stacks[ours], theirs + suffix, bool(suffix))
+        for ours, theirs in transformers_experts.projections(layer).items()
+        for suffix in ("", *([] if stacks[ours][0][0].bias is None else ["_bias"]))
+    }
 
 
 def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build | None:
-    held = tensors_of(layer)
-    split = None if isinstance(layer, Experts) else _split(stored, scheme, name, held)
-    stacks = split or _fused(stored, scheme, name, layer, held)
-    if stacks is None:
+    split = split_experts(stored, scheme, name, layer)
+    if (stacks := split or _fused(stored, scheme, name, layer)) is None:
         return None
     flat = {key: [each for matrices in stack for each in matrices] for key, stack in stacks.items()}
-    kinds = {each.weight.dtype: each.name for matrices in flat.values() for each in matrices}
-    if len(kinds) > 1:
-        found = " and ".join(f"{example} is {dtype}" for dtype, example in kinds.items())
-        raise ValueError(f"a layer's experts must be of one type, but {found}")
-    if flat["down"][0].scale is None:
-        return _unquantized(layer, stacks)
+    for matrices in flat.values():
+        _check_one_kind(matrices, lambda each: each.kind)
+    # Packed weights may differ between the two projections, but nothing else may.
+    _check_one_kind([flat["gate_up"][0], flat["down"][0]], lambda each: "packed" if each.packed else each.kind)
+    if flat["down"][0].kind == readers.UNQUANTIZED:
+        return None
 
+    held, dtype = tensors_of(layer), _activation_type(layer)
     options = options_of(layer, name) | {"fast_accum": scheme.options.get(name, {}).get("fast_accum", True)}
-    for stack in stacks.values():
-        _check_blocks(stack, options.get("interleaved", False))
-    static = {key: matrix.shared_input_scale(matrices) for key, matrices in flat.items()}
+    interleaved = options.get("interleaved", False)
+    for key, stack in stacks.items():
+        _check_stack(stack, held[key].shape[1], interleaved)
+    static = {key: shared_input_scale(matrices) for key, matrices in flat.items()}
     if scheme.scale_ub is not None:
         warnings.warn("activation_scale_ub bounds linear layers only: experts scale each row in full", stacklevel=1)
 
-    def build(device: torch.device) -> Module:
+    def make(device: torch.device) -> Module:
         tensors = {"expert_map": copy(held.get("expert_map"), device)}
         for key, stack in stacks.items():
-            for suffix, field in (("", "weight"), ("_scale", "scale"), ("_bias", "bias")):
-                tensors[key + suffix] = _stack(stack, field, device, options.get("interleaved", False))
+            parts = _split_up(stack, device, dtype, interleaved) if split else _whole(stack[0][0], device, dtype)
+            tensors |= dict(zip((key, f"{key}_scale", f"{key}_bias"), parts, strict=True))
             tensors[f"{key}_input_scale"] = copy(static[key], device)
         return QuantizedExperts(**tensors, **options).to(device)
 
-    return build
+    return Build(make, sum(each.nbytes for matrices in flat.values() for each in matrices))
 
 
 def find(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build | None:
-    """None for a module whose tensors are stored just as it holds them."""
+    """None for a module that the checkpoint has not quantized."""
     if isinstance(layer, PackedWeight):
         return packed.weight(stored, name, layer.shape)
-    if type(layer) in (torch.nn.Linear, Linear):
+    if is_linear(layer) or type(layer) in (Linear, PermutedLinear):
         return packed.linear(stored, scheme, name, layer) or linear(stored, scheme, name, layer)
     if isinstance(layer, QuantizedExperts) or quantizable_experts(layer):
         return packed.experts(stored, scheme, name, layer) or experts(stored, scheme, name, layer)

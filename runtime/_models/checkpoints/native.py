@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import metadata
-from . import schemes
+from . import configs
 from .files import Stored, parse_json, read_tensors
 from .fill import fill
 
@@ -55,5 +55,5 @@ def load(model: Module, path: str | PathLike[str], device: torch.device | str | 
     tensors, header = read_tensors(path)
     if metadata.METHOD not in header:
         raise ValueError(f"{path} was not written by gemmsmith.nn.save; {advice}")
-    scheme = schemes.parse(parse_json(header[metadata.METHOD], f"the metadata of {path}"))
+    scheme = configs.parse(parse_json(header[metadata.METHOD], f"the metadata of {path}"))
     return fill(model, Stored(tensors), scheme, device)
