@@ -10,7 +10,7 @@ from functools import partial
 from . import catalog_cdna, catalog_sm80
 from .catalog_portable import HALVES
 from .families import Codes, Combine, Decode, Direct, Route, Rows, Sort, Wgmma
-from .spec import ACTIVATIONS, PACKED_BITS, Instance, each
+from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each
 from .vocabulary import FP8
 
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
@@ -179,7 +179,7 @@ def int8() -> Iterator[Instance]:
 
 
 def weight_only() -> Iterator[Instance]:
-    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
+    formats = {"dtype": HALVES, "weights": [each for each in PACKED_BITS if each not in MICROSCALED]}
     yield from direct(tile=(8, 16), groups=["dense", "stacked"], unroll=1, **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from each(Decode, stage=["up", "down"], unroll=1, **formats)

@@ -11,6 +11,7 @@ from .platforms import PLATFORMS
 
 BITS = {element.name: element.bits for element in vocabulary.ELEMENTS}
 PACKED_BITS = {element: BITS[element] for element in vocabulary.PACKINGS}  # of the weight-only formats
+MICROSCALED = {element: each.group_size for element, each in vocabulary.PACKINGS.items() if each.group_size}
 INPUT_TYPES = tuple(dict.fromkeys(dtype for each in vocabulary.FORMATS for dtype in each.inputs))  # of a GEMM's x
 ACTIVATIONS = tuple(activation.name for activation in vocabulary.ACTIVATIONS)
 GROUP_LAYOUTS = ("dense", "stacked", "padded", "k_grouped")

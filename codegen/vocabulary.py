@@ -25,6 +25,7 @@ class Packing:
     short_name: str  # as `PackedWeight.format` gives it
     bits: int  # of one code
     saved_number: int  # that names the format in a saved `PackedWeight`
+    group_size: int = 0  # of a microscaled format, which has a byte of scale for so many codes; else the user chooses
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ FORMATS = (
     Format("int4_weights", "pi4", HALVES, aliases=("int4", "packed-int4", "pi4"), packing=Packing("int4", 4, 1)),
     Format("int8_weights", "pi8", HALVES, aliases=("packed-int8", "pi8"), packing=Packing("int8", 8, 2)),
     Format("fp8_weights", "pe4m3", HALVES, aliases=("packed-fp8", "pe4m3"), packing=Packing("fp8", 8, 3)),
+    Format("mxfp4_weights", "mxfp4", HALVES, aliases=("mxfp4",), packing=Packing("mxfp4", 4, 4, group_size=32)),
+    Format("nvfp4_weights", "nvfp4", HALVES, aliases=("nvfp4",), packing=Packing("nvfp4", 4, 5, group_size=16)),
 )
 
 ACTIVATIONS = (

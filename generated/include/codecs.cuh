@@ -5,6 +5,8 @@
 #include "formats/int4.cuh"
 #include "formats/int8.cuh"
 #include "formats/fp8.cuh"
+#include "formats/mxfp4.cuh"
+#include "formats/nvfp4.cuh"
 
 namespace gemmsmith {
 
@@ -14,5 +16,9 @@ static_assert(IsCodec<Type::PI8, Type::BF16> && IsCodec<Type::PI8, Type::F16>,
               "templates/formats/int8.cuh must specialise Codec for Type::PI8; see formats/codec.cuh");
 static_assert(IsCodec<Type::PE4M3, Type::BF16> && IsCodec<Type::PE4M3, Type::F16>,
               "templates/formats/fp8.cuh must specialise Codec for Type::PE4M3; see formats/codec.cuh");
+static_assert(IsCodec<Type::MXFP4, Type::BF16> && IsCodec<Type::MXFP4, Type::F16>,
+              "templates/formats/mxfp4.cuh must specialise Codec for Type::MXFP4; see formats/codec.cuh");
+static_assert(IsCodec<Type::NVFP4, Type::BF16> && IsCodec<Type::NVFP4, Type::F16>,
+              "templates/formats/nvfp4.cuh must specialise Codec for Type::NVFP4; see formats/codec.cuh");
 
 }  // namespace gemmsmith

@@ -6,10 +6,11 @@
 
 namespace gemmsmith {
 
-enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64, I8, PI4, PI8, PE4M3 };
+enum class Type : int32_t { F32, BF16, F16, E4M3, E5M2, I32, I64, I8, PI4, PI8, PE4M3, MXFP4, NVFP4 };
 enum class Activation : int32_t { None, Silu, Gelu, GeluTanh, Relu, Relu2, SwigluClamped, SiluClamped };
 
 // `half` is a 16-bit float. `packed` is the code of a weight-only format, which has a codec in templates/formats.
+// A microscaled format has a `group_size` of its own.
 template <Type type>
 struct TypeTraits;
 
@@ -17,66 +18,91 @@ template <>
 struct TypeTraits<Type::F32> {
   static constexpr int bits = 32;
   static constexpr bool half = false, fp8 = false, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::BF16> {
   static constexpr int bits = 16;
   static constexpr bool half = true, fp8 = false, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::F16> {
   static constexpr int bits = 16;
   static constexpr bool half = true, fp8 = false, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::E4M3> {
   static constexpr int bits = 8;
   static constexpr bool half = false, fp8 = true, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::E5M2> {
   static constexpr int bits = 8;
   static constexpr bool half = false, fp8 = true, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::I32> {
   static constexpr int bits = 32;
   static constexpr bool half = false, fp8 = false, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::I64> {
   static constexpr int bits = 64;
   static constexpr bool half = false, fp8 = false, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::I8> {
   static constexpr int bits = 8;
   static constexpr bool half = false, fp8 = false, packed = false;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::PI4> {
   static constexpr int bits = 4;
   static constexpr bool half = false, fp8 = false, packed = true;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::PI8> {
   static constexpr int bits = 8;
   static constexpr bool half = false, fp8 = false, packed = true;
+  static constexpr int group_size = 0;
 };
 
 template <>
 struct TypeTraits<Type::PE4M3> {
   static constexpr int bits = 8;
   static constexpr bool half = false, fp8 = false, packed = true;
+  static constexpr int group_size = 0;
+};
+
+template <>
+struct TypeTraits<Type::MXFP4> {
+  static constexpr int bits = 4;
+  static constexpr bool half = false, fp8 = false, packed = true;
+  static constexpr int group_size = 32;
+};
+
+template <>
+struct TypeTraits<Type::NVFP4> {
+  static constexpr int bits = 4;
+  static constexpr bool half = false, fp8 = false, packed = true;
+  static constexpr int group_size = 16;
 };
 
 }  // namespace gemmsmith

@@ -18,8 +18,9 @@ class Packing:
     w_dtype: str  # the element type of its weight-only format
     k: int
     group_size: int  # 0 for one group a row
-    pairs: View  # [groups, n, groups of k]: a scale and an offset in each int32
-    dtype: torch.dtype  # of those, and of x
+    pairs: View  # [groups, n, words]: in each int32 a scale and an offset, or four scales of one byte
+    dtype: torch.dtype  # of x
+    groups_per_word: int = 1
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def blocks(x_scale: View | None, w_scale: View | None, packing: Packing | None, 
     """The scales that vary along K: those of packed weights, or block scales shaped [groups, rows, blocks of K]."""
     pairing = {"row_step": gating.row_step, "up_row": gating.up_row}
     if packing:
-        shift = packing.group_size.bit_length() - 1 if packing.group_size else 31
+        shift = (packing.group_size * packing.groups_per_word).bit_length() - 1 if packing.group_size else 31
         return {"w": _block_scales(packing.pairs), "group_shift": shift, **pairing}
     if w_scale and len(w_scale.shape) == 3:
         return {"x": x_scale and _block_scales(x_scale), "w": _block_scales(w_scale), **pairing}

@@ -12,8 +12,8 @@ from .._core.device import card
 from .._core.public import public
 from . import layout, scales, sources, stored
 from .availability import require_kernels
-from .layout import Arranged, Scheme
-from .weights import weight_only_named
+from .layout import Arranged, Index, Scheme
+from .weights import Microscaled, weight_only_named
 
 OTHER = {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}
 
@@ -35,6 +35,7 @@ class PackedWeight(torch.nn.Module):
         scale: `[..., N]`, or with groups `[..., N, ceil(K / group_size)]`.
         zero_point: shaped like `scale`. Unsigned codes need one.
         format: "int4_weights", "int8_weights" or "fp8_weights"; here "int4", "int8" and "fp8" are short for those.
+            `from_mxfp4` and `from_nvfp4` take the codes of the other two formats.
         group_size: 32, 64 or 128 elements of K; None for a scale per channel.
         dtype: of the activations, to which the scales of groups are rounded. By default that of `scale`, or
             bfloat16 if that is float32.
@@ -65,6 +66,30 @@ class PackedWeight(torch.nn.Module):
     ) -> Self:
         """Rounds `w` to the nearest codes. `zero_points` spreads integer codes from each group's least to its most."""
         return cls._blank()._take(sources.of_floats(w, format, group_size, zero_points, dtype))
+
+    @classmethod
+    def from_mxfp4(cls, codes: Tensor, scales: Tensor, *, dtype: torch.dtype | None = None) -> Self:
+        """Takes MXFP4 weights, which mean `code * 2 ** (scale - 127)`.
+
+        Args:
+            codes: `[..., N, K / 2]` in uint8: two e2m1 codes to a byte, the even one in its low half.
+            scales: `[..., N, ceil(K / 32)]` in e8m0, or as its bytes.
+            dtype: of the activations; bfloat16 by default.
+        """
+        return cls._blank()._take(sources.of_microscaled("mxfp4", codes, scales, None, dtype))
+
+    @classmethod
+    def from_nvfp4(
+        cls, codes: Tensor, scales: Tensor, global_scale: Tensor | float, *, dtype: torch.dtype | None = None
+    ) -> Self:
+        """Takes NVFP4 weights, which mean `code * scale * global_scale`.
+
+        Args:
+            codes, dtype: as for `from_mxfp4`.
+            scales: `[..., N, ceil(K / 16)]` in e4m3, or as its bytes.
+            global_scale: a number, or one for each expert or for each row.
+        """
+        return cls._blank()._take(sources.of_microscaled("nvfp4", codes, scales, global_scale, dtype))
 
     @classmethod
     def from_onnx(
@@ -117,9 +142,24 @@ class PackedWeight(torch.nn.Module):
         if len({(each._scheme, each.shape[:-2], each.dtype, each.device) for each in parts}) > 1:
             raise ValueError(f"parts may differ only in N, not as {[(each, each.device) for each in parts]}")
         codes, pairs, row_scales = zip(*(each._arranged() for each in parts), strict=True)
-        row_scale = None if parts[0].group_size else torch.cat(row_scales, -1)
+        row_scale = None if row_scales[0] is None else torch.cat(row_scales, -1)
         joined = Arranged(torch.cat(codes, -2), torch.cat(pairs, -1), row_scale)
-        return cls._blank()._hold(joined, parts[0]._scheme, any(each._cast_pairs is not None for each in parts))
+        cast = any(each._cast_pairs is not None for each in parts)
+        return cls._blank()._hold(joined, parts[0]._scheme, parts[0].dtype, cast)
+
+    def narrow(self, dim: int, start: int, length: int) -> Self:
+        """A copy of `length` experts, rows or columns from `start` on. Along K, `start` must begin a group."""
+        rank = len(self.shape)
+        for name, value, least in (("dim", dim, -rank), ("start", start, 0), ("length", length, 0)):
+            checks.whole(name, value, least)
+        if dim >= rank or start + length > self.shape[dim]:
+            raise ValueError(f"{start} to {start + length} of dim {dim} is beyond the shape {list(self.shape)}")
+        cast = self._cast_pairs is not None
+        if dim % rank == rank - 1:
+            source = sources.of_columns(self._arranged(), self._scheme, self.dtype, start, length)
+            return self._blank()._take(source, cast)
+        index = (slice(None),) * (dim % rank) + (slice(start, start + length),)
+        return self._blank()._hold(layout.select(self._arranged(), index), self._scheme, self.dtype, cast)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that activations of `self.dtype` are multiplied by."""
@@ -141,7 +181,7 @@ class PackedWeight(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """The type of the activations that it was packed for."""
-        return self._pairs.dtype
+        return self._dtype
 
     @property
     def device(self) -> torch.device:
@@ -150,10 +190,11 @@ class PackedWeight(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, format={self.format}, group_size={self.group_size}, dtype={self.dtype}"
 
+    _dtype: torch.dtype
     _codes: Tensor
     _pairs: Tensor
     _row_scale: Tensor | None
-    _cast_pairs: Tensor | None  # in the other 16-bit type, kept since a cast to it
+    _cast_pairs: Tensor | None  # in the other 16-bit type, kept since a cast to it; bytes of scales serve both
 
     @classmethod
     def _blank(cls) -> Self:
@@ -161,19 +202,43 @@ class PackedWeight(torch.nn.Module):
         torch.nn.Module.__init__(self)
         return self
 
-    def _take(self, source: sources.Source) -> Self:
+    def _take(self, source: sources.Source, cast: bool = False) -> Self:
         _check_device(source.device, source.scheme)
         weights = layout.allocate(source.rows, source.scheme, source.dtype, source.device)
         layout.fill(weights, source.scheme, source.read)
-        return self._hold(weights, source.scheme)
+        if objection := scales.span_objection(weights, source.scheme, source.dtype):
+            raise ValueError(objection)
+        return self._hold(weights, source.scheme, source.dtype, cast)
 
-    def _hold(self, weights: Arranged, scheme: Scheme, cast: bool = False) -> Self:
+    def _hold(self, weights: Arranged, scheme: Scheme, dtype: torch.dtype, cast: bool = False) -> Self:
+        self._float16_objection = scales.float16_objection(weights, scheme)  # a call may not wait for it
+        return self._register(weights, scheme, dtype, cast)
+
+    def _register(self, weights: Arranged, scheme: Scheme, dtype: torch.dtype, cast: bool = False) -> Self:
         self._scheme, self._options = scheme, (scheme.format.w_dtype, scheme.k, scheme.group_size)
-        self._float16_objection = scales.float16_objection(weights.pairs, scheme.format)  # a call may not wait for it
-        cast_pairs = weights.pairs.to(OTHER[weights.pairs.dtype]) if cast else None
+        self._dtype = dtype
+        cast_pairs = weights.pairs.to(OTHER[dtype]) if cast and weights.pairs.dtype == dtype else None
         for name, tensor in zip(("_codes", "_pairs", "_row_scale", "_cast_pairs"), (*weights, cast_pairs), strict=True):
             self.register_buffer(name, tensor, persistent=False)
         return self
+
+    def _empty(self, rows: Sequence[int]) -> Self:
+        """Weights like these but with `[N]` or `[E, N]` rows, all of which `_assign` must then fill."""
+        new = self._blank()
+        new._float16_objection = None
+        return new._register(layout.allocate(rows, self._scheme, self.dtype, self.device), self._scheme, self.dtype)
+
+    def _assign(self, index: Index, part: "PackedWeight") -> None:
+        """Copies `part` to the experts and rows that `index` picks, as `whole[index] = part` would for tensors."""
+        if (part._scheme, part.dtype, part.shape[:-1]) != (self._scheme, self.dtype, self._codes[index].shape[:-1]):
+            raise ValueError(f"a {part} does not fit {index} of a {self}")
+        layout.assign(self._arranged(), index, part._arranged())
+        self._float16_objection = self._float16_objection or part._float16_objection
+        if self._cast_pairs is not None:
+            layout.by_row(self._cast_pairs)[index] = layout.by_row(part._pairs)
+
+    def _saved(self) -> dict[str, Tensor]:
+        return stored.write(self._arranged(), self._scheme, self.dtype)
 
     def _arranged(self) -> Arranged:
         return Arranged(self._codes, self._pairs, self._row_scale)
@@ -182,7 +247,7 @@ class PackedWeight(torch.nn.Module):
         """The codes, pairs and row scales for a product with `x`. Every call passes here, and attributes are slow."""
         held: Any = self._buffers
         pairs = held["_pairs"]
-        if isinstance(x, Tensor) and x.dtype != pairs.dtype:
+        if isinstance(x, Tensor) and x.dtype != self._dtype:
             pairs = self._pairs_for(x)
         return held["_codes"], pairs, held["_row_scale"]
 
@@ -193,18 +258,20 @@ class PackedWeight(torch.nn.Module):
             return self._pairs
         if self._float16_objection:
             raise ValueError(f"x is {dtype}, which its PackedWeight cannot take: {self._float16_objection}")
+        if isinstance(self._scheme.format, Microscaled):
+            return self._pairs
         return self._pairs.to(dtype) if self._cast_pairs is None else self._cast_pairs
 
     def _experts(self, some: slice) -> Self:
         """A copy of some of the matrices."""
-        parts: Any = (None if each is None else each[some].clone() for each in self._arranged())
-        return self._blank()._hold(Arranged(*parts), self._scheme, self._cast_pairs is not None)
+        chosen = range(self.shape[0])[some]
+        return self.narrow(0, chosen.start, len(chosen))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves, but never casts. A cast to the other 16-bit type adds scales of that type beside the exact ones."""
-        probe = fn(self._pairs.new_empty(0))
+        probe = fn(self._pairs.new_empty(0, dtype=self.dtype))
         _check_device(probe.device, self._scheme)
-        if probe.dtype == OTHER[self.dtype] and self._cast_pairs is None:
+        if probe.dtype == OTHER.get(self._pairs.dtype) and self._cast_pairs is None:
             self._cast_pairs = self._pairs.to(probe.dtype)
         casts_integers = fn(self._codes.new_empty(0)).dtype != torch.uint8  # as Module.type does
         for name, tensor in self._buffers.items():
@@ -214,7 +281,7 @@ class PackedWeight(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: each for name, each in stored.write(self._arranged(), self._scheme).items()})
+        destination.update({prefix + name: each for name, each in self._saved().items()})
 
     def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: Any, errors: Any
@@ -235,17 +302,17 @@ class PackedWeight(torch.nn.Module):
         # The saved type becomes its own, and the types that it had stay where captured graphs read them.
         pairs = {each.dtype: each for each in (self._pairs, self._cast_pairs) if each is not None}
         if assign:
-            self._hold(new._arranged(), new._scheme, OTHER[new.dtype] in pairs)
+            self._hold(new._arranged(), new._scheme, new.dtype, OTHER[new.dtype] in pairs)
             return
         if self._codes.is_meta:
             raise ValueError(f"{prefix}codes cannot be copied to the meta device; load with assign=True")
-        pairs.setdefault(new.dtype, torch.empty_like(self._pairs, dtype=new.dtype))
+        pairs.setdefault(new._pairs.dtype, torch.empty_like(self._pairs, dtype=new._pairs.dtype))
         copies = [(self._codes, new._codes), *((each, new._pairs) for each in pairs.values())]
         for own, loaded in (*copies, (self._row_scale, new._row_scale)):
             if own is not None and loaded is not None:
                 own.copy_(loaded)
-        self._pairs, self._cast_pairs = pairs[new.dtype], pairs.get(OTHER[new.dtype])
-        self._float16_objection = new._float16_objection
+        self._pairs, self._cast_pairs = pairs[new._pairs.dtype], pairs.get(OTHER[new.dtype])
+        self._dtype, self._float16_objection = new.dtype, new._float16_objection
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in stored.NAMES:  # as torch.func.functional_call would, with no effect
@@ -259,7 +326,7 @@ class PackedWeight(torch.nn.Module):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        tensors = stored.write(self._arranged(), self._scheme)
+        tensors = self._saved()
         header = tensors.pop("header").tolist()  # which then survives map_location="meta"
         tensors["codes"] = tensors["codes"].view(torch.uint8)  # pickle.loads cannot read FP8 tensors
         cast = self._cast_pairs is not None

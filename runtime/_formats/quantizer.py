@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from .layout import Rows, Scheme, in_groups
+from . import microscaled
+from .layout import Rows, Scheme, chunks, in_groups, join_nibbles
 from .scales import with_zero_points
+from .weights import Microscaled
 
 
 def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -12,6 +14,23 @@ def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
     nearest = scale.to(dtype)
     above = (nearest.view(torch.int16) + (nearest < scale)).view(dtype).float()
     return above.where(above.isfinite(), scale)
+
+
+def global_scales(w: Tensor) -> Tensor:
+    """For each row, the scale that brings the largest finite weight of its matrix to NVFP4's largest value."""
+    amax = w.new_zeros((*w.shape[:-2], 1), dtype=torch.float32)
+    for index in chunks(w.shape[:-1], w.shape[-1]) if w.numel() and not w.is_meta else ():
+        some = w[index].detach().abs().nan_to_num_(0, 0, 0).amax((-2, -1))
+        amax[index[:-1]] = amax[index[:-1]].maximum(some[..., None])
+    scale = amax / torch.full_like(amax, 6 * 448)
+    return scale.where(scale > 0, 1).expand(w.shape[:-1])
+
+
+def quantize_microscaled(w: Tensor, format: Microscaled, global_scale: Tensor | None) -> Rows:
+    values = in_groups(w.float(), Scheme(format, w.shape[-1], format.group_size))
+    scales, divisors = format.choose_scales(values.abs().amax(-1), global_scale)
+    codes = microscaled.nearest_codes(values / divisors[..., None]).flatten(-2)[..., : w.shape[-1]]
+    return Rows(join_nibbles(codes), scales, None, global_scale)
 
 
 def quantize(w: Tensor, scheme: Scheme, zero_points: bool, dtype: torch.dtype) -> Rows:

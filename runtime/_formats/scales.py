@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import layout
-from .layout import Rows, Scheme
-from .weights import WeightOnly
+from . import layout, microscaled
+from .layout import Arranged, Rows, Scheme
+from .weights import Microscaled, WeightOnly
 
 # Float16 is spaced 2^-24 at its small end. From here on that rounds no worse than bfloat16 does.
 LEAST_FLOAT16_SCALE = 2**-17
@@ -45,8 +45,30 @@ def with_zero_points(codes: Tensor, scale: Tensor, zero_point: Tensor, scheme: S
     return Rows(codes, *narrowed(scale, 0 - zero_point * rounded, scheme.format, dtype), None)
 
 
-def float16_objection(pairs: Tensor, format: WeightOnly) -> str | None:
-    """Why bfloat16 pairs cannot serve float16 activations, if they cannot."""
+def span_objection(weights: Arranged, scheme: Scheme, dtype: torch.dtype) -> str | None:
+    """Why microscaled weights would be rounded beside activations of this type, if they would."""
+    span = scheme.format.spans.get(dtype) if isinstance(scheme.format, Microscaled) else None
+    if span is None or weights.pairs.is_meta or not weights.pairs.numel():
+        return None
+    if weights.pairs.amin() >= microscaled.TOP - span:
+        return None
+    for index in layout.chunks(weights.codes.shape[:-1], scheme.k):
+        below = microscaled.TOP - layout.held_scales(weights.pairs, scheme, index).int()
+        magnitudes = microscaled.unshuffled(weights.codes[index], 2 * scheme.row_bytes) & 0x77
+        used = magnitudes.unflatten(-1, (scheme.groups, -1)).amax(-1) > 0
+        if (widest := int((below * used).amax())) > span:
+            return (
+                f"the {scheme.format.short_name} scales of one row differ by a factor of 2^{widest}, and {dtype} holds "
+                f"its weights exactly only up to 2^{span}" + "; use torch.bfloat16" * (dtype == torch.float16)
+            )
+    return None
+
+
+def float16_objection(weights: Arranged, scheme: Scheme) -> str | None:
+    """Why weights that were packed for bfloat16 cannot serve float16 activations, if they cannot."""
+    pairs, format = weights.pairs, scheme.format
+    if isinstance(format, Microscaled):
+        return span_objection(weights, scheme, torch.float16)
     if pairs.dtype == torch.float16 or pairs.is_meta or not pairs.numel():
         return None
     matrices = pairs if pairs.dim() == 3 else pairs[None]

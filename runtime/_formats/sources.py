@@ -10,8 +10,8 @@ from .._core import checks
 from .._core.plan import views_of
 from .._core.view import ceil_div
 from . import layout, quantizer, scales
-from .layout import GROUP_SIZES, Index, Rows, Scheme
-from .weights import WEIGHT_ONLY, WeightOnly, weight_only_named
+from .layout import GROUP_SIZES, Arranged, Index, Rows, Scheme
+from .weights import WEIGHT_ONLY, Microscaled, WeightOnly, weight_only_named
 
 BYTES = (torch.int8, torch.uint8)
 
@@ -44,9 +44,11 @@ def check_tensor(name: str, tensor: Tensor, dtypes: Collection[torch.dtype], *sh
 def scheme_of(format: WeightOnly, k: int, group_size: Any, name: str = "group_size") -> Scheme:
     if group_size is not None:
         checks.whole(name, group_size, 1)
-        if group_size not in GROUP_SIZES:
+        if format.group_size and group_size != format.group_size:
+            raise ValueError(f"{name} must be {format.group_size} or None for {format.name}, not {group_size}")
+        if not format.group_size and group_size not in GROUP_SIZES:
             raise ValueError(f"{name} must be 32, 64, 128 or None for a scale per channel, not {group_size}")
-    return Scheme(format, k, group_size or 0)
+    return Scheme(format, k, group_size or format.group_size)
 
 
 def _activation_type(dtype: Any, like: Tensor) -> torch.dtype:
@@ -85,6 +87,13 @@ def of_floats(w: Tensor, format: Any, group_size: Any, zero_points: Any, dtype: 
     if zero_points:
         takers = [each.short_name for each in WEIGHT_ONLY.values() if each.has_zero_points]
         checks.only_for(takers, scheme.format.short_name, zero_points=zero_points)
+    if isinstance(micro := scheme.format, Microscaled):
+        whole = quantizer.global_scales(w) if micro.has_global_scale else None
+
+        def read(index: Index) -> Rows:
+            return quantizer.quantize_microscaled(w[index], micro, None if whole is None else whole[index])
+
+        return Source(w.shape[:-1], scheme, dtype, w.device, read)
     if group_size and w.numel() and w.dtype != dtype:  # weights of that type lose nothing that they had
         extremes = torch.stack((w.detach().amin(-1), w.detach().amax(-1)), -1)
         scales.check_underflow(extremes.float() / scheme.format.most, dtype)
@@ -94,6 +103,8 @@ def of_floats(w: Tensor, format: Any, group_size: Any, zero_points: Any, dtype: 
 def of_codes(codes: Tensor, scale: Tensor, zero_point: Any, format: Any, group_size: Any, dtype: Any) -> Source:
     check_tensors(("zero_point",), codes=codes, scale=scale, zero_point=zero_point)
     rows, scheme = codes.shape[:-1], scheme_of(weight_only_named("format", format), codes.shape[-1], group_size)
+    if isinstance(scheme.format, Microscaled):
+        raise ValueError(f"the codes of {scheme.format.name} go to PackedWeight.from_{scheme.format.short_name}")
     checks.dtype_in("codes", codes.dtype, scheme.format.given_dtypes)
     scale = _per_group("scale", scale, checks.FLOATS, rows, scheme)
     shift = -scheme.format.least if codes.dtype == torch.uint8 else 0
@@ -112,6 +123,59 @@ def of_codes(codes: Tensor, scale: Tensor, zero_point: Any, format: Any, group_s
         return signed, 0 if zero_point is None else zero_point[index].float() - shift
 
     return _scaled(rows, scheme, scale, dtype, read)
+
+
+def _as_bytes(name: str, tensor: Tensor, own_dtype: str) -> Tensor:
+    """Older versions of torch lack some of the formats' own types."""
+    checks.dtype_in(name, tensor.dtype, (torch.uint8, getattr(torch, own_dtype, torch.uint8)))
+    return tensor.detach().view(torch.uint8)
+
+
+def _global_scale(given: Any, codes: Tensor) -> Tensor:
+    """One for each row."""
+    rows = codes.shape[:-1]
+    if not isinstance(given, Tensor):
+        given = torch.tensor(checks.number("global_scale", given), dtype=torch.float32, device="cpu")
+    shapes = dict.fromkeys([(), (1,), tuple(rows[:-1]), (*rows[:-1], 1), tuple(rows)])
+    check_tensor("global_scale", given, checks.FLOATS, *shapes)
+    if given.is_meta and not codes.is_meta:
+        raise ValueError(f"global_scale is on the meta device, but codes is on {codes.device}")
+    scale = given.detach().to(codes.device, torch.float32)
+    if not scale.is_meta and (scale.isfinite() & (scale.abs() >= 2.0**121)).any():
+        raise ValueError("global_scale must be under 2^121, or most weights would overflow float32")
+    return (scale[..., None] if scale.shape == rows[:-1] else scale).expand(rows)
+
+
+def of_microscaled(name: str, codes: Tensor, scale: Tensor, global_scale: Any, dtype: Any) -> Source:
+    check_tensors(codes=codes, scales=scale)
+    format: Any = weight_only_named("format", name)
+    codes, scale = _as_bytes("codes", codes, "float4_e2m1fn_x2"), _as_bytes("scales", scale, format.scale_dtype)
+    rows, scheme = codes.shape[:-1], scheme_of(format, 2 * codes.shape[-1], None)
+    check_tensor("scales", scale, (torch.uint8,), (*rows, scheme.groups))
+    whole = _global_scale(global_scale, codes) if format.has_global_scale else None
+
+    def read(index: Index) -> Rows:
+        return Rows(codes[index], scale[index], None, None if whole is None else whole[index])
+
+    return Source(rows, scheme, _activation_type(dtype, scale), codes.device, read)
+
+
+def of_columns(weights: Arranged, whole: Scheme, dtype: torch.dtype, start: int, length: int) -> Source:
+    """A part of K, which begins with a group."""
+    if whole.group_size and start % whole.group_size:
+        raise ValueError(f"start must be a multiple of the group size, {whole.group_size}, along K, not {start}")
+    scheme, first = whole._replace(k=length), start // whole.group_size if whole.group_size else 0
+    per_element = 2 if isinstance(whole.format, Microscaled) else 1
+    columns, groups = (
+        slice(start // per_element, ceil_div(start + length, per_element)),
+        slice(first, first + scheme.groups),
+    )
+
+    def read(index: Index) -> Rows:
+        codes, scale, offset, row_scale = layout.read(weights, whole, index)
+        return Rows(codes[..., columns], scale[..., groups], None if offset is None else offset[..., groups], row_scale)
+
+    return Source(weights.codes.shape[:-1], scheme, dtype, weights.codes.device, read)
 
 
 def of_onnx(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.vocabulary import BYTES, ROWS
+from . import microscaled
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class WeightOnly(WeightFormat):
     short_name: str
     bits: int
     saved_number: int
+    group_size: int  # that the format fixes, or 0
 
     code_dtype: ClassVar[torch.dtype]  # of codes that lie one to an element
     given_dtypes: ClassVar[tuple[torch.dtype, ...]]  # that users may bring them in
@@ -84,7 +86,77 @@ class Fp8Weights(WeightOnly):
         return codes.view(torch.uint8) & 0x7F == 0x7F
 
 
-_CLASSES = {"int4_weights": Int4Weights, "int8_weights": Int8Weights, "fp8_weights": Fp8Weights}
+class Microscaled(WeightOnly):
+    """E2m1 codes, which always lie two to a byte, with a byte of scale for each group and no offset."""
+
+    saved_dtype, least, most = torch.uint8, -6, 6
+    scale_dtype: ClassVar[str]  # torch's name for the scales' type; they may also come as bytes
+    has_global_scale: ClassVar[bool]
+    # By how many powers of two a held scale may lie under the top, for its weights to be exact in each type.
+    spans: ClassVar[dict[torch.dtype, int]] = {}
+
+    def choose_scales(self, amax: Tensor, global_scale: Any) -> tuple[Tensor, Tensor]:
+        """For groups with these largest magnitudes: the scales' bytes, and what to divide the weights by."""
+        raise NotImplementedError
+
+    def hold(self, codes: Tensor, scales: Tensor, global_scale: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, scales and row scales that kernels take."""
+        raise NotImplementedError
+
+    def release(self, held: Tensor, row_scale: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The format's own scales, and the global scale of each row if it has one."""
+        raise NotImplementedError
+
+    def factors(self, held: Tensor) -> Tensor:
+        """What a kernel multiplies the codes' values by, in float64."""
+        raise NotImplementedError
+
+
+class Mxfp4Weights(Microscaled):
+    scale_dtype, has_global_scale = "float8_e8m0fnu", False
+    spans: ClassVar = {torch.bfloat16: 133, torch.float16: 24}  # half of the least factor is the type's least number
+
+    def choose_scales(self, amax: Tensor, global_scale: Any) -> tuple[Tensor, Tensor]:
+        """The power of two that brings the largest weight to between 3.5 and 7, so that it too rounds to nearest."""
+        exponent = ((amax.view(torch.int32) + (1 << 21) >> 23) - 2).clamp_(min=0)
+        scales = exponent.masked_fill(~amax.isfinite(), microscaled.NAN).to(torch.uint8)
+        return scales, microscaled.power_of_two(exponent - 127).float()
+
+    def hold(self, codes: Tensor, scales: Tensor, global_scale: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return microscaled.hold_e8m0(codes, scales)
+
+    def release(self, held: Tensor, row_scale: Tensor) -> tuple[Tensor, None]:
+        return microscaled.release_e8m0(held, row_scale), None
+
+    def factors(self, held: Tensor) -> Tensor:
+        return microscaled.e8m0_factors(held)
+
+
+class Nvfp4Weights(Microscaled):
+    scale_dtype, has_global_scale = "float8_e4m3fn", True
+
+    def choose_scales(self, amax: Tensor, global_scale: Any) -> tuple[Tensor, Tensor]:
+        wanted = (amax / (self.most * global_scale[..., None])).clamp_(max=448)
+        scales = wanted.where(amax.isfinite(), torch.nan).to(torch.float8_e4m3fn)
+        return scales.view(torch.uint8), scales.float() * global_scale[..., None]
+
+    def hold(self, codes: Tensor, scales: Tensor, global_scale: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return microscaled.hold_e4m3(codes, scales, global_scale)
+
+    def release(self, held: Tensor, row_scale: Tensor) -> tuple[Tensor, Tensor]:
+        return microscaled.release_e4m3(held, row_scale)
+
+    def factors(self, held: Tensor) -> Tensor:
+        return microscaled.e4m3_factors(held)
+
+
+_CLASSES = {
+    "int4_weights": Int4Weights,
+    "int8_weights": Int8Weights,
+    "fp8_weights": Fp8Weights,
+    "mxfp4_weights": Mxfp4Weights,
+    "nvfp4_weights": Nvfp4Weights,
+}
 
 
 def _of_row(row: dict[str, Any]) -> WeightFormat:

@@ -37,41 +37,47 @@ class TensorParallel(torch.nn.Module):
     def shard(cls, experts: Experts, group: Group = None) -> Self:
         """Copies this rank's slice out of a whole layer."""
         (count, _, inner), (rank, ranks) = sizes(experts), place(group)
-        if isinstance(experts.down, PackedWeight):
-            raise TypeError(
-                "experts holds a PackedWeight, which cannot be cut along its inner size; cut the weights before "
-                "packing them, and give each rank's layer to TensorParallel"
+        packed = isinstance(experts.down, PackedWeight)
+        group_size: Any = experts.down.group_size if packed else None
+        if group_size and inner < group_size * ranks:
+            raise ValueError(
+                f"down is a PackedWeight, so each of the {ranks} ranks needs whole groups of {group_size}, "
+                f"but the inner size is {inner}"
             )
         blocks = [
             f"{name}_scale"
             for name in ("gate_up", "down")
-            if is_blockwise(getattr(experts, f"{name}_scale"), getattr(experts, name))
+            if not packed and is_blockwise(getattr(experts, f"{name}_scale"), getattr(experts, name))
         ]
         if blocks and (inner % BLOCK or inner < BLOCK * ranks):
             raise ValueError(
                 f"{blocks[0]} holds block scales, so each of the {ranks} ranks needs whole blocks of {BLOCK}, "
                 f"but the inner size is {inner}"
             )
-        step = BLOCK if blocks else STEP if inner >= STEP * ranks else 1
+        step = BLOCK if blocks else max(group_size or 1, STEP if inner >= STEP * ranks else 1)
         steps = share(inner // step, rank, ranks)
         start, stop = steps.start * step, inner if rank == ranks - 1 else steps.stop * step
         gate_up: Any = experts.gate_up
         rows = gate_up.shape[1]
 
-        def cut(name: str, tensor: Tensor) -> Tensor | None:
+        def part(tensor: Any, dim: int, first: int, last: int) -> Any:
+            return tensor.narrow(dim, first, last - first)
+
+        def cut(name: str, tensor: Any) -> Tensor | PackedWeight | None:
             unit = BLOCK if name in blocks else 1
             first, last, up = start // unit, stop // unit, inner // unit
             if name == "down" or (name == "down_scale" and name in blocks):
-                return tensor[:, :, first:last]
+                return part(tensor, 2, first, last)
             if name == "down_bias" and rank:
                 return None
             if not name.startswith("gate_up") or tensor.shape[:2] != (count, rows // unit):
                 return tensor
             if rows == inner:
-                return tensor[:, first:last]
+                return part(tensor, 1, first, last)
             if experts.interleaved:
-                return tensor[:, 2 * first : 2 * last]
-            return torch.cat((tensor[:, first:last], tensor[:, up + first : up + last]), 1)
+                return part(tensor, 1, 2 * first, 2 * last)
+            halves = [part(tensor, 1, first, last), part(tensor, 1, up + first, up + last)]
+            return PackedWeight.cat(halves) if isinstance(tensor, PackedWeight) else torch.cat(halves, 1)
 
         return cls(rebuilt(experts, cut), group)
 

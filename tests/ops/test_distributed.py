@@ -72,10 +72,10 @@ def test_a_token_with_one_expert_keeps_its_value(ranks, kind):
         assert relative_error(*results[kind, "one expert"]["y"]) < 0.001
 
 
-def test_packed_experts_are_shared_out(ranks):
-    if ("expert", "int4") not in ranks[0]:
-        pytest.skip("AMD GPUs have no kernels for packed weights")
-    assert_equal_to_one_rank(ranks, ("expert", "int4"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_packed_experts_are_shared_out(ranks, kind, format):
+    assert_equal_to_one_rank(ranks, (kind, format))
 
 
 def test_tensor_parallel_ranks_agree_to_the_bit(ranks):
@@ -102,7 +102,7 @@ def test_wrong_arguments_raise_on_every_rank(ranks):
         "too many tokens": "max_tokens is 8",
         "shape": "weights [T, k]",
         "ids": "ids must be",
-        "packed": "cut the weights before packing",
+        "packed": "needs whole groups of 32",
         "valid": "valid_tokens",
     }
     if len(ranks) > 1:

@@ -106,9 +106,9 @@ def from_meta(kind, device):
     return {"y": (empty(*inputs).detach(), loaded(*inputs).detach())}
 
 
-def in_format(kind, device, scheme):
+def in_format(kind, device, scheme, inner=128):
     whole, inputs = (
-        gs.convert(whole_layer(device, experts=7), scheme=scheme, progress=False),
+        gs.convert(whole_layer(device, experts=7, inner=inner), scheme=scheme, progress=False),
         routed_tokens(20, HIDDEN, 7, 2, device),
     )
     return {"y": (KINDS[kind](whole)(*inputs), whole(*inputs))}
@@ -149,7 +149,7 @@ def refusals(device):
         "top-k": lambda: layer(x, ids[:, : 1 + first], weights[:, : 1 + first]),
         "gradient": lambda: layer(x.clone().requires_grad_(first), ids, weights),
         "bias": lambda: TensorParallel(whole),
-        "packed": lambda: TensorParallel.shard(gs.Experts(*[packed((2, 8, 8), "int4", F16, "cpu")] * 2)),
+        "packed": lambda: TensorParallel.shard(gs.Experts(*[packed((2, 8, 8), "int4", F16, "cpu", 32)] * 2)),
     }
     messages = dict.fromkeys(calls)
     for name, call in calls.items():
@@ -172,8 +172,8 @@ def main(device, folder):
             (kind, "blocks"): partial(compare, kind, experts=3, inner=640, fp8=True, blocks=True) for kind in KINDS
         }
     cases |= {(kind, "int8"): partial(in_format, kind, scheme="int8") for kind in KINDS}
-    if device == "cpu" or not torch.version.hip:
-        cases["expert", "int4"] = partial(in_format, "expert", scheme="int4_weights")
+    for name in ("int4", "mxfp4", "nvfp4"):
+        cases |= {(kind, name): partial(in_format, kind, scheme=f"{name}_weights", inner=640) for kind in KINDS}
     cases |= {(kind, "subgroups"): partial(in_pairs, kind) for kind in KINDS}
     cases |= {(kind, "meta"): partial(from_meta, kind) for kind in KINDS}
     if device == "cuda":

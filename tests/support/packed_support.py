@@ -1,5 +1,7 @@
 """Random int8 operands and packed weights, with the values that the manual says they stand for."""
 
+import math
+
 import torch
 from support import E4M3
 
@@ -8,6 +10,8 @@ import gemmsmith as gs
 I8 = torch.int8
 RANGES = {"int4": (-8, 7), "int8": (-128, 127), "fp8": (-448, 448)}
 GROUP_SIZES = [32, None, 64, 128]
+FP4_GROUPS = {"mxfp4": 32, "nvfp4": 16}
+E2M1 = torch.tensor([sign * each for sign in (1, -1) for each in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], dtype=torch.float64)
 
 
 def int8_operand(shape, device, whole=False, positive=False):
@@ -18,11 +22,54 @@ def int8_operand(shape, device, whole=False, positive=False):
     return values, (torch.rand(shape[:-1], device=device) + 0.5) / 74
 
 
+def join_codes(codes):
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def from_fp4(format, codes, scales, global_scale=None, dtype=None):
+    """From one code to an element, and the bytes of the scales."""
+    if format == "mxfp4":
+        return gs.PackedWeight.from_mxfp4(join_codes(codes), scales, dtype=dtype)
+    return gs.PackedWeight.from_nvfp4(join_codes(codes), scales, global_scale, dtype=dtype)
+
+
+def fp4_values(format, codes, scales, global_scale=None):
+    """In float64, as the formats' specifications define them."""
+    if format == "mxfp4":
+        powers = torch.tensor([*(2.0 ** (each - 127) for each in range(255)), torch.nan], dtype=torch.float64)
+        factors = powers.to(scales.device)[scales.long()]
+    else:
+        whole = torch.as_tensor(global_scale, dtype=torch.float32, device=scales.device).double()
+        factors = scales.view(E4M3).float().double() * whole[..., None]
+    factors = factors.repeat_interleave(FP4_GROUPS[format], -1)[..., : codes.shape[-1]]
+    return E2M1.to(codes.device)[codes.long()] * factors
+
+
+def _packed_fp4(shape, format, dtype, device, whole, positive, gain):
+    """An odd K is cut from a longer one."""
+    *rows, k = shape
+    codes = torch.randint(8 if positive else 16, (*rows, k + k % 2), dtype=torch.uint8, device=device)
+    scale = torch.rand((*rows, -(-k // FP4_GROUPS[format])), device=device)
+    if format == "mxfp4":
+        exponents = scale * 4 - 3 if whole else scale * 3 - 3 + math.log2(gain)
+        scales, global_scale = (exponents.floor() + 127).to(torch.uint8), None
+    else:
+        scales = ((scale * 3).floor().exp2() if whole else scale * 200 + 100).to(E4M3).view(torch.uint8)
+        global_scale = torch.rand(rows, device=device)
+        global_scale = (global_scale * 2 - 3).floor().exp2() if whole else (global_scale + 0.5) * gain / 600
+    weights = from_fp4(format, codes, scales, global_scale, dtype)
+    weights = weights.narrow(-1, 0, k) if k % 2 else weights
+    weights.expected = fp4_values(format, codes, scales, global_scale)[..., :k].float()
+    return weights
+
+
 def packed(shape, format, dtype, device, group_size=None, *, zero_points=True, whole=False, positive=False, gain=1):
     """A PackedWeight whose attribute `expected` holds its values, which are about as large as `gain`.
 
     With `whole` they are multiples of 1/16 instead, whose products with small whole numbers sum exactly.
     """
+    if format in FP4_GROUPS:
+        return _packed_fp4(shape, format, dtype, device, whole, positive, gain)
     (*rows, k), (least, most) = shape, RANGES[format]
     codes = torch.randint(0 if positive else least, most + 1, shape, device=device).to(E4M3 if format == "fp8" else I8)
     groups = (*rows, -(-k // group_size) if group_size else 1)

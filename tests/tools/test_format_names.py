@@ -20,6 +20,8 @@ ALIASES = {  # as docs/formats.md lists them
     "int4_weights": ("int4", "packed-int4", "pi4"),
     "int8_weights": ("packed-int8", "pi8"),
     "fp8_weights": ("packed-fp8", "pe4m3"),
+    "mxfp4_weights": ("mxfp4",),
+    "nvfp4_weights": ("nvfp4",),
 }
 PRINTED = {  # in the columns weights and dtype of a plain product, as release f291e9e prints them
     "bf16": ("bf16", "bf16"),
@@ -30,6 +32,8 @@ PRINTED = {  # in the columns weights and dtype of a plain product, as release f
     "int4_weights": ("packed-int4", "bf16"),
     "int8_weights": ("packed-int8", "bf16"),
     "fp8_weights": ("packed-fp8", "bf16"),
+    "mxfp4_weights": ("mxfp4_weights", "bf16"),
+    "nvfp4_weights": ("nvfp4_weights", "bf16"),
 }
 IN_INSTANCES = {
     "bf16": "_dense_bf16_nt_",
@@ -40,8 +44,16 @@ IN_INSTANCES = {
     "int4_weights": "_dense_bf16_pi4_nt_",
     "int8_weights": "_dense_bf16_pi8_nt_",
     "fp8_weights": "_dense_bf16_pe4m3_nt_",
+    "mxfp4_weights": "_dense_bf16_mxfp4_nt_",
+    "nvfp4_weights": "_dense_bf16_nvfp4_nt_",
 }
-SHORT = {"int4_weights": "int4", "int8_weights": "int8", "fp8_weights": "fp8"}
+SHORT = {
+    "int4_weights": "int4",
+    "int8_weights": "int8",
+    "fp8_weights": "fp8",
+    "mxfp4_weights": "mxfp4",
+    "nvfp4_weights": "nvfp4",
+}
 CONVERTED = ["fp8_rowwise", "int8", *SHORT]
 UNKNOWN = ["int3", "fp8-rowwise", "weights"]
 HEADER = "operator,m,n,k,weights,dtype,groups,top_k,activation,gated,interleaved,layout,out_dtype,fast_accum,max_sms"

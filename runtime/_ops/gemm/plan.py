@@ -149,7 +149,7 @@ def plan_packed_dense(
     k: Any,
     group_size: Any,
 ) -> Plan:
-    packed = operands.check("w", "[N, K]", w, pairs, row_scale, packing, k, group_size)
+    packed = operands.check("w", "[N, K]", w, pairs, row_scale, packing, k, group_size, x)
     return _dense(request, _Options(out_dtype, fast_accum, instance, max_sms), packed, x, w, None, row_scale, bias, out)
 
 
@@ -226,7 +226,7 @@ def plan_packed_grouped(
     k: Any,
     group_size: Any,
 ) -> Plan:
-    packed = operands.check("w", "[G, N, K]", w, pairs, row_scale, packing, k, group_size)
+    packed = operands.check("w", "[G, N, K]", w, pairs, row_scale, packing, k, group_size, x)
     options = _Options(out_dtype, fast_accum, instance, max_sms)
     return _grouped(request, options, packed, x, w, None, row_scale, bias, group_sizes, group_ends, out)
 

@@ -45,10 +45,17 @@ DIMENSIONS = {"gate_up": "[E, 2I, H]", "down": "[E, H, I]"}
 
 
 def check_packing(
-    name: str, codes: View, pairs: View, row_scale: View | None, packing: Any, k: Any, group_size: Any
+    name: str,
+    codes: View,
+    pairs: View,
+    row_scale: View | None,
+    packing: Any,
+    k: Any,
+    group_size: Any,
+    x: View | None = None,
 ) -> Packing:
     """`name` is that of the projection."""
-    return operands.check(name, DIMENSIONS[name], codes, pairs, row_scale, packing, k, group_size)
+    return operands.check(name, DIMENSIONS[name], codes, pairs, row_scale, packing, k, group_size, x)
 
 
 def check_weights(
@@ -229,9 +236,9 @@ def plan_packed(
 ) -> Plan:
     packings = (
         check_packing(
-            "gate_up", gate_up, gate_up_pairs, gate_up_row_scale, gate_up_packing, gate_up_k, gate_up_group_size
+            "gate_up", gate_up, gate_up_pairs, gate_up_row_scale, gate_up_packing, gate_up_k, gate_up_group_size, x
         ),
-        check_packing("down", down, down_pairs, down_row_scale, down_packing, down_k, down_group_size),
+        check_packing("down", down, down_pairs, down_row_scale, down_packing, down_k, down_group_size, x),
     )
     fields = check_weights(
         Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum),
