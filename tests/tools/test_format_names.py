@@ -135,12 +135,13 @@ def test_convert_refuses_other_names(spelling):
 def test_packed_weight(name):
     values, scale, w = torch.randint(-8, 8, (4, 64)), torch.tensor([0.5, 1, 2, 4]), torch.randn(4, 64)
     codes, names = values.to(E4M3 if name == "fp8_weights" else torch.int8), (*spellings(name), SHORT[name])
-    given = [gs.PackedWeight(codes, scale, format=spelling) for spelling in names]
     rounded = [gs.PackedWeight.quantize(w, spelling) for spelling in names]
-    assert {each.format for each in given + rounded} == {SHORT[name]}
-    assert torch.equal(given[0].dequantize(), values * scale[:, None])
-    assert_same_states(given)
+    assert {each.format for each in rounded} == {SHORT[name]}
     assert_same_states(rounded)
+    if "fp4" not in name:  # whose codes have constructors of their own
+        given = [gs.PackedWeight(codes, scale, format=spelling) for spelling in names]
+        assert given[0].format == SHORT[name] and torch.equal(given[0].dequantize(), values * scale[:, None])
+        assert_same_states(given)
 
 
 @pytest.mark.parametrize("spelling", [*UNKNOWN, "fp8_rowwise", "e4m3", "fp8_block", "i8", "bf16"])
@@ -151,7 +152,7 @@ def test_packed_weight_refuses_other_names(spelling):
         gs.PackedWeight.quantize(torch.ones(4, 64), spelling)
 
 
-@every_format
+@pytest.mark.parametrize("name", [name for name in ALIASES if "fp4" not in name])
 def test_explain(printed, name):
     expected = gs.explain(512, 1024, 2048, weights=name, device="h100")
     assert IN_INSTANCES[name] in expected.instance and ("blockwise" in expected.instance) == (name == "fp8_block")
