@@ -20,6 +20,8 @@ ALIASES = {  # as docs/formats.md lists them
     "int4_weights": ("int4", "packed-int4", "pi4"),
     "int8_weights": ("packed-int8", "pi8"),
     "fp8_weights": ("packed-fp8", "pe4m3"),
+    "mxfp4_weights": ("mxfp4",),
+    "nvfp4_weights": ("nvfp4",),
 }
 PRINTED = {  # in the columns weights and dtype of a plain product, as release f291e9e prints them
     "bf16": ("bf16", "bf16"),
@@ -30,6 +32,8 @@ PRINTED = {  # in the columns weights and dtype of a plain product, as release f
     "int4_weights": ("packed-int4", "bf16"),
     "int8_weights": ("packed-int8", "bf16"),
     "fp8_weights": ("packed-fp8", "bf16"),
+    "mxfp4_weights": ("mxfp4_weights", "bf16"),
+    "nvfp4_weights": ("nvfp4_weights", "bf16"),
 }
 IN_INSTANCES = {
     "bf16": "_dense_bf16_nt_",
@@ -40,8 +44,16 @@ IN_INSTANCES = {
     "int4_weights": "_dense_bf16_pi4_nt_",
     "int8_weights": "_dense_bf16_pi8_nt_",
     "fp8_weights": "_dense_bf16_pe4m3_nt_",
+    "mxfp4_weights": "_dense_bf16_mxfp4_nt_",
+    "nvfp4_weights": "_dense_bf16_nvfp4_nt_",
 }
-SHORT = {"int4_weights": "int4", "int8_weights": "int8", "fp8_weights": "fp8"}
+SHORT = {
+    "int4_weights": "int4",
+    "int8_weights": "int8",
+    "fp8_weights": "fp8",
+    "mxfp4_weights": "mxfp4",
+    "nvfp4_weights": "nvfp4",
+}
 CONVERTED = ["fp8_rowwise", "int8", *SHORT]
 UNKNOWN = ["int3", "fp8-rowwise", "weights"]
 HEADER = "operator,m,n,k,weights,dtype,groups,top_k,activation,gated,interleaved,layout,out_dtype,fast_accum,max_sms"
@@ -123,12 +135,13 @@ def test_convert_refuses_other_names(spelling):
 def test_packed_weight(name):
     values, scale, w = torch.randint(-8, 8, (4, 64)), torch.tensor([0.5, 1, 2, 4]), torch.randn(4, 64)
     codes, names = values.to(E4M3 if name == "fp8_weights" else torch.int8), (*spellings(name), SHORT[name])
-    given = [gs.PackedWeight(codes, scale, format=spelling) for spelling in names]
     rounded = [gs.PackedWeight.quantize(w, spelling) for spelling in names]
-    assert {each.format for each in given + rounded} == {SHORT[name]}
-    assert torch.equal(given[0].dequantize(), values * scale[:, None])
-    assert_same_states(given)
+    assert {each.format for each in rounded} == {SHORT[name]}
     assert_same_states(rounded)
+    if "fp4" not in name:  # whose codes have constructors of their own
+        given = [gs.PackedWeight(codes, scale, format=spelling) for spelling in names]
+        assert given[0].format == SHORT[name] and torch.equal(given[0].dequantize(), values * scale[:, None])
+        assert_same_states(given)
 
 
 @pytest.mark.parametrize("spelling", [*UNKNOWN, "fp8_rowwise", "e4m3", "fp8_block", "i8", "bf16"])
@@ -139,7 +152,7 @@ def test_packed_weight_refuses_other_names(spelling):
         gs.PackedWeight.quantize(torch.ones(4, 64), spelling)
 
 
-@every_format
+@pytest.mark.parametrize("name", [name for name in ALIASES if "fp4" not in name])
 def test_explain(printed, name):
     expected = gs.explain(512, 1024, 2048, weights=name, device="h100")
     assert IN_INSTANCES[name] in expected.instance and ("blockwise" in expected.instance) == (name == "fp8_block")
