@@ -1,0 +1,1 @@
+"""Makes gemmsmith a quantizer of transformers, whose loader then reads all but the quantized layers."""

@@ -1,0 +1,52 @@
+"""Keeps the float32 tensors of a 16-bit checkpoint in float32. Rounding a router's bias would change its choices."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..._core import checks
+from ..._core.public import public
+from .. import choice, transformers_experts, tree
+from ..checkpoints.files import Stored
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in checks.HALVES
+
+
+@public("gemmsmith.transformers")
+def _forward_in_float32(module: Module, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    """The module computes in float32, and hands on the type that it was given, or else the model's."""
+    given = (each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_floating_point())
+    dtype = next(given, dtype)
+    if all(each.dtype == torch.float32 for each in module.parameters(recurse=False)):  # unless it was cast since
+        args, kwargs = tree_map(lambda each: each.float() if _is_half(each) else each, (args, kwargs))
+    result = type(module).forward(module, *args, **kwargs)
+    is_router = choice.ROUTER_CLASS.search(type(module).__name__)  # whose float32 logits are meant
+    return result.to(dtype) if isinstance(result, Tensor) and result.is_floating_point() and not is_router else result
+
+
+def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[str]) -> None:
+    """Changes types in the empty model, which transformers' loader then follows."""
+    state = model.state_dict(keep_vars=True)
+    found: dict[str, Any] = {name: stored.peek(name) for name in stored.unused & state.keys()}
+    sizes = [(each.dtype == torch.float32, each.numel()) for each in found.values() if each.is_floating_point()]
+    if dtype not in checks.HALVES or sum(size if wide else -size for wide, size in sizes) > 0:
+        return  # a float32 checkpoint, which is meant to be cast
+    planned = [pattern for pattern in model._get_dtype_plan(dtype)]
+    names = [name for name, each in found.items() if each.dtype == torch.float32 and _is_half(state[name])]
+    names += [tied for tied, source in model.all_tied_weights_keys.items() if source in names and tied in state]
+    for name in names:
+        module = tree.parent_of(model, name)
+        if name in quantized or transformers_experts.is_experts(module) or any(each in name for each in planned):
+            continue
+        state[name].data = state[name].data.float()
+        if name.endswith((".weight", ".bias")) and isinstance(module._parameters.get("weight"), Tensor):
+            for each in filter(_is_half, module.parameters(recurse=False)):
+                each.data = each.data.float()
+            module.forward = partial(_forward_in_float32, module, dtype)
