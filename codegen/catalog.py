@@ -9,7 +9,7 @@ from functools import partial
 
 from . import catalog_cdna, catalog_sm80
 from .catalog_portable import HALVES
-from .families import Codes, Combine, Decode, Direct, Route, Rows, Sort, Wgmma
+from .families import Codes, Combine, Decode, Direct, Route, Router, Rows, Sort, Wgmma
 from .spec import ACTIVATIONS, PACKED_BITS, Instance, each
 from .vocabulary import FP8
 
@@ -205,6 +205,7 @@ def quantizers() -> Iterator[Instance]:
 
 def moe_stages() -> Iterator[Instance]:
     yield from each(Route, experts=[32, 128, 256, 512, 1024])
+    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512, 1024])
     yield Codes()
     yield from each(Sort, step=["count", "place"])
     yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))

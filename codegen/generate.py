@@ -1,6 +1,7 @@
 """Renders instances and their manifest, and brings a folder in line with them."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,6 +30,12 @@ def _declaration(value: Any, name: str) -> str:
 
 def _one_a_line(rows: Iterable[str]) -> str:
     return "\n" + ",\n".join(f"  {row}" for row in rows) + "\n"
+
+
+def _parameters(folder: str) -> str:
+    """The text of a folder's params.h, after that of the others that it includes."""
+    source = (TEMPLATES / folder / "params.h").read_text()
+    return "".join(map(_parameters, re.findall(r'#include "(\w+)/params.h"', source))) + source
 
 
 def _manifest(instances: list[Instance], layouts: dict[str, structs.Layout], enums: dict[str, list[str]]) -> str:
@@ -73,8 +80,7 @@ def render(instances: Iterable[Instance]) -> dict[str, str]:
     files = _vocabulary_headers(jinja)
     layouts, enums = {}, {}
     for family in sorted({type(instance) for instance in ordered}, key=lambda family: family.family):
-        sources = ((TEMPLATES / f"{folder}/params.h").read_text() for folder in ("common", family.family))
-        family_structs, family_enums = structs.parse(files["include/vocabulary.h"] + "".join(sources))
+        family_structs, family_enums = structs.parse(files["include/vocabulary.h"] + _parameters(family.family))
         layout = layouts[family.params] = family_structs[family.params]
         enums.update(family_enums)
         files[f"include/{family.params}_layout.h"] = jinja.get_template("layout.h.j2").render(

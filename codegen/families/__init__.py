@@ -6,6 +6,7 @@ from .combine import Combine as Combine
 from .decode import Decode as Decode
 from .direct import Direct as Direct
 from .route import Route as Route
+from .router import Router as Router
 from .rows import Rows as Rows
 from .sort import Sort as Sort
 from .tiled import Tiled as Tiled

@@ -153,6 +153,7 @@ class Launch:
     maps: dict[str, dict[str, Any]] = field(default_factory=dict)  # arguments of a TensorMap, by its field
     cluster: int = 1
     dependent: bool = False  # may start before the launch before it ends; never for the first of a call
+    waits_first: bool = False  # it loads and stores nothing until then, so it may start early after any kernel
 
 
 class Builder:
@@ -205,7 +206,7 @@ class Builder:
                 TensorMap(manifest.offset(instance.params, f"{name}.opaque"), **arguments)
                 for name, arguments in each.maps.items()
             ]
-            dependent = each.dependent and position > 0 and device.starts_early
+            dependent = device.starts_early and (each.waits_first or (each.dependent and position > 0))
             launch = NativeLaunch(
                 kernel, each.grid, each.threads, each.cluster, each.shared_bytes, dependent, params, addresses, maps
             )

@@ -92,7 +92,7 @@ def add_launches(builder: Builder, layer: Layer) -> None:
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
         last_wave = min(max(device.sms * instance.resident_warps // (warps * grid[0]), 1), grid[1])
         fields["prefetch"] = params.prefetch(layer.down.w, params.PREFETCH_BYTES // grid[0], last_wave)
-        builder.launches.append(Launch(instance, grid, device.warp * warps, 0, fields))
+        builder.launches.append(Launch(instance, grid, device.warp * warps, 0, fields, waits_first=True))
 
     instance, grid = _instance(device, "down", hidden, layer.down), (tokens, ceil_div(layer.hidden, ROWS), 1)
     slots = min(max(top_k, 1), MAX_WARPS)

@@ -13,8 +13,19 @@ class Route(Instance, family="route"):
     experts: int  # the most that it takes
 
 
+def fields(device: Device, experts: int, ids: View, weights: View, method: str) -> dict[str, Any]:
+    return {
+        "ids": typed_matrix(ids),
+        "weights": typed_matrix(weights),
+        "tokens": ids.shape[0],
+        "experts": experts,
+        "top_k": ids.shape[1],
+        "method": device.manifest.enumerator("Method", method),
+    }
+
+
 def route(
-    device: Device, logits: View, ids: View, weights: View, method: str, params: dict[str, Any], follows: bool = False
+    device: Device, logits: View, ids: View, weights: View, method: str, params: dict[str, Any]
 ) -> Launch:
     """`params` adds the method's options, the valid count and zero_rest."""
     tokens, experts = logits.shape
@@ -26,14 +37,5 @@ def route(
     blocks = min(ceil_div(tokens, warps), device.max_blocks)
     if params.get("valid") and not params.get("zero_rest"):
         blocks = min(blocks, device.sms * 8)
-    params = {
-        "logits": vector(logits),
-        "ids": typed_matrix(ids),
-        "weights": typed_matrix(weights),
-        "tokens": tokens,
-        "experts": experts,
-        "top_k": ids.shape[1],
-        "method": device.manifest.enumerator("Method", method),
-        **params,
-    }
-    return Launch(instance, (blocks, 1, 1), warps * device.warp, 0, params, dependent=follows)
+    params = {"logits": vector(logits), **fields(device, experts, ids, weights, method), **params}
+    return Launch(instance, (blocks, 1, 1), warps * device.warp, 0, params, waits_first=True)

@@ -7,8 +7,10 @@ from functools import partial
 from .._core import settings
 from .._core.device import Device
 from .._core.layer import Layer
+from .._core.product import Product
 from .._core.query import Query
 from .._core.vocabulary import TYPE_NAMES
+from .._families.router import Split
 from . import decision
 from .choose import best
 from .table import Problem, problem_of
@@ -98,3 +100,11 @@ def decode_pays(layer: Layer, device: Device) -> bool:
     """Whether an expert layer is faster in two launches that read weights once a pair, or sorted, once an expert."""
     problem, paths = partial(_describe_layer, layer), partial(_layer_paths, layer)
     return _choose(problem, layer.ids.shape[0], paths, device) == DECODE
+
+
+def one_launch_pays(product: Product, split: Split, device: Device) -> bool:
+    """Whether a router is faster in one kernel, where a single cluster reads all the weights, or as a GEMM and a top-k."""
+    if settings.active().batch_invariant:
+        return False
+    clusters = math.ceil(product.m / split.instance.tile[0])
+    return clusters * split.blocks <= device.sms and 2 * product.n * product.k / split.blocks <= 150_000

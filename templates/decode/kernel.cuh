@@ -32,6 +32,7 @@ template <IsConfig C>
 GS_DEVICE void up(const DecodeParams& p) {
   using Mma = typename direct::Dot<C>::Mma;
   __shared__ float partials[kMaxWarps][kRows];
+  wait_for_previous_kernel();
   start_next_kernel();
   const Choices& c = p.choices;
   const int token = blockIdx.x / c.top_k, slot = blockIdx.x % c.top_k;

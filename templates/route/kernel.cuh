@@ -68,6 +68,24 @@ struct Candidates {
     return lowest;
   }
 
+  // The same for the best `count`, of which lane j learns the j-th. It needs scores that came from 16 bits: their keys
+  // have room for the expert, so that none are tied and a slot takes one reduction instead of two.
+  GS_DEVICE void take_short(int count, int& taken, float& score) {
+    constexpr uint32_t kRoom = 1023;
+    uint32_t own = kGone;
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) keys[i] = keys[i] == kGone ? kGone : (keys[i] | kRoom) - expert(i);
+#pragma unroll 1
+    for (int slot = 0; slot < count; ++slot) {
+      const uint32_t key = best();
+#pragma unroll
+      for (uint32_t& each : keys) each = each == key ? kGone : each;
+      own = slot == warp::lane() ? key : own;
+    }
+    taken = ~own & kRoom;
+    score = score_of(own & kSign ? own & ~kRoom : own | kRoom);
+  }
+
   GS_DEVICE void remove(int first, uint32_t count) {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) keys[i] = uint32_t(expert(i) - first) < count ? kGone : keys[i];
@@ -130,8 +148,10 @@ GS_DEVICE Choice choose(const RouteParams& p, int token) {
 
   int expert = 0;
   float score = 0.f;
+  const bool is_short = p.logits.type != Type::F32 && p.method != Method::GroupedSigmoid && p.method != Method::SparseMixer;
+  if (is_short) candidates.take_short(p.top_k, expert, score);
 #pragma unroll 1
-  for (int slot = 0; slot < p.top_k; ++slot) {
+  for (int slot = 0; slot < (is_short ? 0 : p.top_k); ++slot) {
     const uint32_t key = candidates.best();
     const float top = score_of(key);
     if (p.method == Method::SparseMixer) {
@@ -159,6 +179,12 @@ GS_DEVICE void store_slot(const Output& out, int64_t token, T value) {
   static_cast<T*>(out.data)[token * out.row_stride + warp::lane() * out.col_stride] = value;
 }
 
+GS_DEVICE void store_choice(const RouteParams& p, int64_t token, Choice choice) {
+  if (warp::lane() >= p.top_k) return;
+  store_slot(p.ids, token, choice.expert);
+  store_slot(p.weights, token, choice.weight);
+}
+
 template <IsConfig C>
 GS_DEVICE void run(const RouteParams& p) {
   wait_for_previous_kernel();
@@ -167,11 +193,7 @@ GS_DEVICE void run(const RouteParams& p) {
 #pragma unroll 1
   for (uint32_t token = blockIdx.x * warps + warp::index(); token < (p.zero_rest ? p.tokens : valid);
        token += gridDim.x * warps) {
-    const Choice choice = token < valid ? choose<C::experts / kWarp>(p, token) : Choice{};
-    if (warp::lane() < p.top_k) {
-      store_slot(p.ids, token, choice.expert);
-      store_slot(p.weights, token, choice.weight);
-    }
+    store_choice(p, token, token < valid ? choose<C::experts / kWarp>(p, token) : Choice{});
   }
 }
 

@@ -1,5 +1,6 @@
 """From tokens to their experts and weights: the router's product together with its top-k."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from ..._core.product import Product
 from ..._core.public import public
 from ..._core.view import View
 from ..._dispatch.operator import Operator
-from ..._families import route
+from ..._families import route, router
+from ..._select.paths import one_launch_pays
 from ..gemm import reference
 from ..gemm.launch import add_product, copies_for
 from .route import OPTIONS, check_routing
@@ -85,14 +87,20 @@ def plan(
     device, (ids, weights) = builder.device, routing.results(builder)
     if not ids.numel:
         return builder.finish(ids, weights)
-    logits = builder.scratch((tokens, experts), dtype)
-    operands = (x.with_leading(), router_weight.with_leading(), logits.with_leading())
+    stand_in = View.contiguous(0, (1, tokens, experts), dtype, x.device)
+    operands = (x.with_leading(), router_weight.with_leading(), stand_in)
     product = Product("dense", 1, *operands, bias=logit_bias and logit_bias.with_leading())
+    if (split := router.split(product, device)) and one_launch_pays(product, split, device):
+        builder.launches.append(router.launch(device, split, product, ids, weights, method, routing.params))
+        return builder.finish(ids, weights)
+
+    logits = builder.scratch((tokens, experts), dtype)
+    product = replace(product, out=logits.with_leading())
     query = product.query(fast_accum=True)
     if copies := copies_for(product, query, device):
         return request.after_copying(copies)
     add_product(builder, product, query)
-    builder.launches.append(route.route(device, logits, ids, weights, method, routing.params, follows=True))
+    builder.launches.append(route.route(device, logits, ids, weights, method, routing.params))
     return builder.finish(ids, weights)
 
 
