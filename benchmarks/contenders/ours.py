@@ -13,6 +13,7 @@ from ..problems.grouped import Grouped, Wgrad
 from ..problems.int4 import GROUP, Int4, Int4Gemm, Int4Moe
 from ..problems.moe import Moe
 from ..problems.padding import FACTOR, Padded
+from ..problems.router import Router
 from ..problems.stages import Gated, Gather, Scatter, Scores
 from ..timing import Call
 
@@ -52,6 +53,10 @@ def int4_gemm(p: Int4Gemm) -> Call:
 
 def int4_moe(p: Int4Moe) -> Call:
     return partial(gs.Experts(p.gate_up.prepared(_packed), p.down.prepared(_packed)), p.x, p.ids, p.weights)
+
+
+def router(p: Router) -> Call:
+    return lambda: gs.moe.route_tokens(*p)[1]
 
 
 def sort(p: Scores) -> Call:

@@ -4,9 +4,12 @@ from functools import partial
 
 import torch
 
+import gemmsmith as gs
+
 from ..problems.base import BF16
 from ..problems.dense import Gemm
 from ..problems.grouped import Grouped, Wgrad
+from ..problems.router import Router
 from ..timing import Call
 
 
@@ -25,3 +28,8 @@ def grouped(p: Grouped) -> Call:
 def wgrad(p: Wgrad) -> Call:
     # Sizes must be multiples of 8 only for an operand that is contiguous along the split, and neither is.
     return partial(torch._grouped_mm, p.dy.T, p.x, p.ends)
+
+
+def router(p: Router) -> Call:
+    """With our top-k, since torch needs several kernels for one."""
+    return lambda: gs.route(torch.nn.functional.linear(p.x, p.w), p.top_k)[1]

@@ -11,6 +11,7 @@ from ..problems.dense import Gemm
 from ..problems.grouped import Grouped
 from ..problems.int4 import GROUP, Int4, Int4Moe
 from ..problems.moe import Moe
+from ..problems.router import Router
 from ..timing import Call
 from . import load
 
@@ -62,6 +63,18 @@ def grouped(p: Grouped) -> Call:
     def call() -> torch.Tensor:
         multiply(out, p.x, p.w, x_scale, p.w_scale, starts, table, all_k, all_k, all_n, True, True)
         return out
+
+    return call
+
+
+def router(p: Router) -> Call:
+    """As its layer does for 16-bit logits."""
+    top_k, shape = _module("_custom_ops").topk_softmax, (len(p.x), p.top_k)
+
+    def call() -> torch.Tensor:
+        weights, ids, sources = (p.x.new_empty(shape, dtype=each) for each in (torch.float32, torch.int32, torch.int32))
+        top_k(weights, ids, sources, torch.nn.functional.linear(p.x, p.w), renormalize=True)
+        return weights
 
     return call
 

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::DirectParams) == 304);
+static_assert(sizeof(gemmsmith::DirectParams) == 328);
 static_assert(offsetof(gemmsmith::DirectParams, x.data) == 0);
 static_assert(offsetof(gemmsmith::DirectParams, x.row_bytes) == 8);
 static_assert(offsetof(gemmsmith::DirectParams, x.group_bytes) == 16);
@@ -50,3 +50,7 @@ static_assert(offsetof(gemmsmith::DirectParams, blocks.w.block_stride) == 280);
 static_assert(offsetof(gemmsmith::DirectParams, blocks.row_step) == 288);
 static_assert(offsetof(gemmsmith::DirectParams, blocks.up_row) == 292);
 static_assert(offsetof(gemmsmith::DirectParams, blocks.group_shift) == 296);
+static_assert(offsetof(gemmsmith::DirectParams, prefetch.data) == 304);
+static_assert(offsetof(gemmsmith::DirectParams, prefetch.group_bytes) == 312);
+static_assert(offsetof(gemmsmith::DirectParams, prefetch.bytes) == 320);
+static_assert(offsetof(gemmsmith::DirectParams, prefetch.share) == 324);

@@ -10,7 +10,7 @@ RESIDENT_BLOCKS = 16  # of an SM
 
 
 class Codes(Instance, family="codes"):
-    pass
+    pieces: int  # that a lane loads at once
 
 
 def _in_blocks(scale: View) -> View:
@@ -21,7 +21,10 @@ def gather(
     device: Device, x: View, x_scale: View, tokens: View, weights: View | None, total: View, out: View, out_scale: View
 ) -> Launch:
     """out[i] = x[tokens[i]] with its scales times weights[i], for the first `total` rows. It follows the sort."""
-    instance, (rows, width) = device.built(Codes, lambda _: True, "quantized tokens")[0], out.shape
+    instance, (rows, width) = (
+        max(device.built(Codes, lambda _: True, "quantized tokens"), key=lambda each: each.pieces),
+        out.shape,
+    )
     x_scale, out_scale = _in_blocks(x_scale), _in_blocks(out_scale)
     params = {
         "x": operand(x.with_leading()),

@@ -49,6 +49,7 @@ class Direct(GemmInstance, family="direct"):
             threads=device.warp * warps,
             shared_bytes=warps * self.warp_shared_bytes,
             params={"x": params.operand(product.x), "w": params.operand(product.w), **params.product_fields(product)},
+            waits_first=True,
         )
 
     def hopper_traits(self) -> HopperTraits:

@@ -24,9 +24,7 @@ def fields(device: Device, experts: int, ids: View, weights: View, method: str) 
     }
 
 
-def route(
-    device: Device, logits: View, ids: View, weights: View, method: str, params: dict[str, Any]
-) -> Launch:
+def route(device: Device, logits: View, ids: View, weights: View, method: str, params: dict[str, Any]) -> Launch:
     """`params` adds the method's options, the valid count and zero_rest."""
     tokens, experts = logits.shape
     instance = min(

@@ -12,6 +12,7 @@ from .._core.vocabulary import TYPE_NAMES
 from . import params, route
 
 MAX_PARTS = 32  # of K in a cluster, since one warp adds them up
+MAX_PARTITIONS = 8  # of a chip; a cluster lies within one
 MAX_GRID_ROWS = 65535
 
 
@@ -44,7 +45,8 @@ def split(product: Product, device: Device) -> Split | None:
     if product.m > instance.tile[0] * MAX_GRID_ROWS:
         return None
     steps, workers = ceil_div(product.k, instance.tile_k), instance.threads // device.warp - 1
-    blocks = 16 if steps > 8 and product.m <= 32 else 8
+    has_room = device.clusters[8] > MAX_PARTITIONS  # then one of them holds two clusters of 8
+    blocks = 16 if has_room and steps > 8 and product.m <= 32 else 8
     spare = workers // ceil_div(product.n, instance.tile[1])
     return Split(instance, blocks, max(min(spare, ceil_div(steps, blocks), MAX_PARTS // blocks), 1))
 
@@ -60,7 +62,9 @@ def launch(
         "w": params.operand(product.w),
         "logit_bias": params.vector(product.bias),
         "prefetch": params.prefetch(product.w, params.PREFETCH_BYTES, blocks * clusters),
-        "route": route.fields(device, product.n, ids, weights, method) | routing | {"logits": {"type": product.out.dtype}},
+        "route": route.fields(device, product.n, ids, weights, method)
+        | routing
+        | {"logits": {"type": product.out.dtype}},
         "k": product.k,
         "parts": parts,
         "rehearse": True,

@@ -38,7 +38,6 @@ def sort(
     row_experts: View | None = None,
     starts: View | None = None,
     zero_rest: bool = False,
-    follows: bool = False,
 ) -> None:
     """Appends a stable sort of the pairs in `ids`, [T, k], by local expert. Results of one dimension are contiguous."""
     device, (token_count, top_k), pairs = builder.device, ids.shape, ids.numel
@@ -82,5 +81,4 @@ def sort(
             "position_slot_stride": slot_stride,
         }
     for step in ("count", "place") if table else ("place",):
-        builder.launches.append(Launch(steps[step], (shares, windows, 1), threads, 0, params, dependent=follows))
-        follows = True
+        builder.launches.append(Launch(steps[step], (shares, windows, 1), threads, 0, params, waits_first=True))

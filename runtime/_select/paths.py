@@ -103,7 +103,7 @@ def decode_pays(layer: Layer, device: Device) -> bool:
 
 
 def one_launch_pays(product: Product, split: Split, device: Device) -> bool:
-    """Whether a router is faster in one kernel, where a single cluster reads all the weights, or as a GEMM and a top-k."""
+    """Whether a router is faster in one kernel, where each cluster reads all the weights, or in two."""
     if settings.active().batch_invariant:
         return False
     clusters = math.ceil(product.m / split.instance.tile[0])

@@ -4,6 +4,7 @@
 // last row of blocks does that.
 #pragma once
 
+#include "common/launch.cuh"
 #include "common/output.cuh"
 #include "direct/dot.cuh"
 #include "direct/params.h"
@@ -18,6 +19,9 @@ GS_DEVICE void run(const DirectParams& params) {
   Partials* partials = reinterpret_cast<Partials*>(memory);
   const Problem& p = params.problem;
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  if (C::groups == Groups::Dense && threadIdx.x == 0 && blockIdx.y == 0) prefetch_share(params.prefetch, 0, blockIdx.x);
+  wait_for_previous_kernel();
+  start_next_kernel();
 
   Group group = {0, 0, p.m, 0, 0};
   if constexpr (C::groups != Groups::Dense) {

@@ -9,6 +9,7 @@ struct DirectParams {
   Operand w;
   Problem problem;
   ScalesAlongK blocks;
+  Prefetch prefetch;  // of dense weights, while the kernel before ends
 };
 
 }  // namespace gemmsmith

@@ -148,7 +148,8 @@ GS_DEVICE Choice choose(const RouteParams& p, int token) {
 
   int expert = 0;
   float score = 0.f;
-  const bool is_short = p.logits.type != Type::F32 && p.method != Method::GroupedSigmoid && p.method != Method::SparseMixer;
+  const bool is_short =
+      p.logits.type != Type::F32 && p.method != Method::GroupedSigmoid && p.method != Method::SparseMixer;
   if (is_short) candidates.take_short(p.top_k, expert, score);
 #pragma unroll 1
   for (int slot = 0; slot < (is_short ? 0 : p.top_k); ++slot) {

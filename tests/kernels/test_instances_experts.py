@@ -55,7 +55,9 @@ def run_layer(path, x, ids, weights, stored, activation, weight_input, out, vali
         tensors, packings = packed_arguments(x, *stored[:4], None, None)
         tensors = (x, ids, weights, *tensors, *stored[4:], None, valid, out)
         return call(experts_plan.plan_packed, tensors, (*options, *packings, None, path))
-    return call(experts_plan.plan, (x, ids, weights, *stored, None, None, None, valid, None, out), (*options, None, path))
+    return call(
+        experts_plan.plan, (x, ids, weights, *stored, None, None, None, valid, None, out), (*options, None, path)
+    )
 
 
 def layer_case(instance, tokens, hidden, inner, group_size, gated, top_k, count):

@@ -31,6 +31,7 @@ TINY = Cases(
         },
         "moe-int4": {"tokens": [2, 20], "layers": {"tiny": [8, 2, 128, 256]}},
         "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
+        "router": {"tokens": [20], "layers": {"tiny": [8, 2, 128]}},
         "sort": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "quantize": {"rows": [4, 20], "widths": [256]},
     },
