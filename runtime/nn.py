@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ._models.layers import Linear, QuantizedExperts
+from ._models.permuted import PermutedLinear
 
-__all__ = ["Linear", "QuantizedExperts", "load", "save"]
+__all__ = ["Linear", "PermutedLinear", "QuantizedExperts", "load", "save"]
 
 
 def save(model: torch.nn.Module, path: str | PathLike[str]) -> None:

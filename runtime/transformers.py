@@ -1,13 +1,17 @@
-"""Importing this adds `experts_implementation="gemmsmith"` to transformers. It also loads FP8 checkpoints."""
+"""Importing this adds gemmsmith's experts and its quantizer to transformers. It also loads others' checkpoints."""
 
 from typing import Any
 
 from ._models import plugin
-from ._models.checkpoints.pretrained import from_pretrained
 
-__all__ = ["from_pretrained"]
+plugin.register()  # first, since it names the version of transformers that the imports below need
 
-plugin.register()
+from ._models.quantizer.config import GemmsmithConfig  # noqa: E402
+from ._models.quantizer.float32 import _forward_in_float32  # noqa: E402, F401 (pickles name it)
+from ._models.quantizer.pretrained import from_pretrained  # noqa: E402
+from ._models.quantizer.quantizer import _Quantizer  # noqa: E402, F401 (likewise)
+
+__all__ = ["GemmsmithConfig", "from_pretrained"]
 
 
 def __getattr__(name: str) -> Any:

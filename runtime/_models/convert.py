@@ -72,7 +72,7 @@ def _quantize(model: Module, recipe: Recipe, ignore: list[str], device: torch.de
     chosen, left = choice.choose(model, ignore)
     for names in chosen:
         recipe.check(model.get_submodule(names[0]), names[0], on_meta=False)
-    _warn_of_gaps(model, recipe, ignore, bool(chosen), left)
+    warn_of_gaps(model, recipe, ignore, bool(chosen), left)
     parameter_count.install()
     try:
         with tqdm(total=len(chosen), desc="Quantizing", unit="layer", disable=not progress) as bar:
@@ -86,7 +86,7 @@ def _quantize(model: Module, recipe: Recipe, ignore: list[str], device: torch.de
     return model
 
 
-def _warn_of_gaps(model: Module, recipe: Recipe, ignore: list[str], any_chosen: bool, left: dict[str, str]) -> None:
+def warn_of_gaps(model: Module, recipe: Recipe, ignore: list[str], any_chosen: bool, left: dict[str, str]) -> None:
     """Says where the result falls short of what was asked, also to a caller who has switched off the summary."""
     experts = [name for name, reason in left.items() if reason in (choice.OWN_GATE, choice.OWN_EXPERTS)]
     if not any_chosen and not any(each.dtype in (*checks.QUANTIZED, torch.uint8) for each in model.buffers()):

@@ -7,9 +7,10 @@ from torch.nn import Module
 
 from . import transformers_experts
 from .layers import Linear, QuantizedExperts
+from .permuted import PermutedLinear
 
 METHOD = "gemmsmith"
-VERSION = 1
+VERSION = 2  # the newest. A model is saved in the oldest that holds it
 DEFAULTS = {"fast_accum": True, "scale_ub": None}
 
 
@@ -19,7 +20,8 @@ def describe(model: Module) -> dict[str, Any]:
         for name, layer in model.named_modules()
         if isinstance(layer, Linear | QuantizedExperts)
     }
-    return {"quant_method": METHOD, "version": VERSION, "options": {name: own for name, own in options.items() if own}}
+    version = 2 if any(isinstance(layer, PermutedLinear) for layer in model.modules()) else 1
+    return {"quant_method": METHOD, "version": version, "options": {name: own for name, own in options.items() if own}}
 
 
 def mark_config(root: Module) -> None:
@@ -28,11 +30,30 @@ def mark_config(root: Module) -> None:
     marked: set[int] = set()
     for model in models:
         shared = model.config
-        if id(shared) in marked or not any(isinstance(each, Linear | QuantizedExperts) for each in model.modules()):
+        layers = [name for name, each in model.named_modules() if isinstance(each, Linear | QuantizedExperts)]
+        if layers:
+            _spare_when_saving(model, layers)
+        if id(shared) in marked or not layers:
             continue
         own = copy.copy(shared)  # an unconverted model may have been built from the same one
         own.quantization_config = describe(model)
+        # Of a quant_method that it does not know, transformers only warns, and then drops the scales. It does refuse
+        # an unknown implementation of experts, in any model, and this is the key that it reads one from.
+        vars(own)["experts_implementation"] = METHOD
         marked.update(map(id, (own, *vars(own).values())))  # its parts are saved within it
         for module in model.modules():
             if getattr(module, "config", None) is shared:
                 module.config = own
+
+
+def _spare_when_saving(model: Any, layers: list[str]) -> None:
+    """`save_pretrained` restores a family's original layout, which must not cut into the tensors of these layers."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    from .quantizer.names import sparing
+
+    if (transforms := getattr(model, "_weight_conversions", None)) is None:
+        transforms = get_model_conversion_mapping(model, add_legacy=False)
+        transforms = [each for each in transforms if type(each).__name__ != "PrefixChange"]  # as it does itself
+    if len(kept := sparing(transforms, layers)) < len(transforms):
+        model._weight_conversions = kept

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import transformers
 from packaging.version import Version
 
-from . import experts_forward, transformers_experts, tree
+from . import experts_forward, parameter_count, transformers_experts, tree
 from .expert_modules import options_of
 from .metadata import METHOD
 
@@ -20,24 +20,23 @@ def _refuse_fp8_experts(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _refuse_own_loader(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError("this checkpoint is in gemmsmith's format: load it with gemmsmith.transformers.from_pretrained")
-
-
 @cache
 def register() -> None:
     if Version(transformers.__version__) < Version(OLDEST):
         raise ImportError(f"gemmsmith needs transformers {OLDEST} or later, not {transformers.__version__}")
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.quantizers.auto import register_quantization_config
-    from transformers.utils.quantization_config import QuantizationConfigMixin
+    from transformers.quantizers.auto import register_quantization_config, register_quantizer
+
+    from .quantizer.config import GemmsmithConfig
+    from .quantizer.quantizer import _Quantizer
 
     ALL_EXPERTS_FUNCTIONS.register(METHOD, experts_forward.forward)
     # A name in either registry passes for both, and would fail in the other as an unknown key.
     ALL_FP8_EXPERTS_FUNCTIONS.register(METHOD, _refuse_fp8_experts)
-    # Of a quant_method that it does not know, transformers only warns, and then drops the scales.
-    register_quantization_config(METHOD)(type("Refusal", (QuantizationConfigMixin,), {"__init__": _refuse_own_loader}))
+    register_quantization_config(METHOD)(GemmsmithConfig)
+    register_quantizer(METHOD)(_Quantizer)
+    parameter_count.install()
 
 
 def switch_experts(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reads each library's `quantization_config`, and refuses by name what our kernels would not compute as it was meant."""
+"""Reads each library's `quantization_config`, and refuses by name what our kernels would not compute as meant."""
 
 import re
 from dataclasses import replace

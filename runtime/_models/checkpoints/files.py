@@ -82,6 +82,10 @@ class Stored:
         """Accounts for tensors that may be there, and are not needed."""
         self.unused.difference_update(names)
 
+    def release(self, prefix: str) -> None:
+        """Leaves tensors that were taken only to be checked to another reader."""
+        self.unused.update(name for name in self._tensors if name.startswith(prefix))
+
     def used(self) -> set[str]:
         """As the checkpoint spells them."""
         return {self._spellings[name] for name in self._tensors.keys() - self.unused}

@@ -1,7 +1,7 @@
 """Finds and checks the stored tensors of a layer. What is returned then does the reading."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,7 +101,9 @@ def dequantized(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Callab
         if isinstance(weight, PackedWeight):
             values = weight.dequantize()
         elif found.blockwise:
-            values = weight.float() * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: shape[0], : shape[1]]
+            values = (
+                weight.float() * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: shape[0], : shape[1]]
+            )
         else:
             values = weight.float() * scale[:, None]
         return (values if found.input_order is None else values[:, found.input_order.argsort()]).to(dtype)
@@ -120,7 +122,9 @@ def split_experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> d
         return {
             key: [
                 [
-                    readers.read(stored, scheme, Place(join(name, f"{each}.{part}.weight"), shape, f"{key}_bias" in held))
+                    readers.read(
+                        stored, scheme, Place(join(name, f"{each}.{part}.weight"), shape, f"{key}_bias" in held)
+                    )
                     for part in parts
                 ]
                 for each in range(count)
@@ -155,7 +159,7 @@ def _fused(stored: Stored, scheme: Scheme, name: str, layer: Module) -> dict[str
     }
 
 
-def _check_stack(stack: Stack, rows: int, interleaved: bool) -> None:
+def _check_stack(stack: Stack, shape: Sequence[int], interleaved: bool) -> None:
     matrices = [each for expert in stack for each in expert]
     if ordered := next((each for each in matrices if each.input_order is not None), None):
         refuse(f"activation order in experts ({ordered.name})")
@@ -163,8 +167,9 @@ def _check_stack(stack: Stack, rows: int, interleaved: bool) -> None:
     if len(kinds) > 1:
         raise ValueError(f"{kinds[True]} has block scales and {kinds[False]} has not, but they form one stack")
     # Joining gate and up must leave every block whole, or it would mean requantizing.
-    if True in kinds and len(stack[0]) > 1 and (interleaved or rows // 2 % BLOCK):
-        refuse(f"block FP8 whose blocks do not survive joining gate and up ({kinds[True]} has {rows // 2} rows)")
+    if True in kinds and len(stack[0]) > 1 and (interleaved or shape[1] // 2 % BLOCK):
+        half = [shape[1] // 2, shape[2]]
+        refuse(f"block FP8 whose blocks do not survive joining gate and up ({kinds[True]} is {half})")
 
 
 def _check_one_kind(matrices: list[Matrix], kind_of: Callable[[Matrix], str]) -> None:
@@ -209,7 +214,7 @@ def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build |
     options = options_of(layer, name) | {"fast_accum": scheme.options.get(name, {}).get("fast_accum", True)}
     interleaved = options.get("interleaved", False)
     for key, stack in stacks.items():
-        _check_stack(stack, held[key].shape[1], interleaved)
+        _check_stack(stack, held[key].shape, interleaved)
     static = {key: shared_input_scale(matrices) for key, matrices in flat.items()}
     if scheme.scale_ub is not None:
         warnings.warn("activation_scale_ub bounds linear layers only: experts scale each row in full", stacklevel=1)

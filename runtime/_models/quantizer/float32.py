@@ -22,7 +22,9 @@ def _is_half(value: Any) -> bool:
 @public("gemmsmith.transformers")
 def _forward_in_float32(module: Module, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
     """The module computes in float32, and hands on the type that it was given, or else the model's."""
-    given = (each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_floating_point())
+    given = (
+        each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_floating_point()
+    )
     dtype = next(given, dtype)
     if all(each.dtype == torch.float32 for each in module.parameters(recurse=False)):  # unless it was cast since
         args, kwargs = tree_map(lambda each: each.float() if _is_half(each) else each, (args, kwargs))
@@ -38,7 +40,7 @@ def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[s
     sizes = [(each.dtype == torch.float32, each.numel()) for each in found.values() if each.is_floating_point()]
     if dtype not in checks.HALVES or sum(size if wide else -size for wide, size in sizes) > 0:
         return  # a float32 checkpoint, which is meant to be cast
-    planned = [pattern for pattern in model._get_dtype_plan(dtype)]
+    planned = model._get_dtype_plan(dtype)  # transformers keeps these itself, and its models expect that
     names = [name for name, each in found.items() if each.dtype == torch.float32 and _is_half(state[name])]
     names += [tied for tied, source in model.all_tied_weights_keys.items() if source in names and tied in state]
     for name in names:

@@ -1,16 +1,12 @@
 """What the quantizer does to one model, before and after transformers loads its unquantized tensors."""
 
-import copy
 from typing import Any
 
 import torch
 from transformers.core_model_loading import WeightConverter
-from transformers.quantizers.base import HfQuantizer
 
-from ..._core import checks
-from ..._core.public import public
 from ..._formats.packed_weight import PackedWeight
-from .. import metadata, tree
+from .. import tree
 from ..checkpoints import configs
 from ..checkpoints.files import Stored
 from . import float32, placement, reading
@@ -36,7 +32,7 @@ class Loading:
         model, config = self.model, self.config
         scheme = config.checkpoint if isinstance(config, Request) else configs.parse(config._record)
         names = Names(model, transforms)
-        self.stored = stored = reading.open_files(self.files, names)
+        self.stored = stored = Stored(reading.read_files(self.files), names.in_model)
         if isinstance(config, Request):
             config.stored = stored
         self.reading = found = reading.find(model, stored, scheme, names)
@@ -107,5 +103,3 @@ class Loading:
             setattr(model, key, patterns)
         for each in model._weight_conversions:
             each.quantization_operation = None
-
-

@@ -14,6 +14,11 @@ WITHIN_LAYER = re.compile(r"\.(\d+\.(gate_proj|up_proj|down_proj|w[123])|weight|
 WITHHELD = "gemmsmith_reads_this"
 
 
+def owners(name: str) -> tuple[str, str]:
+    """The modules that a tensor of this name may belong to."""
+    return name.rpartition(".")[0], WITHIN_LAYER.sub("", name)
+
+
 class Names:
     def __init__(self, model: Any, transforms: list[Any]) -> None:
         own = copy.deepcopy(transforms)  # matching marks a transform as used
@@ -53,7 +58,7 @@ class Names:
         yield from self._prefixed(key)
 
     def _has_place(self, name: str) -> bool:
-        return name in self._tensors or not self._modules.isdisjoint((name.rpartition(".")[0], WITHIN_LAYER.sub("", name)))
+        return name in self._tensors or not self._modules.isdisjoint(owners(name))
 
 
 class Withholding(WeightRenaming):

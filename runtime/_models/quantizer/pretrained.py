@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +22,7 @@ from ..checkpoints.files import listed, read_json
 from ..checkpoints.schemes import CONFIG_KEYS
 from ..plugin import switch_experts
 from .config import GemmsmithConfig, Request
+from .reading import read_files
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 INDEX = "model.safetensors.index.json"
@@ -107,15 +109,12 @@ def _checked(path: str | PathLike[str], revision: str | None) -> Iterator[str]:
 def _check_index(folder: Path, shards: Any) -> None:
     if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
         raise ValueError(f"{folder / INDEX} must have a weight_map from the names of tensors to those of files")
-    absent = set(shards)
     for shard in sorted(set(shards.values())):
         if Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise ValueError(f"{folder / INDEX} names {shard}, which is outside the checkpoint")
         if not (folder / shard).is_file():
             raise FileNotFoundError(f"{folder} has no {shard}")
-        with opened(folder / shard) as file:
-            absent.difference_update(file.keys())
-    if absent:
+    if absent := shards.keys() - read_files(folder / shard for shard in sorted(set(shards.values()))).keys():
         raise ValueError(f"{folder / INDEX} lists tensors that no file holds: {listed(absent)}")
 
 
@@ -127,9 +126,13 @@ def _model_class(source: str, settings: dict[str, Any], trusted: bool, hub: dict
         return get_class_from_dynamic_module(remote[0], source, **hub)
     # A release may be older than its class in transformers, which is then spelled a little differently.
     spellings = {each.replace("_", "").lower(): each for each in dir(transformers)} | {name: name}
-    kind = getattr(transformers, name, None) or getattr(transformers, spellings.get(name.replace("_", "").lower(), ""), None)
+    kind = getattr(transformers, name, None) or getattr(
+        transformers, spellings.get(name.replace("_", "").lower(), ""), None
+    )
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
-        raise ValueError(f"the architectures in {source}/config.json must name a model class of transformers, not {names!r}")
+        raise ValueError(
+            f"the architectures in {source}/config.json must name a model class of transformers, not {names!r}"
+        )
     return kind
 
 
@@ -170,7 +173,9 @@ def _load(
     if info["missing_keys"]:
         raise ValueError(f"the checkpoint lacks {listed([*map(spelled, info['missing_keys'])])}")
     if info["unexpected_keys"]:
-        raise ValueError(f"the model has no place for the checkpoint's {listed([*map(spelled, info['unexpected_keys'])])}")
+        raise ValueError(
+            f"the model has no place for the checkpoint's {listed([*map(spelled, info['unexpected_keys'])])}"
+        )
     return model, info
 
 

@@ -4,21 +4,12 @@ import copy
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.base import HfQuantizer
 
 from ..._core import checks
 from ..._core.public import public
-from ..._formats.packed_weight import PackedWeight
-from .. import metadata, tree
-from ..checkpoints import configs
-from ..checkpoints.files import Stored
-from . import float32, placement, reading
+from .. import metadata
 from .config import GemmsmithConfig, Request
-from .converting import Converting
-from .names import WITHHELD, Names, Withholding, sparing
-from .placement import MARKER, Placement
-
 from .loading import Loading
 
 

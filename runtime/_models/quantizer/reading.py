@@ -2,8 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..checkpoints.packed import Build
 from ..checkpoints.schemes import Scheme
 from ..expert_modules import is_quantized
 from ..layers import is_linear
-from .names import Names
+from .names import Names, owners
 
 Values = Callable[[torch.device], Tensor]
 
@@ -35,14 +36,15 @@ class Reading:
     dequantized: list[str] = field(default_factory=list)
 
 
-def open_files(files: list[str], names: Names) -> Stored:
+def read_files(files: Iterable[str | PathLike[str]]) -> dict[str, Tensor]:
+    """In order of their names, which some of transformers' renamings depend on."""
     tensors: dict[str, Tensor] = {}
     for file in map(str, files):
         more = read_tensors(file)[0] if file.endswith(".safetensors") else load_state_dict(file)
         if twice := more.keys() & tensors.keys():
             raise ValueError(f"{file} repeats tensors of another file: {listed(twice)}")
         tensors |= more
-    return Stored(dict(sorted(tensors.items())), names.in_model)
+    return dict(sorted(tensors.items()))
 
 
 def find(model: Any, stored: Stored, scheme: Scheme, names: Names) -> Reading:
@@ -69,6 +71,9 @@ def find(model: Any, stored: Stored, scheme: Scheme, names: Names) -> Reading:
     if scheme.cache_scales:
         state = model.state_dict()
         stored.skip([name for name in stored.unused if CACHE_SCALES.search(name) and name not in state])
+    built = {name for places, _ in found.layers for name in places}
+    if strays := [stored.spelled(name) for name in stored.unused if not built.isdisjoint(owners(name))]:
+        raise ValueError(f"the model has no place for the checkpoint's {listed(strays)}")
     _check_the_rest(model, stored, names)
     return found
 
@@ -82,9 +87,7 @@ def _has_scaled_weight(stored: Stored, name: str, layer: Any) -> bool:
 
 
 def _rearranged(stored: Stored, name: str) -> ValueError:
-    return ValueError(
-        f"transformers rearranges {stored.spelled(name)} as it loads this model, which cannot be done to quantized weights"
-    )
+    return ValueError(f"transformers rearranges {stored.spelled(name)} as it loads, which quantized weights cannot be")
 
 
 def _check_not_rearranged(stored: Stored, names: Names, layer: str) -> None:
@@ -104,7 +107,9 @@ def _check_the_rest(model: Any, stored: Stored, names: Names) -> None:
             continue
         if name in state and not is_quantized(state[name]):
             owner = type(tree.parent_of(model, name)).__name__
-            raise ValueError(f"{stored.spelled(name)} is {tensor.dtype}, but the model's {owner} needs {state[name].dtype}")
+            raise ValueError(
+                f"{stored.spelled(name)} is {tensor.dtype}, but the model's {owner} needs {state[name].dtype}"
+            )
         if name not in state and (converted := names.converted(name)) and names.is_loaded(converted[1]):
             raise _rearranged(stored, name)
 
