@@ -13,9 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from .._core.plan import Planner, Tensors, argument_names, call
 from .fake import check_on_stand_ins
 from .gradient import Formula, Gradient
-from .namespace import define
+from .namespace import PLAIN, define
 
-PLAIN = frozenset({Tensor, torch.nn.Parameter})  # a subclass may have no memory of its own
 Layout = tuple[tuple[int, ...], torch.dtype]
 
 
@@ -51,9 +50,12 @@ class Operator:
     ) -> None:
         self.name, self.planner, self._results, self._returns = name, planner, results, returns
         self._inputs, self._outputs, self._step = inputs.count(",") + 1, len(outputs), -1 if reverse else 1
+        self._no_outs = (None,) * self._outputs
         arguments = f"{inputs}, *, {options}" if options else inputs
         written = ", ".join(f"Tensor(a{i}!){'?' if i else ''} {each}" for i, each in enumerate(outputs))
-        self._writing = define(f"{name}_out({written}, {arguments}) -> ()", self._write, self._fake_write)
+        self._writing = define(
+            f"{name}_out({written}, {arguments}) -> ()", self._write, self._fake_write, self._write_directly
+        )
         self._names = [argument.name for argument in self._writing._schema.arguments[self._outputs :]]
         declared = [*self._names[: self._inputs], *outputs, *self._names[self._inputs :]]
         if argument_names(planner)[: len(declared)] != declared:
@@ -61,7 +63,9 @@ class Operator:
         self._operands = tuple(map(self._names.index, operands))
         self._gradient = Gradient(name, self._names, self._inputs, self._compute)
         if results:
-            self._pure = define(f"{name}({arguments}) -> {returns}", self._compute, self._fake_compute)
+            self._pure = define(
+                f"{name}({arguments}) -> {returns}", self._compute, self._fake_compute, self._compute_directly
+            )
             self._gradient.register(self._pure)
 
     def differentiate(self, formula: Formula, **saving: Any) -> None:
@@ -136,18 +140,26 @@ class Operator:
         check_on_stand_ins(self.planner, *self._split(outs, arguments))
 
     def _write(self, *arguments: Any) -> None:
-        call(self.planner, *self._split(arguments[: self._outputs], arguments[self._outputs :]))
+        self._write_directly(arguments[: self._outputs + self._inputs], arguments[self._outputs + self._inputs :])
+
+    def _write_directly(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+        call(self.planner, tensors[self._outputs :] + tensors[: self._outputs], options)
 
     def _fake_write(self, *arguments: Any) -> None:
         self._check(arguments[: self._outputs], arguments[self._outputs :])
 
     def _compute(self, *arguments: Any) -> Any:
-        result = call(self.planner, *self._split((None,) * self._outputs, arguments))
+        return self._compute_directly(arguments[: self._inputs], arguments[self._inputs :])
+
+    def _compute_directly(self, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+        result = call(self.planner, inputs + self._no_outs, options)
+        if self._returns == "Tensor":
+            return result
         return self._as_declared([result] if isinstance(result, Tensor) else result)
 
     def _fake_compute(self, *arguments: Any) -> Any:
         assert self._results
-        self._check((None,) * self._outputs, arguments)
+        self._check(self._no_outs, arguments)
         layouts = self._results(SimpleNamespace(**dict(zip(self._names, arguments, strict=True))))
         return self._as_declared([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts])
 

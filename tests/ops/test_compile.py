@@ -5,6 +5,7 @@ import inspect
 import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,12 @@ def calls(device):
         "stacked trained": (gs.grouped_gemm, {"x": x, "w": w, "bias": bias, "group_sizes": sizes}, {}),
         "wgrad trained": (gs.grouped_gemm_wgrad, {"dy": x[:, :16].clone(), "x": x, "group_ends": sizes}, {}),
         "route trained": (gs.route, {"logits": x.float(), "valid_tokens": valid}, {"top_k": 2, "method": "sigmoid"}),
+        "router trained": (moe.route_tokens, {"x": x, "router_weight": w[0], "logit_bias": bias[0]}, {"top_k": 2}),
+        "layer of codes": (
+            moe.experts,
+            routed | expert_weights(4, 32, 16, device, fp8=True) | {"x": q, "x_scale": scale},
+            {"out_dtype": F32},
+        ),
         "layer": (moe.experts, routed | expert_weights(4, 32, 16, device, fp8=True), {"activation": "gelu"}),
         "layer trained": (moe.experts, routed | expert_weights(4, 32, 16, device, biases=True), {}),
         "sort": (moe.sort_pairs, {"ids": ids}, {"experts": 3, "first_expert": 1}),
@@ -115,6 +122,32 @@ def test_opcheck(device, case, monkeypatch):
             arguments,
         )
         assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("case", MARKED_CASES)
+def test_a_call_that_skips_the_dispatcher_gives_the_same(device, case):
+    """Inductor passes optional tensors by name."""
+    for op, arguments, keywords in registered_calls(case, device):
+        names = [each.name for each in op._schema.arguments]
+        for count in (len(arguments), 1):
+            direct, watched = (tree_map_only(torch.Tensor, torch.clone, arguments) for _ in range(2))
+            with mock.patch.object(torch._ops.OpOverload, "redispatch", side_effect=AssertionError):
+                result = op(*direct[:count], **dict(zip(names[count:], direct[count:], strict=False)), **keywords)
+            with Recorder() as recorder:
+                assert_same_results((result, direct), (op(*watched, **keywords), watched))
+            assert len(recorder.calls) == 1
+
+
+def test_the_dispatcher_still_serves_what_only_it_can():
+    op, x = torch.ops.gemmsmith.gemm.default, torch.ones(2, 8, dtype=BF16)
+    assert op(x.to("meta"), x.to("meta")).is_meta
+    assert op(x.clone().requires_grad_(), x).grad_fn
+    for wrong in ({"x": x}, {"unknown": 1}):
+        with pytest.raises(RuntimeError, match="gemmsmith::gemm"):
+            op(x, x, **wrong)
+    with torch.profiler.profile() as profile:
+        op(x, x)
+    assert "gemmsmith::gemm" in [event.name for event in profile.events()]
 
 
 def test_the_cases_cover_every_operator():
