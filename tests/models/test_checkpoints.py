@@ -242,14 +242,11 @@ def test_other_blocks_are_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "message"),
-    [("W8A8", "int8 weights"), ("W4A16", "int4 weights"), ("NVFP4", "float4 weights")],
+    ("weights", "message"),
+    [({"type": "int", "num_bits": 3}, "int3 weights"), ({"type": "float", "num_bits": 6}, "float6 weights")],
 )
-def test_other_presets_are_refused_by_name(folder, preset, message):
-    from compressed_tensors.quantization import preset_name_to_scheme
-
-    group = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")
-    change_config(folder, "quantization_config.config_groups.extra", group)
+def test_other_widths_are_refused_by_name(folder, weights, message):
+    change_config(folder, "quantization_config.config_groups.extra", {"weights": weights})
     with pytest.raises(ValueError, match=message):
         from_pretrained(folder)
 
@@ -257,18 +254,24 @@ def test_other_presets_are_refused_by_name(folder, preset, message):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("quantization_config.quant_method", "awq", "quant_method 'awq'"),
+        ("quantization_config.quant_method", "hqq", "quant_method 'hqq'"),
         ("quantization_config.format", "dense", "format 'dense'"),
-        ("quantization_config.kv_cache_scheme", {"num_bits": 8}, "KV cache"),
         ("quantization_config.transform_config", {"config_groups": {}}, "transform_config"),
         ("quantization_config.sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
         ("quantization_config.config_groups", [], "config_groups must be a JSON object"),
-        ("quantization_config.config_groups.*.input_activations", None, "weight-only"),
+        ("quantization_config.config_groups.*.weights", None, "activation-only"),
         ("quantization_config.config_groups.*.output_activations", {"num_bits": 8}, "output_activations"),
         ("quantization_config.config_groups.*.weights.symmetric", False, "asymmetric weights"),
         ("quantization_config.config_groups.*.weights.strategy", "group", "strategy 'group'"),
         ("quantization_config", {"quant_method": "fbgemm_fp8", "activation_scale_ub": "1"}, "activation_scale_ub"),
-        ("quantization_config", {"quant_method": "gemmsmith", "version": 2}, "version 2"),
+        ("quantization_config", {"quant_method": "gemmsmith", "version": 3}, "version 3"),
+        ("quantization_config", {"quant_method": "awq", "version": "GEMV"}, "AWQ's layout 'gemv'"),
+        ("quantization_config", {"quant_method": "awq", "group_size": 48}, "groups of 48"),
+        ("quantization_config", {"quant_method": "gptq", "bits": 3}, "int3 weights"),
+        ("quantization_config", {"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
+        ("quantization_config", {"quant_method": "gptq"}, "holds fp8 codes, which the quantization_config does not"),
+        ("quantization_config", {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo NVFP4_AWQ"),
+        ("quantization_config.ignore", ["re:("], "no regular expression"),
         ("architectures", ["pipeline"], "must name a model class"),
         ("hidden_act", "SILU", "config.json: it knows no 'SILU'"),
         ("vocab_size", "96", "config.json: .*vocab_size"),
@@ -387,12 +390,6 @@ def test_a_converted_model_saves_and_reloads(device, tmp_path, family):
     assert [type(each) for each in again.modules()] == [type(each) for each in model.modules()]
     assert not any(getattr(each, "fast_accum", False) for each in again.modules())
     assert_same_bits(logits(again), logits(model))
-
-
-def test_transformers_own_loader_points_to_ours(tmp_path):
-    gs.convert(tiny_model("olmoe", layers=1), progress=False).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"gemmsmith\.transformers\.from_pretrained"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_a_model_with_a_vision_tower(tmp_path):

@@ -363,7 +363,7 @@ def test_version_1_keeps_opening(tmp_path):
     ("metadata", "message"),
     [
         (None, "not written by gemmsmith.nn.save"),
-        (VERSION_1 | {"version": 2}, "version 2"),
+        (VERSION_1 | {"version": 3}, "version 3"),
         (VERSION_1 | {"options": {"0": {"block": 128}}}, "unknown options: block"),
     ],
 )
