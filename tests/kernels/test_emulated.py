@@ -276,6 +276,14 @@ def test_layer_with_converted_fp8_weights(emulate, arch, path):
         check_layer(path, expert_weights(5, 80, 48, "cpu", fp8=True), BF16, "silu", limit, gpu.fp8[0])
 
 
+def test_layer_with_quantized_tokens(emulate):
+    """A width that is no multiple of 16 takes the gather of codes."""
+    w, (x, *routing) = expert_weights(5, 88, 48, "cpu", fp8=True), routed_tokens(20, 88, 5, 2, "cpu")
+    with emulate("gfx950"), mock.patch.object(experts_plan, "_path", lambda *_: "sorted"):
+        q, scale = gs.quantize_rowwise(x)
+        assert_same_bits(gs.moe.experts(q, *routing, **w, x_scale=scale), gs.moe.experts(x, *routing, **w))
+
+
 FAULTS = {
     "no barrier before a refill": ("hip/pipeline.cuh", "if constexpr (C::stages == 1) __syncthreads();", ""),
     "no barrier after it": ("hip/pipeline.cuh", "acquire() { __syncthreads(); }", "acquire() {}"),

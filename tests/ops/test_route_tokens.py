@@ -156,6 +156,18 @@ def test_it_waits_for_the_kernel_that_writes_its_operands():
         assert_same_bits(weights, expected[1])
 
 
+@pytest.mark.gpu
+def test_a_graph_follows_new_values_and_counts():
+    (x, w), valid = exact_operands(12, 512, 64, "cuda"), counts([12], "cuda")
+    graph, results = capture(lambda: moe.route_tokens(x, w, 4, valid_tokens=valid))
+    for count in (5, 9):
+        for old, new in zip((x, w, valid), (*exact_operands(12, 512, 64, "cuda"), count), strict=True):
+            old[:] = new
+        graph.replay()
+        for actual, expected in zip(results, moe.route_tokens(x, w, 4, valid_tokens=valid), strict=True):
+            assert_same_bits(actual, expected)
+
+
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_batch_invariance(place, unconfigured):
     gs.configure(batch_invariant=True)

@@ -284,7 +284,7 @@ def _plan(
     if x.device.type == "cpu":
 
         def compute(*tensors: Any) -> Tensor:
-            used = used_rows(x.shape[0], valid_tokens and tensors[valid_tokens.index])
+            used = used_rows(x.shape[0], tensors[valid_tokens.index] if valid_tokens else None)
             return deliver(run_experts(layer, tensors), used, tensors[-1], dtype)
 
         return on_cpu(compute)

@@ -94,7 +94,7 @@ class Routing:
 
         def compute(*tensors: Any) -> Any:
             views = (self.bias, self.valid_tokens, *self.outs)
-            bias, valid, out, out_weights = (view and tensors[view.index] for view in views)
+            bias, valid, out, out_weights = (tensors[view.index] if view else None for view in views)
             ids = weights = tensors[0].new_empty(self.shape)
             if ids.numel():
                 ids, weights = reference.route(logits_of(*tensors), bias, self.shape[1], self.method, **self.settings)
