@@ -205,7 +205,7 @@ def quantizers() -> Iterator[Instance]:
 
 def moe_stages() -> Iterator[Instance]:
     yield from each(Route, experts=[32, 128, 256, 512, 1024])
-    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512, 1024])
+    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512])
     yield Codes()
     yield from each(Sort, step=["count", "place"])
     yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))

@@ -8,7 +8,7 @@ from ..spec import Instance, enumerator, one_of
 from ..vocabulary import HALVES
 
 TOKENS, TILE_EXPERTS = 8, 16  # of one matrix instruction
-WORKERS = 16  # warps that multiply
+WARPS = 16
 MAX_CLUSTER = 16
 
 
@@ -18,13 +18,13 @@ class Router(Instance):
     params = "RouterParams"
 
     dtype: str = "bf16"
-    experts: int = 256  # the most that it takes
+    experts: int = 256  # the most that it takes; each has a thread
     unroll: int = 4  # 16-byte loads in flight for each weight row of a lane
 
     def objections(self) -> Iterator[str]:
         yield from one_of("dtype", self.dtype, HALVES)
-        yield from one_of("experts", self.experts, (32, 64, 128, 256, 512, 1024))
-        yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
+        yield from one_of("experts", self.experts, (32, 64, 128, 256, 512))
+        yield from one_of("unroll", self.unroll, range(1, 9))
 
     @property
     def tile_k(self) -> int:
@@ -37,24 +37,15 @@ class Router(Instance):
 
     @property
     def threads(self) -> int:
-        return (WORKERS + 1) * self.warp
+        return WARPS * self.warp
 
     @property
     def shared_bytes(self) -> int:
         """A token's partial logits from every block. With few experts, the warps of a block divide K further."""
-        return 4 * MAX_CLUSTER * max(self.experts, WORKERS * TILE_EXPERTS)
+        return 4 * MAX_CLUSTER * max(self.experts, WARPS * TILE_EXPERTS)
 
     def derived(self) -> dict[str, Any]:
         return {"tile": [TOKENS, TILE_EXPERTS], "tile_k": self.tile_k}
 
     def config(self) -> dict[str, Any]:
-        return {
-            "x_type": enumerator("Type", self.dtype),
-            "w_type": enumerator("Type", self.dtype),
-            "tile_m": TOKENS,
-            "tile_n": TILE_EXPERTS,
-            "one_token": False,
-            "unroll": self.unroll,
-            "blockwise": False,
-            "experts": self.experts,
-        }
+        return {"type": enumerator("Type", self.dtype), "experts": self.experts, "unroll": self.unroll}

@@ -5,18 +5,13 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto x_type = Type::BF16;
-  static constexpr auto w_type = Type::BF16;
-  static constexpr auto tile_m = 8;
-  static constexpr auto tile_n = 16;
-  static constexpr auto one_token = false;
-  static constexpr auto unroll = 4;
-  static constexpr auto blockwise = false;
+  static constexpr auto type = Type::BF16;
   static constexpr auto experts = 32;
+  static constexpr auto unroll = 4;
 };
 static_assert(router::IsConfig<Config>, "Config breaks the contract in templates/router/config.h");
 
-extern "C" __global__ void __launch_bounds__(544, 1)
+extern "C" __global__ void __launch_bounds__(512, 1)
     sm90_router_bf16_e32_k128(const __grid_constant__ RouterParams params) {
   router::run<Config>(params);
 }

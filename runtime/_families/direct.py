@@ -14,6 +14,13 @@ from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits, PortableCo
 
 MAX_GRID_ROWS = 65534
 MAX_K = 1 << 29
+PREFETCH_BYTES, PREFETCH_ROWS = 3_000_000, 8
+
+
+def _prefetch(product: Product, query: Query, blocks: int) -> params.Struct | None:
+    """Memory starts sooner on a few large requests. With more rows, or more of the weights, they only compete."""
+    pays = query.groups == "dense" and product.m <= PREFETCH_ROWS and product.w.span_bytes > 2 * PREFETCH_BYTES
+    return params.prefetch(product.w, PREFETCH_BYTES, blocks) if pays and not product.packing else None
 
 
 class Direct(GemmInstance, family="direct"):
@@ -48,7 +55,12 @@ class Direct(GemmInstance, family="direct"):
             grid=(ceil_div(product.n, cols), query.most_strips(rows) + product.zero_rest, 1),
             threads=device.warp * warps,
             shared_bytes=warps * self.warp_shared_bytes,
-            params={"x": params.operand(product.x), "w": params.operand(product.w), **params.product_fields(product)},
+            params={
+                "x": params.operand(product.x),
+                "w": params.operand(product.w),
+                **params.product_fields(product),
+                "prefetch": _prefetch(product, query, min(ceil_div(product.n, cols), device.sms)),
+            },
             waits_first=True,
         )
 

@@ -11,7 +11,8 @@ from .._core.view import ALIGNMENT, View, ceil_div
 from .._core.vocabulary import TYPE_NAMES
 from . import params, route
 
-MAX_PARTS = 32  # of K in a cluster, since one warp adds them up
+MAX_PARTS = 64  # of K in a cluster, since one thread adds them up
+MAX_ROW_BYTES = 2**30
 MAX_PARTITIONS = 8  # of a chip; a cluster lies within one
 MAX_GRID_ROWS = 65535
 
@@ -28,7 +29,7 @@ class Split(NamedTuple):
 
     instance: Router
     blocks: int
-    parts: int  # in each block
+    parts: int  # in each block; a power of two
 
 
 def split(product: Product, device: Device) -> Split | None:
@@ -42,13 +43,17 @@ def split(product: Product, device: Device) -> Split | None:
     if not found or product.layout != "nt" or not product.k or product.k * product.x.dtype.itemsize % ALIGNMENT:
         return None
     instance = min(found, key=lambda each: (each.experts, abs(each.tile_k - 128)))
-    if product.m > instance.tile[0] * MAX_GRID_ROWS:
+    pitches = (product.x.byte_stride(1), product.w.byte_stride(1))
+    if product.m > instance.tile[0] * MAX_GRID_ROWS or max(2 * product.k, *pitches) > MAX_ROW_BYTES:
         return None
-    steps, workers = ceil_div(product.k, instance.tile_k), instance.threads // device.warp - 1
+    steps, workers = ceil_div(product.k, instance.tile_k), instance.threads // device.warp
     has_room = device.clusters[8] > MAX_PARTITIONS  # then one of them holds two clusters of 8
     blocks = 16 if has_room and steps > 8 and product.m <= 32 else 8
     spare = workers // ceil_div(product.n, instance.tile[1])
-    return Split(instance, blocks, max(min(spare, ceil_div(steps, blocks), MAX_PARTS // blocks), 1))
+    parts = 1
+    while blocks * parts < min(steps, MAX_PARTS) and 2 * parts <= spare:
+        parts *= 2
+    return Split(instance, blocks, parts)
 
 
 def launch(
@@ -57,18 +62,19 @@ def launch(
     """The product's result says only what the logits are rounded to. `routing` is as for the route family."""
     instance, blocks, parts = how
     clusters, tiles = ceil_div(product.m, instance.tile[0]), ceil_div(product.n, instance.tile[1])
+    threads = min(max(tiles * parts * device.warp, instance.experts), instance.threads)
+    at_once = product.k <= blocks * parts * instance.tile_k and tiles * parts * device.warp <= threads
     fields = {
         "x": params.operand(product.x),
         "w": params.operand(product.w),
         "logit_bias": params.vector(product.bias),
-        "prefetch": params.prefetch(product.w, params.PREFETCH_BYTES, blocks * clusters),
+        "row_bytes": product.k * product.x.dtype.itemsize,
+        "part_shift": parts.bit_length() - 1,
+        "tiles": tiles,
+        "prefetch": None if at_once else params.prefetch(product.w, params.PREFETCH_BYTES, blocks * clusters),
         "route": route.fields(device, product.n, ids, weights, method)
         | routing
         | {"logits": {"type": product.out.dtype}},
-        "k": product.k,
-        "parts": parts,
-        "rehearse": True,
     }
-    threads = min((tiles * parts + 1) * device.warp, instance.threads)
     inbox_bytes = 4 * blocks * parts * tiles * instance.tile[1]
     return Launch(instance, (blocks, clusters, 1), threads, inbox_bytes, fields, cluster=blocks, waits_first=True)

@@ -3,116 +3,42 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "common/numeric.cuh"
-#include "common/warp.cuh"
+#include "route/candidates.cuh"
 #include "route/config.h"
 #include "route/params.h"
 
 namespace gemmsmith::route {
 
-// Keys are integers that order as their scores do, with NaN above all and kGone below all. So whatever the scores
-// are, the choices are distinct experts.
-constexpr uint32_t kGone = 0, kSign = 0x80000000;
-
-GS_DEVICE uint32_t key_of(float score) {
-  const uint32_t bits = score != score ? ~kSign : score == 0.f ? 0 : __float_as_uint(score);
-  return bits & kSign ? ~bits : bits | kSign;
-}
-
-GS_DEVICE float score_of(uint32_t key) { return __uint_as_float(key & kSign ? key ^ kSign : ~key); }
-
-GS_DEVICE float sigmoid(float x) { return __frcp_rn(1.f + expf(-x)); }
-
-GS_DEVICE float sum_lanes(float value) {
+// A lane's values of one row. Past the last expert, they repeat it.
+template <int PerLane>
+GS_DEVICE void load_row(const Vector& vector, int row, int experts, uint32_t (&bits)[PerLane]) {
+  const auto load = [&](const auto* data) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance; distance /= 2) value += warp::shuffle_xor(value, distance);
-  return value;
+    for (int i = 0; i < PerLane; ++i)
+      bits[i] = data[offset_of(vector, row, lesser(Candidates<PerLane>::expert(i), experts - 1))];
+  };
+  vector.type == Type::F32 ? load(static_cast<const uint32_t*>(vector.data))
+                           : load(static_cast<const uint16_t*>(vector.data));
 }
 
 template <int PerLane>
-struct Candidates {
-  uint32_t keys[PerLane];
-
-  GS_DEVICE static int expert(int i) { return i * kWarp + warp::lane(); }
-
-  GS_DEVICE Candidates(const RouteParams& p, int token) {
-    uint32_t biases[PerLane];
+GS_DEVICE Candidates<PerLane> load_candidates(const RouteParams& p, int token) {
+  uint32_t logits[PerLane], biases[PerLane] = {};
+  load_row(p.logits, token, p.experts, logits);
+  if (p.bias.data) load_row(p.bias, 0, p.experts, biases);
+  float scores[PerLane];
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) {
-      const int clamped = lesser(expert(i), p.experts - 1);
-      keys[i] = load_bits(p.logits, offset_of(p.logits, token, clamped));
-      biases[i] = load_bits(p.bias, offset_of(p.bias, 0, clamped));
-    }
+  for (int i = 0; i < PerLane; ++i) scores[i] = widened(p.logits.type, logits[i]);
+  if (p.method == Method::GroupedSigmoid) {
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) {
-      float score = to_float(p.logits, keys[i], 0.f);
-      if (p.method == Method::GroupedSigmoid) score = sigmoid(score) + to_float(p.bias, biases[i], 0.f);
-      keys[i] = expert(i) < p.experts ? key_of(score) : kGone;
-    }
+    for (int i = 0; i < PerLane; ++i) scores[i] = sigmoid(scores[i]) + widened(p.bias.type, biases[i]);
   }
-
-  GS_DEVICE uint32_t best() const {
-    uint32_t most = kGone;
+  Candidates<PerLane> candidates;
 #pragma unroll
-    for (uint32_t key : keys) most = max(most, key);
-    return warp::reduce_max(most);
-  }
-
-  // Removes the lowest expert with this key, and returns it.
-  GS_DEVICE int take(uint32_t key) {
-    uint32_t lowest = PerLane * kWarp;
-#pragma unroll
-    for (int i = PerLane - 1; i >= 0; --i) lowest = keys[i] == key ? expert(i) : lowest;
-    lowest = warp::reduce_min(lowest);
-    remove(lowest, 1);
-    return lowest;
-  }
-
-  // The same for the best `count`, of which lane j learns the j-th. It needs scores that came from 16 bits: their keys
-  // have room for the expert, so that none are tied and a slot takes one reduction instead of two.
-  GS_DEVICE void take_short(int count, int& taken, float& score) {
-    constexpr uint32_t kRoom = 1023;
-    uint32_t own = kGone;
-#pragma unroll
-    for (int i = 0; i < PerLane; ++i) keys[i] = keys[i] == kGone ? kGone : (keys[i] | kRoom) - expert(i);
-#pragma unroll 1
-    for (int slot = 0; slot < count; ++slot) {
-      const uint32_t key = best();
-#pragma unroll
-      for (uint32_t& each : keys) each = each == key ? kGone : each;
-      own = slot == warp::lane() ? key : own;
-    }
-    taken = ~own & kRoom;
-    score = score_of(own & kSign ? own & ~kRoom : own | kRoom);
-  }
-
-  GS_DEVICE void remove(int first, uint32_t count) {
-#pragma unroll
-    for (int i = 0; i < PerLane; ++i) keys[i] = uint32_t(expert(i) - first) < count ? kGone : keys[i];
-  }
-
-  GS_DEVICE float sum_of_best_two(int first, uint32_t count) const {
-    uint32_t most = kGone, next = kGone;
-#pragma unroll
-    for (int i = 0; i < PerLane; ++i) {
-      const uint32_t key = uint32_t(expert(i) - first) < count ? keys[i] : kGone;
-      next = max(next, min(most, key));
-      most = max(most, key);
-    }
-    const uint32_t top = warp::reduce_max(most);
-    const bool tied = warp::count(most == top) > 1;
-    return score_of(top) + score_of(warp::reduce_max(most == top && !tied ? next : most));
-  }
-
-  // The sum of exp(score - top) over the candidates whose score `counts`.
-  template <class Counts>
-  GS_DEVICE float sum_exp(float top, Counts counts) const {
-    float sum = 0.f;
-#pragma unroll
-    for (uint32_t key : keys) sum += key != kGone && counts(score_of(key)) ? expf(score_of(key) - top) : 0.f;
-    return sum_lanes(sum);
-  }
-};
+  for (int i = 0; i < PerLane; ++i)
+    candidates.keys[i] = key_of(scores[i]) & -uint32_t(candidates.expert(i) < p.experts);
+  return candidates;
+}
 
 // Lane g speaks for group g.
 template <int PerLane>
@@ -120,10 +46,16 @@ GS_DEVICE void keep_best_groups(const RouteParams& p, Candidates<PerLane>& candi
   const int size = p.experts / p.groups;
   uint32_t own = kGone;
   int rank = 0;
-#pragma unroll 2
-  for (int group = 0; group < p.groups; ++group) {
-    const uint32_t key = key_of(candidates.sum_of_best_two(group * size, size));
+  const auto score_group = [&](int group, int count) {
+    const uint32_t key = key_of(candidates.sum_of_best_two(group * count, count));
     own = group == warp::lane() ? key : own;
+  };
+  if (PerLane <= 8 && size == kWarp) {  // each group is one register of every lane, and their reductions overlap
+#pragma unroll
+    for (int group = 0; group < PerLane; ++group) score_group(group, kWarp);
+  } else {
+#pragma unroll 2
+    for (int group = 0; group < p.groups; ++group) score_group(group, size);
   }
 #pragma unroll 4
   for (int group = 0; group < p.groups; ++group) {
@@ -139,9 +71,8 @@ struct Choice {
   float weight;
 };
 
-template <int PerLane>
-GS_DEVICE Choice choose(const RouteParams& p, int token) {
-  Candidates<PerLane> candidates(p, token);
+template <int PerLane, class LogitOf>
+GS_DEVICE Choice choose(const RouteParams& p, Candidates<PerLane> candidates, LogitOf logit_of) {
   if (p.groups) keep_best_groups(p, candidates);
   const bool over_all = p.method == Method::Softmax && !p.renormalize;
   float divisor = over_all ? candidates.sum_exp(score_of(candidates.best()), [](float) { return true; }) : 1.f;
@@ -166,25 +97,29 @@ GS_DEVICE Choice choose(const RouteParams& p, int token) {
 
   const bool softmax = p.method == Method::Softmax || p.method == Method::TopkSoftmax;
   // The bias steers only the choice.
-  if (p.method == Method::GroupedSigmoid) score = load_value(p.logits, offset_of(p.logits, token, expert), 0.f);
+  if (p.method == Method::GroupedSigmoid) score = logit_of(expert);
   float weight = softmax                           ? expf(score - warp::shuffle(score, 0))
                  : p.method == Method::SparseMixer ? 1.f
                                                    : sigmoid(score);
-  weight = warp::lane() < p.top_k ? weight / divisor : 0.f;
-  if (p.renormalize || p.method == Method::TopkSoftmax) weight /= sum_lanes(weight) + 1e-20f;
+  weight = warp::lane() < p.top_k ? __fdividef(weight, divisor) : 0.f;
+  if (p.renormalize || p.method == Method::TopkSoftmax) weight = __fdividef(weight, sum_lanes(weight) + 1e-20f);
   return {expert, weight * p.scale};
 }
 
-template <class T>
-GS_DEVICE void store_slot(const Output& out, int64_t token, T value) {
-  static_cast<T*>(out.data)[token * out.row_stride + warp::lane() * out.col_stride] = value;
-}
+// Where a lane's choice goes.
+struct Slot {
+  int32_t* id;
+  float* weight;
 
-GS_DEVICE void store_choice(const RouteParams& p, int64_t token, Choice choice) {
-  if (warp::lane() >= p.top_k) return;
-  store_slot(p.ids, token, choice.expert);
-  store_slot(p.weights, token, choice.weight);
-}
+  GS_DEVICE Slot(const RouteParams& p, int64_t token)
+      : id(static_cast<int32_t*>(p.ids.data) + token * p.ids.row_stride + warp::lane() * p.ids.col_stride),
+        weight(static_cast<float*>(p.weights.data) + token * p.weights.row_stride +
+               warp::lane() * p.weights.col_stride) {}
+
+  GS_DEVICE void store(const RouteParams& p, Choice choice) const {
+    if (warp::lane() < p.top_k) *id = choice.expert, *weight = choice.weight;
+  }
+};
 
 template <IsConfig C>
 GS_DEVICE void run(const RouteParams& p) {
@@ -194,7 +129,11 @@ GS_DEVICE void run(const RouteParams& p) {
 #pragma unroll 1
   for (uint32_t token = blockIdx.x * warps + warp::index(); token < (p.zero_rest ? p.tokens : valid);
        token += gridDim.x * warps) {
-    store_choice(p, token, token < valid ? choose<C::experts / kWarp>(p, token) : Choice{});
+    const auto logit_of = [&](int expert) {
+      return widened(p.logits.type, load_bits(p.logits, offset_of(p.logits, token, expert)));
+    };
+    const Slot slot(p, token);
+    slot.store(p, token < valid ? choose(p, load_candidates<C::experts / kWarp>(p, token), logit_of) : Choice{});
   }
 }
 

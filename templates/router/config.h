@@ -1,13 +1,18 @@
 // The constants of a router instance, from codegen/families/router.py.
 #pragma once
 
-#include "direct/config.h"
 #include "route/config.h"
 
 namespace gemmsmith::router {
 
+constexpr int kTokens = 8, kTileExperts = 16;  // of one matrix instruction
+
 template <class C>
-concept IsConfig = direct::IsDotConfig<C> && route::IsConfig<C> && kIsHalf<C::x_type> && C::w_type == C::x_type &&
-                   C::tile_m == 8 && C::tile_n == 16;
+concept IsConfig = route::IsConfig<C> && requires {
+  { C::type } -> Constant<Type>;   // of the tokens and the weights
+  { C::unroll } -> Constant<int>;  // 16-byte loads in flight for each weight row of a lane
+
+  requires kIsHalf<C::type>;
+};
 
 }  // namespace gemmsmith::router

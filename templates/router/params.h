@@ -5,14 +5,14 @@
 namespace gemmsmith {
 
 struct RouterParams {
-  Operand x;
+  Operand x;  // its rows lie less than 2^32 bytes apart, as do those of w
   Operand w;
+  int32_t row_bytes;   // that are multiplied
+  int32_t part_shift;  // each block divides its share of K into 1 << part_shift parts
+  int32_t tiles;       // of experts
   Vector logit_bias;
   Prefetch prefetch;  // of w, shared out among the blocks of all clusters
   RouteParams route;  // its logits have a type, which they are rounded to, but no data
-  int32_t k;
-  int32_t parts;  // of K, in each block
-  bool rehearse;
 };
 
 }  // namespace gemmsmith

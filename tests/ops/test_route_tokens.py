@@ -75,7 +75,7 @@ def test_every_method_and_type_of_logits(device, method):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 8, 1), (3, 0, 5), (2, 13, 7), (9, 2880, 32), (17, 4096, 8), (70, 264, 130), (2, 72, 1024)], ids=label
+    "sizes", [(1, 8, 1), (3, 0, 5), (2, 13, 7), (9, 2880, 32), (17, 4096, 8), (70, 264, 130), (3, 512, 300), (2, 72, 1024)], ids=label
 )
 def test_sizes(device, sizes):
     check(*exact_operands(*sizes, device), min(sizes[2], 4))

@@ -27,9 +27,9 @@ def copies_for(product: Product, query: Query, device: Device) -> Copies:
     return {product.w.index: aligned_copy}
 
 
-def float32_scales(*block_scales: View | None) -> Copies:
-    """Kernels read block scales in float32."""
-    return {view.index: Tensor.float for view in block_scales if view and view.dtype != torch.float32}
+def float32_scales(*scales: View | None) -> Copies:
+    """Kernels read block scales, and those of gathered tokens, in float32."""
+    return {view.index: Tensor.float for view in scales if view and view.dtype != torch.float32}
 
 
 def add_product(builder: Builder, product: Product, query: Query, instance: str | None = None) -> None:

@@ -146,9 +146,7 @@ def _copies(layer: Layer) -> Copies:
     if not layer.x.runs_along(1) or layer.x.byte_stride(0) >= MAX_ROW_BYTES:
         unfit.append(layer.x)
     block_scales = [each.scale for each in (layer.gate_up, layer.down) if each.blockwise]
-    if layer.gate_up.blockwise:
-        block_scales.append(layer.x_scale)
-    return {view.index: aligned_copy for view in unfit} | float32_scales(*block_scales)
+    return {view.index: aligned_copy for view in unfit} | float32_scales(layer.x_scale, *block_scales)
 
 
 def _path(layer: Layer, device: Device) -> str:
