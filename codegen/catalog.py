@@ -10,7 +10,7 @@ from functools import partial
 from . import catalog_cdna, catalog_sm80
 from .catalog_portable import HALVES
 from .families import Codes, Combine, Decode, Direct, Route, Rows, Sort, Wgmma
-from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each
+from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each, packed_with
 from .vocabulary import FP8
 
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
@@ -179,7 +179,7 @@ def int8() -> Iterator[Instance]:
 
 
 def weight_only() -> Iterator[Instance]:
-    formats = {"dtype": HALVES, "weights": [each for each in PACKED_BITS if each not in MICROSCALED]}
+    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
     yield from direct(tile=(8, 16), groups=["dense", "stacked"], unroll=1, **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from each(Decode, stage=["up", "down"], unroll=1, **formats)
@@ -188,12 +188,26 @@ def weight_only() -> Iterator[Instance]:
     yield from wide(tile=(32, 128), groups="stacked")
     yield from wide(tile=(128, 128), groups=["dense", "stacked", "padded"])
     yield from wide(tile=(96, 256), groups="stacked", **FIRST_GEMM)
-    int4 = partial(wide, weights="pi4")
-    yield from int4(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
-    yield from int4(tile=[(64, 64), (128, 64), (64, 128)])
-    yield from int4(tile=(192, 128), cluster=SHARE_X)
-    yield from int4(tile=tiles(16, 128, 256), groups="stacked")
-    yield from int4(tile=(32, 256), groups="stacked", **FIRST_GEMM)
+    narrow = partial(wide, weights=packed_with(4))
+    yield from narrow(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
+    yield from narrow(tile=[(64, 64), (128, 64), (64, 128)])
+    yield from narrow(tile=(192, 128), cluster=SHARE_X)
+    yield from narrow(tile=tiles(16, 128, 256), groups="stacked")
+    yield from narrow(tile=(32, 256), groups="stacked", **FIRST_GEMM)
+    fp4 = partial(wide, weights=list(MICROSCALED))
+    first = partial(fp4, groups="stacked", **FIRST_GEMM)
+    yield from first(tile=(96, 256), activation=[each for each in ACTIVATIONS if each != "silu"])
+    yield from first(tile=(32, 256), activation=["swiglu_clamped", "silu_clamped"])
+    import os
+
+    if os.environ.get("FP4_TRY"):
+        fp4, first = partial(fp4, dtype="bf16"), partial(first, dtype="bf16", activation=["silu", "swiglu_clamped"])
+        yield from first(tile=[(16, 256), (64, 256), (128, 256)])
+        yield from first(tile=(16, 256), blocks=2)
+        yield from fp4(tile=[(16, 128), (32, 128), (16, 256)], groups="stacked", blocks=2)
+        yield from fp4(tile=[(32, 256), (64, 256), (128, 256)], groups="stacked")
+        yield from fp4(tile=(192, 128), groups=["dense", "stacked"])
+        yield from fp4(tile=(128, 256))
 
 
 def quantizers() -> Iterator[Instance]:

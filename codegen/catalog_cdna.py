@@ -5,7 +5,7 @@ from functools import partial
 
 from .catalog_portable import HALVES, TYPES, experts, inherited, quantized_products
 from .families import Direct, Route, Tiled
-from .spec import Instance, each
+from .spec import PACKED_BITS, Instance, each
 
 tiled = partial(each, Tiled, platform="cdna")
 direct = partial(each, Direct, platform="cdna", tile=(16, 16), unroll=2)
@@ -69,7 +69,21 @@ def block_scaled() -> Iterator[Instance]:
     )
 
 
+def weight_only() -> Iterator[Instance]:
+    """Every wave widens its own weights, so waves lie side by side along w."""
+    middle, formats = partial(t64x128, warps=(1, 4)), {"dtype": HALVES, "weights": list(PACKED_BITS)}
+    yield from direct(groups=["dense", "stacked"], unroll=1, **formats)
+    yield from quantized_products(
+        dense=[middle, partial(large, tile=(128, 128), warps=(1, 4))],
+        stacked=[t16x64, middle],
+        padded=[middle],
+        gated=[t32x128, middle],
+        **formats,
+    )
+
+
 def shipped(hopper: Iterable[Instance]) -> Iterator[Instance]:
     yield from (*dense(), *grouped(), *experts(t32x128, t64x128, t128x128), *int8(), *block_scaled())
+    yield from weight_only()
     yield from each(Route, platform="cdna", experts=[64, 128, 256, 512, 1024])
     yield from inherited(hopper, "cdna")

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from . import vocabulary
-from .platforms import PLATFORMS
 from .spec import Instance
 
 TileLine = Callable[..., Iterator[Instance]]  # a catalog line with its tile filled in, which takes the remaining axes
@@ -18,7 +17,7 @@ FIRST_GEMM = {"groups": "stacked", "gather": True, "activation": "any"}  # of an
 def inherited(hopper: Iterable[Instance], platform: str) -> Iterator[Instance]:
     """Those of Hopper's instances that `platform` ships with the same axes."""
     for instance in hopper:
-        if platform in instance.inherited_by and (PLATFORMS[platform].packed_weights or not instance.packed):
+        if platform in instance.inherited_by:
             yield replace(instance, platform=platform)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from .catalog_portable import FIRST_GEMM, HALVES, TYPES, experts, inherited, quantized_products
 from .families import Direct, Tiled
-from .spec import MICROSCALED, PACKED_BITS, Instance, each
+from .spec import PACKED_BITS, Instance, each, packed_with
 
 tiled = partial(each, Tiled, platform="sm80")
 direct = partial(each, Direct, platform="sm80", unroll=2)
@@ -87,11 +87,11 @@ def weight_only() -> Iterator[Instance]:
     """Every warp widens its own weights, so warps lie side by side along w."""
     small = partial(tiled, tile=(16, 64), warps=(1, 2), warps_k=2, row_bytes=256, stages=4)
     middle = partial(t64x128, warps=(1, 4))
-    formats = {"dtype": HALVES, "weights": [each for each in PACKED_BITS if each not in MICROSCALED]}
+    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
     yield from direct(tile=(8, 16), groups=["dense", "stacked"], **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
-    yield from t128x256(dtype=HALVES, weights="pi4", row_bytes=128, stages=3)
-    yield from t128x256(dtype=HALVES, weights=["pi8", "pe4m3"])
+    yield from t128x256(dtype=HALVES, weights=packed_with(4), row_bytes=128, stages=3)
+    yield from t128x256(dtype=HALVES, weights=packed_with(8))
     yield from quantized_products(
         dense=[partial(t32x64, stages=5), middle],
         stacked=[small, middle],

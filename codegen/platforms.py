@@ -9,7 +9,6 @@ class Platform:
     suffix: str  # of its source files
     warp: int  # lanes
     archs: dict[str, int]  # with the shared memory that a block may use
-    packed_weights: bool = True  # whether it has kernels for the weight-only formats
 
 
 # An instance's name begins with its platform's.
@@ -18,7 +17,7 @@ PLATFORMS = {
     "sm80": Platform(
         "cuda", ".cu", 32, {"sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_100": 232448, "sm_120": 101376}
     ),
-    "cdna": Platform("hip", ".hip", 64, {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}, packed_weights=False),
+    "cdna": Platform("hip", ".hip", 64, {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}),
 }
 
 

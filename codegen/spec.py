@@ -49,6 +49,16 @@ def weight_type(dtype: str, weights: str = "plain") -> str:
     return _PLAIN_WEIGHTS[dtype] if weights == "plain" else weights
 
 
+def packed_with(bits: int) -> list[str]:
+    """The weight-only formats whose codes have so many bits."""
+    return [element for element, own in PACKED_BITS.items() if own == bits]
+
+
+def per_scale_word(w_dtype: str) -> int:
+    """The fewest packed weights that share a word of scales. A microscaled format has four scales in each."""
+    return 4 * MICROSCALED[w_dtype] if w_dtype in MICROSCALED else MIN_GROUP_SIZE
+
+
 def one_of(axis: str, value: object, allowed: Collection[object]) -> Iterator[str]:
     """An objection, unless `value` is allowed."""
     if value not in allowed:
@@ -81,8 +91,6 @@ class Instance(ABC):
 
     def _all_objections(self) -> Iterator[str]:
         yield from one_of("platform", self.platform, self.platforms)
-        if self.packed and not PLATFORMS[self.platform].packed_weights:
-            yield "packed weights are for NVIDIA's GPUs only"
         yield from self.objections()
         if not self.archs:
             yield f"no {self.platform} GPU has {self.shared_bytes} bytes of shared memory for a block"

@@ -11,12 +11,12 @@ from ..spec import (
     BITS,
     GROUP_LAYOUTS,
     INPUT_TYPES,
-    MIN_GROUP_SIZE,
     PACKED_BITS,
     SCALE_BLOCK,
     Instance,
     enumerator,
     one_of,
+    per_scale_word,
     weight_type,
 )
 from ..vocabulary import FP8, HALVES
@@ -180,7 +180,7 @@ class Tiled(Instance):
     @property
     def stage_bytes(self) -> int:
         """As in templates/tiled/stage.cuh."""
-        slots = -(-self.tile_k // (SCALE_BLOCK if self.blockwise else MIN_GROUP_SIZE))
+        slots = -(-self.tile_k // (SCALE_BLOCK if self.blockwise else per_scale_word(self.w_dtype)))
         return -(-(self.operand_bytes + 4 * slots * self.slot_words) // 128) * 128
 
     @property

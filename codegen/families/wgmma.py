@@ -13,12 +13,12 @@ from ..spec import (
     BITS,
     GROUP_LAYOUTS,
     INPUT_TYPES,
-    MIN_GROUP_SIZE,
     PACKED_BITS,
     SCALE_BLOCK,
     Instance,
     enumerator,
     one_of,
+    per_scale_word,
     weight_type,
 )
 from ..vocabulary import FP8, HALVES
@@ -66,6 +66,7 @@ class Wgmma(Instance):
     activation: str = "none"  # that the epilogue applies
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
     max_stages: int = MAX_STAGES
+    blocks: int = 1  # that share an SM, so that more warps widen, and one block's epilogue hides behind the other
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> Self:
@@ -79,6 +80,7 @@ class Wgmma(Instance):
         yield from one_of("schedule", self.schedule, ("cooperative", "pingpong", "split_k"))
         yield from one_of("cluster", self.cluster, ((1, 1), (2, 1), (1, 2), (2, 2)))
         yield from one_of("activation", self.activation, ("none", *ACTIVATIONS))
+        yield from one_of("blocks", self.blocks, (1, 2))
         yield from self._tile_objections()
         yield from self._layout_objections()
         yield from self._gather_objections()
@@ -147,6 +149,7 @@ class Wgmma(Instance):
             self.activates and self.activation,
             gather_tag(self.groups, self.activation, self.gather),
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
+            self.blocks > 1 and f"b{self.blocks}",
         ]
         return "_".join(part for part in parts if part)
 
@@ -232,7 +235,7 @@ class Wgmma(Instance):
     @property
     def stage_scale_bytes(self) -> int:
         if self.packed:
-            return 4 * self.tile[1] * self.tile_k // MIN_GROUP_SIZE
+            return 4 * self.tile[1] * self.tile_k // per_scale_word(self.w_dtype)
         return self.scales_in_stages * 16 * -(-(self.tile[0] + self.tile[1] // self.rows_per_scale) // 4)
 
     @property
@@ -248,7 +251,7 @@ class Wgmma(Instance):
 
     @property
     def min_blocks(self) -> int:
-        return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
+        return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else self.blocks
 
     def _storage_bytes(self, plan: SharedPlan) -> int:
         """The size of SharedStorage in templates/wgmma/storage.cuh."""
@@ -263,7 +266,7 @@ class Wgmma(Instance):
         """Stages come first, and the epilogue takes what is left."""
 
         def fits(plan: SharedPlan) -> bool:
-            return self._storage_bytes(plan) <= SHARED_LIMIT
+            return self.blocks * (self._storage_bytes(plan) + 1024) <= SHARED_LIMIT + 1024
 
         split_k = self.schedule == "split_k"
         plan = SharedPlan(
@@ -338,7 +341,10 @@ class Wgmma(Instance):
         producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
             producer_registers = 72
-        rebalance = self.consumers == 2 and self.accumulator_registers > 96
+        rebalance = self.consumers == 2 and (self.accumulator_registers > 96 or self.blocks > 1)
+        launch_registers = LAUNCH_REGISTERS // self.blocks // 8 * 8
+        if self.blocks > 1:
+            producer_registers = 48
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
@@ -365,7 +371,7 @@ class Wgmma(Instance):
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
-            "consumer_registers": (3 * LAUNCH_REGISTERS - producer_registers) // 2 if rebalance else 0,
+            "consumer_registers": (3 * launch_registers - producer_registers) // 2 if rebalance else 0,
             **dict(zip(("mma_types", "mma_flags"), self._instruction_text(), strict=True)),
         }
 

@@ -146,4 +146,5 @@ class GemmInstance(Instance, ABC):
 
 
 def calibration_name(name: str) -> str:
+    name = name.replace("_mxfp4_", "_pi4_").replace("_nvfp4_", "_pi4_")
     return name.replace("_f16_", "_bf16_").replace("_e5m2_", "_e4m3_").replace("_i8_", "_e4m3_")

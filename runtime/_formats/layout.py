@@ -145,7 +145,8 @@ def _arrange(rows: Rows, scheme: Scheme) -> tuple[Tensor, Tensor, Any]:
         if scheme.k % 2:  # the spare half of the last byte
             codes[..., -1] &= 15
         scale = torch.nn.functional.pad(scale, (0, -scheme.groups % WORD), value=microscaled.FILLER)
-        return microscaled.shuffled(codes, scheme.row_bytes), scale.unflatten(-1, (scheme.words, WORD)), row_scale
+        words = microscaled.regrouped(torch.unflatten(scale, -1, (scheme.words, WORD)))
+        return microscaled.shuffled(codes, scheme.row_bytes), words, row_scale
     if (is_nan := scheme.format.is_nan(codes)) is not None:  # kernels read no NaN, so its group's scale carries it
         codes = codes.view(torch.uint8).masked_fill(is_nan, 0)
         scale = scale.masked_fill(in_groups(is_nan, scheme).any(-1), torch.nan)
@@ -164,7 +165,7 @@ def fill(weights: Arranged, scheme: Scheme, source: Callable[[Index], Rows]) -> 
 
 def held_scales(pairs: Tensor, scheme: Scheme, index: Index) -> Tensor:
     """Those of microscaled rows, shaped `[..., rows, groups]`."""
-    return by_row(pairs)[index].flatten(-2)[..., : scheme.groups]
+    return microscaled.regrouped(by_row(pairs)[index]).flatten(-2)[..., : scheme.groups]
 
 
 def read(weights: Arranged, scheme: Scheme, index: Index) -> Rows:

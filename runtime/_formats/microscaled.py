@@ -53,6 +53,11 @@ def unshuffled(packed: Tensor, k: int) -> Tensor:
     return _transposed(_moved(packed, _GATHER))[..., : (k + 1) // 2]
 
 
+def regrouped(words: Tensor) -> Tensor:
+    """The four scales of each word to the order 0, 2, 1, 3, or back."""
+    return torch.unflatten(words, -1, (2, 2)).mT.flatten(-2)
+
+
 def code_values(codes: Tensor) -> Tensor:
     """In float32, from two codes to a byte."""
     signed = torch.tensor([*E2M1, *(-each for each in E2M1)], device=codes.device)

@@ -8,19 +8,12 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.device import card
 from .._core.public import public
 from . import layout, scales, sources, stored
-from .availability import require_kernels
 from .layout import Arranged, Index, Scheme
 from .weights import Microscaled, weight_only_named
 
 OTHER = {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}
-
-
-def _check_device(device: torch.device, scheme: Scheme) -> None:
-    if device.type == "cuda" and torch.version.hip:
-        require_kernels(card(device.index), "PackedWeight", scheme.format.w_dtype)
 
 
 @public("gemmsmith")
@@ -203,7 +196,6 @@ class PackedWeight(torch.nn.Module):
         return self
 
     def _take(self, source: sources.Source, cast: bool = False) -> Self:
-        _check_device(source.device, source.scheme)
         weights = layout.allocate(source.rows, source.scheme, source.dtype, source.device)
         layout.fill(weights, source.scheme, source.read)
         if objection := scales.span_objection(weights, source.scheme, source.dtype):
@@ -270,7 +262,6 @@ class PackedWeight(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves, but never casts. A cast to the other 16-bit type adds scales of that type beside the exact ones."""
         probe = fn(self._pairs.new_empty(0, dtype=self.dtype))
-        _check_device(probe.device, self._scheme)
         if probe.dtype == OTHER.get(self._pairs.dtype) and self._cast_pairs is None:
             self._cast_pairs = self._pairs.to(probe.dtype)
         casts_integers = fn(self._codes.new_empty(0)).dtype != torch.uint8  # as Module.type does

@@ -19,6 +19,12 @@ template <Type type>
 constexpr bool kIsPacked = TypeTraits<type>::packed;
 
 template <Type type>
+constexpr int kGroupSize = TypeTraits<type>::group_size;
+
+template <Type type>
+constexpr bool kIsMicroscaled = kGroupSize<type> > 0;
+
+template <Type type>
 constexpr int kBits = TypeTraits<type>::bits;
 
 template <Type type>

@@ -61,7 +61,7 @@ struct Problem {
 };
 
 // A scale for every 128 elements of K: of each row of x, or of every 128 rows of w. Packed weights have instead a
-// pair of 16-bit values, a scale and an offset, for each group of each row.
+// word for each group of each row, with a 16-bit scale and offset, or one for four groups, with their scales' bytes.
 struct BlockScales {
   const float* data;
   int64_t group_stride;
@@ -75,7 +75,7 @@ struct ScalesAlongK {
   BlockScales w;
   int32_t row_step;     // column c of the result comes from row c * row_step of w,
   int32_t up_row;       // and with gating also from the row this far on
-  int32_t group_shift;  // element k of a packed row is in group k >> group_shift
+  int32_t group_shift;  // element k of a packed row has the word k >> group_shift
 };
 
 // The first bytes of each group's weights, of which each block asks L2 for a share while memory would else be idle.

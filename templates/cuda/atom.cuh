@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/warp.cuh"
+#include "formats/dequantizer.cuh"
 #include "instructions.cuh"
-#include "packed.cuh"
 #include "tiled/stage.cuh"
 #include "widen.cuh"
 
@@ -47,13 +47,18 @@ struct Atom {
   }
 
   // The same of packed weights: the codes of a lane's two rows, with this step's as the first two pairs, and then their
-  // scales and offsets.
-  GS_DEVICE static uint4 read_packed(const uint8_t* stage, int row, uint32_t step, int group_shift) {
+  // scales and offsets. Microscaled ones come widened. The stage begins at element `k`.
+  GS_DEVICE static uint4 read_packed(const uint8_t* stage, int row, uint32_t step, int group_shift, uint32_t k) {
     constexpr int kSteps = 8 / kBits<C::w_type>;  // in a piece
     const uint2 codes = load_two_matrices(stage + W<C>::offset + row * W<C>::line_bytes +
                                           swizzled<W<C>::line_bytes>(warp::lane() % 16, step / kSteps));
     const uint32_t slot = step / 2 * kMinGroupSize >> group_shift, used = step % kSteps * 8;
     const uint2 scales = *reinterpret_cast<const uint2*>(stage + scale_place<C>(slot, row + warp::lane() / 4 * 2));
+    if constexpr (kIsMicroscaled<C::w_type>) {
+      const Dequantizer<C::x_type, C::w_type> first(scales.x, k + step / 2 * 32), second(scales.y, k + step / 2 * 32);
+      const int j = step % 2 * 2;
+      return {first.pair(codes.x, j), first.pair(codes.x, j + 1), second.pair(codes.y, j), second.pair(codes.y, j + 1)};
+    }
     return {codes.x >> used, codes.y >> used, scales.x, scales.y};
   }
 
@@ -64,7 +69,7 @@ struct Atom {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint2 columns = half ? uint2{w.z, w.w} : uint2{w.x, w.y};
-      if constexpr (kIsPacked<C::w_type>) {
+      if constexpr (kIsPacked<C::w_type> && !kIsMicroscaled<C::w_type>) {
         const Dequantizer<C::x_type, C::w_type> group(half ? w.w : w.z);
         const uint32_t codes = half ? w.y : w.x;
         mma<C::x_type>(acc[half], x, {group.pair(codes, 0), group.pair(codes, 1)});

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/warp.cuh"
+#include "formats/dequantizer.cuh"
 #include "instructions.cuh"
-#include "packed.cuh"
 #include "widen.cuh"
 
 namespace gemmsmith::direct {
@@ -31,7 +31,8 @@ struct Atom : Widening<x_type, w_type> {
   using Base = Widening<x_type, w_type>;
   static constexpr int kRows = 8;  // that one load of a warp covers, 64 bytes of each
   static constexpr int kParts = x_type == Type::I8 ? 2 : 32 / kBits<w_type>;  // instructions for one such load
-  static constexpr int kRowsOfLane = 2;  // weight rows that a lane has accumulators of
+  static constexpr int kRowsOfLane = 2;   // weight rows that a lane has accumulators of
+  static constexpr bool kCanFold = true;  // a lone token, as direct/dot.cuh does for this layout of accumulators
 
   // The row and the piece of it that this lane loads.
   GS_DEVICE static int row() { return warp::lane() / 4; }
@@ -51,7 +52,7 @@ struct Atom : Widening<x_type, w_type> {
     mma<Type::I8>(acc, {upper.x, lower.x, upper.y, lower.y}, words(x, part));
   }
 
-  // A group's scale and offset. Neighbouring blocks need the words round this one, and memory is slow to give them a
+  // A word of scales. Neighbouring blocks need the words round this one, and memory is slow to give them a
   // few at a time.
   GS_DEVICE static uint32_t load_group(const uint32_t* from, bool wanted) {
     uint32_t word = 0;
@@ -61,9 +62,9 @@ struct Atom : Widening<x_type, w_type> {
     return word;
   }
 
-  // Packed weights, with each row's scale and offset.
+  // Packed weights, with each row's word of scales.
   GS_DEVICE static void multiply(float (&acc)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
-    const Dequantizer<x_type, w_type> first(groups[0]), second(groups[1]);
+    const Dequantizer<x_type, w_type> first(groups[0], 32 * piece()), second(groups[1], 32 * piece());
     const uint2 upper = words(w, part % 2), lower = words(w + 1, part % 2);
     const int j = part / 2;
     mma<x_type>(acc, {first.pair(upper.x, j), second.pair(lower.x, j), first.pair(upper.y, j), second.pair(lower.y, j)},

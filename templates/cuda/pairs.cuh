@@ -14,6 +14,22 @@ GS_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
+// a * b, where the type holds that exactly.
+template <Type type>
+GS_DEVICE uint32_t exact_products(uint32_t a, uint32_t b) {
+  return fma_pairs<type>(a, b, 0x80008000);
+}
+
+// Each half of `word` twice. Written so, it folds into the operands of a multiplication.
+GS_DEVICE void repeat_halves(uint32_t word, uint32_t& low, uint32_t& high) {
+  asm("{.reg .b16 s, z; mov.b32 {s, z}, %2; mov.b32 %0, {s, s}; mov.b32 %1, {z, z};}"
+      : "=r"(low), "=r"(high)
+      : "r"(word));
+}
+
+// By `bits` modulo 32.
+GS_DEVICE uint32_t rotate_right(uint32_t word, uint32_t bits) { return __funnelshift_r(word, word, bits); }
+
 // (word & mask) ^ bits. The compiler would make two instructions of it.
 GS_DEVICE uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(bits));

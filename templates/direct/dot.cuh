@@ -39,7 +39,7 @@ struct Dot {
 
   // Takes part `part` of `parts` interleaved ones of rows `k` long. `before_x` runs once, between the first loads of
   // weights and of tokens. `scale_of(element, weight row, token)` loads a block scale, for which a pass is one block,
-  // or finds the scale and offset of packed weights.
+  // or finds the word of scales of packed weights.
   template <class BeforeX, class ScaleOf>
   GS_DEVICE void run(int k, int part, int parts, BeforeX before_x, ScaleOf scale_of) {
     static_assert(!C::blockwise || kStep == kScaleBlock);
@@ -97,13 +97,13 @@ struct Dot {
   // A lone token would fill all the instruction's columns alike, at kXPieces loads a lane. Instead it is folded: column
   // c holds only the lane's piece c % kXPieces, and each piece has accumulators of its own, in which just those columns
   // mean anything. `unfold` adds them up.
-  static constexpr bool kFolds = kPacked && C::one_token;
+  static constexpr bool kFolds = kPacked && C::one_token && Mma::kCanFold;
   // Widening takes as long as a trip to memory, so the two overlap where the registers allow.
   static constexpr bool kOverlaps = kPacked && !kFolds;
 
   struct Weights {
     uint4 pieces[C::unroll][kRows];
-    uint32_t groups[C::unroll][kRows];  // the scale and offset of each packed piece
+    uint32_t groups[C::unroll][kRows];  // the word of scales of each packed piece
   };
 
   struct Tokens {

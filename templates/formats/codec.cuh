@@ -14,13 +14,22 @@ namespace gemmsmith {
 //   GS_DEVICE static uint32_t decode(uint32_t word, int index);
 //
 // It gives the exact values of pair `index` of `word` as two numbers of x_type, and must ignore the word's other bits.
-// `index` is a constant once the loops are unrolled. cuda/packed.cuh then applies the group's scale and offset.
+// `index` is a constant once the loops are unrolled. dequantizer.cuh then applies the group's scale and offset.
+//
+// A microscaled format may order a word's bits as it likes, and `decode` may be off by a constant factor. It also has
+//
+//   GS_DEVICE static uint32_t scales(uint32_t word, uint32_t byte);
+//
+// which gives, as a pair of x_type, what to multiply by for that byte of `word` and for the byte two further round. The
+// bytes of a word are those of its groups 0, 2, 1 and 3.
 template <Type w_type, Type x_type>
 struct Codec;
 
 // The loaders know rows of 4-bit and of 8-bit codes.
 template <Type w_type, Type x_type>
-concept IsCodec = kIsPacked<w_type> && (kBits<w_type> == 4 || kBits<w_type> == 8) && kIsHalf<x_type> &&
-                  requires(uint32_t word, int index) { word = Codec<w_type, x_type>::decode(word, index); };
+concept IsCodec =
+    kIsPacked<w_type> && (kBits<w_type> == 4 || kBits<w_type> == 8) && kIsHalf<x_type> &&
+    requires(uint32_t word, int index) { word = Codec<w_type, x_type>::decode(word, index); } &&
+    (!kIsMicroscaled<w_type> || requires(uint32_t word) { word = Codec<w_type, x_type>::scales(word, 0); });
 
 }  // namespace gemmsmith

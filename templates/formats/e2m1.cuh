@@ -23,9 +23,6 @@ struct E2m1 {
     const uint32_t higher = index % 3 ? rotate_right(word, 3 * index - 3) : placed << 3;
     return and_xor(higher, kMagnitudes << 3, placed & kSigns);
   }
-
- private:
-  GS_DEVICE static uint32_t rotate_right(uint32_t word, int bits) { return word >> bits | word << (32 - bits) % 32; }
 };
 
 }  // namespace gemmsmith

@@ -8,9 +8,9 @@ namespace gemmsmith {
 
 template <Type x_type>
 struct Codec<Type::NVFP4, x_type> : E2m1<x_type> {
-  GS_DEVICE static uint32_t scales(uint32_t word, bool odd) {
-    if constexpr (x_type == Type::BF16) return and_xor(odd ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000);
-    return (odd ? word >> 1 : word << 7) & 0x7F807F80;
+  GS_DEVICE static uint32_t scales(uint32_t word, uint32_t byte) {
+    if constexpr (x_type == Type::BF16) return and_xor(rotate_right(word, 8 * byte - 4), 0x0FF00FF0, 0x70007000);
+    return rotate_right(word, 8 * byte - 7) & 0x7F807F80;
   }
 };
 

@@ -1,7 +1,7 @@
 // The MMA atom of direct/dot.cuh: 16 weight rows by 16 tokens. templates/cuda/direct_atom.cuh explains its members.
 #pragma once
 
-#include "mfma.cuh"
+#include "packed_mfma.cuh"
 
 namespace gemmsmith::direct {
 
@@ -19,8 +19,9 @@ template <Type x_type, Type w_type>
 struct Atom : Mfma<x_type, w_type> {
   using Base = Mfma<x_type, w_type>;
   static constexpr int kRows = 16, kRowsOfLane = 4;
+  static constexpr int kParts = Base::kParts * (kIsPacked<w_type> ? 16 / kBits<w_type> : 1);
+  static constexpr bool kCanFold = false;
 
-  GS_DEVICE static float restore(float acc) { return acc; }
   GS_DEVICE static int token_of(int) { return Base::row(); }
   GS_DEVICE static int row_of(int i) { return Base::w_row_of(i); }
 
@@ -28,6 +29,16 @@ struct Atom : Mfma<x_type, w_type> {
     const auto result = Base::multiply(typename Base::Accumulators{acc[0], acc[1], acc[2], acc[3]}, w, x, part);
 #pragma unroll
     for (int i = 0; i < 4; ++i) acc[i] = result[i];
+  }
+
+  GS_DEVICE static uint32_t load_group(const uint32_t* from, bool wanted) { return wanted ? *from : 0; }
+
+  // Pair j of the four words of a piece makes the same eight elements as piece j of x.
+  GS_DEVICE static void multiply(float (&acc)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
+    const Dequantizer<x_type, w_type> group(*groups, 32 * Base::piece());
+    const int j = part / Base::kParts;
+    const uint4 widened = {group.pair(w->x, j), group.pair(w->y, j), group.pair(w->z, j), group.pair(w->w, j)};
+    multiply(acc, &widened, x + j, part % Base::kParts);
   }
 };
 

@@ -27,6 +27,9 @@ struct Mfma {
   GS_DEVICE static int piece() { return warp::lane() / 16; }
   GS_DEVICE static int w_row_of(int i) { return 4 * piece() + i; }
 
+  // The true value of an accumulator.
+  GS_DEVICE static float restore(float acc) { return acc; }
+
   // `x` points to two pieces if its type is wider than w's.
   GS_DEVICE static Accumulators multiply(Accumulators acc, const uint4* w, const uint4* x, int part) {
     if constexpr (x_type == Type::I8) {

@@ -41,7 +41,9 @@ class RegisterStage {
   GS_DEVICE void store(uint8_t* stage) const {
 #pragma unroll
     for (int i = 0; i < Iterator::kPasses; i += kAdjacent) {
-      if constexpr (Side::k_major) {
+      if constexpr (Side::is_x && kIsPacked<C::w_type>) {
+        store_as_packed(stage, Iterator::line(i), held_[i]);
+      } else if constexpr (Side::k_major) {
         *reinterpret_cast<uint4*>(stage + Side::offset + place_in_lds<C, Side>(Iterator::line(i), Iterator::piece())) =
             held_[i];
       } else {
@@ -51,6 +53,14 @@ class RegisterStage {
   }
 
  private:
+  // A lane gets the same pair of each of four pieces, as a word of packed weights has them.
+  GS_DEVICE static void store_as_packed(uint8_t* to, uint32_t row, uint4 pairs) {
+    const uint32_t first = Iterator::piece() / 4 * 4, word = Iterator::piece() % 4;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      *reinterpret_cast<uint32_t*>(to + place_in_lds<C, Side>(row, first + i) + 4 * word) = pairs[i];
+  }
+
   GS_DEVICE static void store_transposed(uint8_t* to, uint32_t k, const uint4* lines) {
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
@@ -67,10 +77,10 @@ class RegisterStage {
   uint4 held_[Iterator::kPasses];
 };
 
-// The same for its block scales, if there are any.
+// The same for its scales along K, if there are any.
 template <class C>
 class ScaleRegisterStage {
-  static constexpr int kPasses = C::blockwise ? ScaleIterator<C>::kPasses : 0;
+  static constexpr int kPasses = kSlotWords<C> ? ScaleIterator<C>::kPasses : 0;
 
  public:
   GS_DEVICE ScaleRegisterStage(const ScaleIterator<C>& iterator, int k) : iterator_(iterator) {

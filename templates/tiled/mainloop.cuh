@@ -21,7 +21,7 @@ class MainLoop {
       : warp_m(warp % C::warps_m),
         warp_n(warp / C::warps_m % C::warps_n),
         warp_k(warp / (C::warps_m * C::warps_n) % C::warps_k),
-        group_shift_(group_shift) {}
+        group_shift_(word_shift<C::w_type>(group_shift)) {}
 
   // The true value of a finished accumulator.
   GS_DEVICE static float restore(AccumulatorOf<C::x_type> value) {
@@ -31,6 +31,8 @@ class MainLoop {
   GS_DEVICE void run(Pipeline<C>& pipeline, int k_tiles) {
     constexpr int kEarly = Pipeline<C>::kStoresOnRelease ? kRows / 2 : 0;  // rows of atoms that hide those stores
     Fragments fragments[2];
+    k_ = (k_tiles - 1) * C::tile_k;  // the last K tile comes first
+    uint32_t next_k = 0;
     pipeline.acquire();
     read(fragments[0], pipeline.stage(), 0);
 #pragma unroll 1
@@ -47,6 +49,7 @@ class MainLoop {
           pipeline.release();
           multiply(into, fragments[step % 2], 0, kEarly);
           pipeline.acquire();
+          k_ = next_k, next_k += C::tile_k;
         }
         read(fragments[(step + 1) % 2], pipeline.stage(), (step + 1) % kSteps);
         if (step == 0) pipeline.prefetch();
@@ -69,7 +72,7 @@ class MainLoop {
 #pragma unroll
     for (int j = 0; j < kCols; ++j) {
       if constexpr (kIsPacked<C::w_type>) {
-        to.w[j] = Atom<C>::read_packed(stage, 16 * (warp_n * kCols + j), step, group_shift_);
+        to.w[j] = Atom<C>::read_packed(stage, 16 * (warp_n * kCols + j), step, group_shift_, k_);
       } else {
         to.w[j] = Atom<C>::template read<W<C>>(stage + W<C>::offset, 16 * (warp_n * kCols + j), step);
       }
@@ -107,6 +110,7 @@ class MainLoop {
   }
 
   const int group_shift_;
+  uint32_t k_;  // at which the stage that is being read begins
 };
 
 }  // namespace gemmsmith::tiled

@@ -16,7 +16,7 @@ class ScaleIterator {
   static constexpr int kPasses = ceil_div(kSlots<C>, kSlotsAtOnce);
 
   GS_DEVICE ScaleIterator(const TiledParams& params, const Tile& tile)
-      : shift_(C::blockwise ? kScaleBlockShift : params.blocks.group_shift),
+      : shift_(C::blockwise ? kScaleBlockShift : word_shift<C::w_type>(params.blocks.group_shift)),
         last_(uint32_t(tile.k_size - 1) >> shift_) {
     const ScalesAlongK& b = params.blocks;
     const uint32_t w_row = C::blockwise ? (word() - C::tile_m) * (C::tile_n / C::warps_n) : word();
@@ -46,7 +46,7 @@ class ScaleIterator {
 
   // Within a stage.
   GS_DEVICE static uint32_t place(int pass) {
-    return scale_place<C>(slot(pass), C::blockwise ? word() : word() / 16 * 16 + word() % 8 * 2 + word() / 8 % 2);
+    return scale_place<C>(slot(pass), C::blockwise ? word() : scale_word_of(word()));
   }
 
  private:

@@ -34,13 +34,17 @@ GS_DEVICE uint32_t swizzled(uint32_t line, uint32_t piece) {
   return line * LineBytes + (piece ^ line / (8 / kPieces) % kPieces) * 16;
 }
 
-// A slot holds the scales of one block or group. With block scales that is a word for each row of x, and then one for
-// each warp's rows of w. Packed weights have a word for each row, and rows 8 apart are neighbours.
+// A slot holds the scales of one block or word's worth of groups. With block scales that is a word for each row of x,
+// and then one for each warp's rows of w. Packed weights have a word for each row, and rows 8 apart are neighbours.
 template <class C>
-constexpr int kSlots = ceil_div(C::tile_k, C::blockwise ? kScaleBlock : kMinGroupSize);
+constexpr int kSlots = ceil_div(C::tile_k, C::blockwise ? kScaleBlock : kPerScaleWord<C::w_type>);
 
 template <class C>
 constexpr int kSlotWords = C::blockwise ? C::tile_m + C::warps_n : kIsPacked<C::w_type> * C::tile_n;
+
+GS_DEVICE uint32_t scale_word_of(uint32_t packed_row) {
+  return packed_row / 16 * 16 + packed_row % 8 * 2 + packed_row / 8 % 2;
+}
 
 template <class C>
 GS_DEVICE constexpr uint32_t scale_place(uint32_t slot, uint32_t word) {

@@ -45,7 +45,7 @@ class BlockScaleLoader {
   const float *x_[kRows], *w_;
 };
 
-// One thread's share of the scales and offsets of a tile's packed rows: its row of each atom.
+// One thread's share of the scales of a tile's packed rows: its row of each atom.
 template <class C>
 class GroupScaleLoader {
   static constexpr int kAtoms = C::tile_n / kAtomRows;
@@ -61,18 +61,27 @@ class GroupScaleLoader {
   }
 
   GS_DEVICE void load(StageScales<C>& to) {
+    const int shift = word_shift<C::w_type>(blocks_.group_shift);
 #pragma unroll 1
-    for (uint32_t k = 0; k < C::tile_k; k += 1u << blocks_.group_shift) {
-      const uint32_t slice = k / kMinGroupSize, group = lesser(k_ + k, last_) >> blocks_.group_shift;
+    for (uint32_t k = 0; k < C::tile_k; k += 1u << shift) {
+      const uint32_t word = k / kPerScaleWord<C::w_type>, group = lesser(k_ + k, last_) >> shift;
 #pragma unroll
       for (int i = 0; i < kAtoms; ++i)
-        copy_word(&to.w[slice / 2][i * kAtomRows + thread_].x + slice % 2,
+        copy_word(place(to, word, i * kAtomRows + thread_),
                   rows_[i] + uint64_t(group) * uint32_t(blocks_.w.block_stride));
     }
     k_ += C::tile_k;
   }
 
  private:
+  GS_DEVICE static uint32_t* place(StageScales<C>& in, uint32_t word, uint32_t row) {
+    if constexpr (kIsMicroscaled<C::w_type>) {
+      return &in.w[word][row];
+    } else {
+      return &in.w[word / 2][row].x + word % 2;
+    }
+  }
+
   const ScalesAlongK& blocks_;
   const uint32_t thread_, last_;
   uint32_t k_;

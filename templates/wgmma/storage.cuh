@@ -28,6 +28,13 @@ struct StageScales<C, true> {
   uint2 w[Traits<C>::x_spans][C::tile_n];
 };
 
+// Or each row's words of scales, if it is microscaled.
+template <class C>
+  requires kIsMicroscaled<C::w_type>
+struct StageScales<C, true> {
+  uint32_t w[C::tile_k / kPerScaleWord<C::w_type>][C::tile_n];
+};
+
 template <class C>
 struct SharedStorage {
   // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then the

@@ -1,14 +1,15 @@
 // Weights narrower than x pass through registers, where they are widened, on their way into the instruction.
 #pragma once
 
-#include "packed.cuh"
+#include "formats/dequantizer.cuh"
 #include "wgmma/instruction.cuh"
 #include "widen.cuh"
 
 namespace gemmsmith::wgmma {
 
 // A widener reads the K of one span of x, and widens it in two slices. A slice is kMinGroupSize elements, and so has
-// one scale. Each instruction of a slice takes from a thread two pairs of each of two rows, with the rows taking turns.
+// one word of scales. Each instruction of a slice takes from a thread two pairs of each of two rows, with the rows
+// taking turns.
 constexpr int kSliceSteps = kMinGroupSize / 16;  // instructions
 
 template <class C>
@@ -19,6 +20,7 @@ class Widener {
   using T = Traits<C>;
   using Converter = Dequantizer<C::x_type, C::w_type>;
   static constexpr int kPieces = kMinGroupSize * kBits<C::w_type> / 128;  // in a slice
+  static constexpr int kSpan = 2 * kMinGroupSize;                         // elements
 
  public:
   GS_DEVICE Widener(const WgmmaParams& p, SharedStorage<C>& shared, int first_atom)
@@ -41,10 +43,16 @@ class Widener {
             : "r"(shared_.stage(stage) + (place_ ^ (span * kPieces + i) * 32) + atom * kAtomRows * T::w_row_bytes));
       }
 #pragma unroll
-      for (int row = 0; row < 2; ++row)
-        groups_[atom][row] =
-            shared_.scales(stage).w[(span * 2 * kMinGroupSize >> group_shift_) != 0][row_ + atom * kAtomRows + 8 * row];
+      for (int row = 0; row < 2; ++row) {
+        const auto& scales = shared_.scales(stage).w;
+        if constexpr (kIsMicroscaled<C::w_type>) {
+          groups_[atom][row].x = scales[span * kSpan / kPerScaleWord<C::w_type>][row_ + atom * kAtomRows + 8 * row];
+        } else {
+          groups_[atom][row] = scales[(span * kSpan >> group_shift_) != 0][row_ + atom * kAtomRows + 8 * row];
+        }
+      }
     }
+    k_ = span * kSpan;
   }
 
   GS_DEVICE void widen(Fragments<C>& to, int slice) const {
@@ -54,15 +62,22 @@ class Widener {
       for (int i = 0; i < 4 * kSliceSteps; ++i) {
         const int row = i % 2, pair = i / 2 + slice * 2 * kSliceSteps;
         const uint2 groups = groups_[atom][row];
-        const Converter dequantizer(slice * kMinGroupSize >> group_shift_ ? groups.y : groups.x);
-        to[atom][i / 4][i % 4] =
-            dequantizer.pair(words_[atom][pair / Converter::kPairs * 2 + row], pair % Converter::kPairs);
+        const uint32_t word = words_[atom][pair / Converter::kPairs * 2 + row];
+        if constexpr (kIsMicroscaled<C::w_type>) {
+          const int later = slice * kMinGroupSize % (2 * kGroupSize<C::w_type>);  // within its two groups
+          const Converter dequantizer(groups.x, k_ + slice * kMinGroupSize - later);
+          to[atom][i / 4][i % 4] = dequantizer.pair(word, pair % Converter::kPairs, later);
+        } else {
+          const Converter dequantizer(slice * kMinGroupSize >> group_shift_ ? groups.y : groups.x);
+          to[atom][i / 4][i % 4] = dequantizer.pair(word, pair % Converter::kPairs);
+        }
       }
   }
 
  private:
   SharedStorage<C>& shared_;
   const int group_shift_;
+  uint32_t k_;  // of the span that was read, within its stage
   uint32_t place_, row_, words_[T::atoms][4 * kPieces];
   uint2 groups_[T::atoms][2];
 };

@@ -44,6 +44,7 @@ from support import (
 import gemmsmith as gs
 from gemmsmith._core.manifest import shipped
 from gemmsmith._core.plan import call
+from gemmsmith._core.vocabulary import PACKED
 from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._ops.gemm import linear
 from gemmsmith._ops.moe import experts_plan
@@ -54,7 +55,7 @@ every_arch = pytest.mark.parametrize("arch", ARCHS)
 
 def gemms(*groups):
     """Each GEMM on the MI300X, but float16 on the other two, as its instances differ from bfloat16's in one word. Int8
-    and block scales take all three in turn."""
+    and block scales take all three in turn. test_emulated_packed.py has the weight-only formats."""
     turns = {
         "f16": itertools.cycle(["gfx90a", "gfx950"]),
         "i8": itertools.cycle(ARCHS),
@@ -64,7 +65,7 @@ def gemms(*groups):
         pytest.param(each, next(turns.get("blocks" if each.blockwise else each.dtype, iter(["gfx942"]))), id=each.name)
         for each in shipped().instances.values()
         if isinstance(each, GemmInstance) and "gfx942" in each.archs
-        if each.groups in groups and each.activation == "none"
+        if each.groups in groups and each.activation == "none" and each.w_dtype not in PACKED
     ]
     return pytest.mark.parametrize(("instance", "arch"), found)
 

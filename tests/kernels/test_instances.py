@@ -21,7 +21,7 @@ from instance_support import (
     size_patterns,
     variants,
 )
-from packed_support import GROUP_SIZES, packed, plain
+from packed_support import FP4_GROUPS, every_fp4_value, packed, plain
 from support import (
     ACCURATE,
     BF16,
@@ -135,7 +135,9 @@ def test_error_of_long_sums(instance):
 def test_packed_weights_are_widened_as_documented(instance):
     """Times the identity, so that every weight shows alone: each code in each place, under scales that round."""
     dtype, k, leading = DTYPES[instance.dtype], 384, () if instance.groups == "dense" else (1,)
-    cases = [packed((*leading, 264, k), PACKED[instance.w_dtype], dtype, "cuda", size) for size in GROUP_SIZES]
+    cases = [
+        packed((*leading, 264, k), PACKED[instance.w_dtype], dtype, "cuda", size) for size in group_sizes(instance)
+    ]
     if instance.w_dtype == "pe4m3":
         bits = (torch.arange(264, device="cuda")[:, None] + torch.arange(k, device="cuda")).to(torch.uint8)
         codes = bits.masked_fill(bits & 127 == 127, 0).view(E4M3).view(*leading, 264, k)
@@ -144,6 +146,15 @@ def test_packed_weights_are_widened_as_documented(instance):
     for w in cases:
         x, out = torch.eye(k, dtype=dtype, device="cuda"), guarded((k, 264), F32, "cuda")[0]
         assert_exact(run_one_matrix(instance, x, w, None, None, out, instance=instance.name), w.expected.view(264, k).T)
+
+
+@gemms("dense", "stacked", "padded", only=lambda each: each.w_dtype in FP4_GROUPS)
+def test_every_fp4_code_is_exact_under_every_scale(instance):
+    dtype, leading = DTYPES[instance.dtype], () if instance.groups == "dense" else (1,)
+    w, answer = every_fp4_value(instance.w_dtype, dtype, "cuda", leading)
+    x, out = torch.eye(len(answer), dtype=dtype, device="cuda"), guarded(answer.shape, F32, "cuda")[0]
+    y = run_one_matrix(instance, x, w, None, None, out, instance=instance.name)
+    torch.testing.assert_close(y, answer, rtol=0, atol=0, equal_nan=True)
 
 
 @functools.lru_cache(maxsize=2)

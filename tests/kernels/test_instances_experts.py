@@ -115,7 +115,7 @@ def plan_first_gemm(
     request, x, x_scale, w, pairs, w_scale, bias, sizes, index, weights, out, name, activation, gated, packing
 ):
     builder = Builder(request)
-    packing = check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing) if pairs else None
+    packing = check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing, x) if pairs else None
     down = Projection(w.reshaped((w.shape[0], x.shape[1], out.shape[1]), w.strides), None, None)
     settings = {"activation": activation, "gated": gated}
     layer = Layer(x, index, weights, Projection(w, w_scale, bias, packing=packing), down, out, **settings)

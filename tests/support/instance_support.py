@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from packed_support import GROUP_SIZES, I8, int8_operand, packed
+from packed_support import FP4_GROUPS, GROUP_SIZES, I8, int8_operand, packed
 from support import (
     block_scales,
     guarded,
@@ -44,7 +44,7 @@ def is_quantized(instance):
 
 
 def group_sizes(instance):
-    return GROUP_SIZES if instance.w_dtype in PACKED else [None]
+    return GROUP_SIZES if instance.w_dtype in PACKED and instance.w_dtype not in FP4_GROUPS else [None]
 
 
 def scaled(shape, dtype, whole, positive=False):

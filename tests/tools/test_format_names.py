@@ -152,7 +152,7 @@ def test_packed_weight_refuses_other_names(spelling):
         gs.PackedWeight.quantize(torch.ones(4, 64), spelling)
 
 
-@pytest.mark.parametrize("name", [name for name in ALIASES if "fp4" not in name])
+@every_format
 def test_explain(printed, name):
     expected = gs.explain(512, 1024, 2048, weights=name, device="h100")
     assert IN_INSTANCES[name] in expected.instance and ("blockwise" in expected.instance) == (name == "fp8_block")
