@@ -9,7 +9,7 @@ from functools import partial
 
 from . import catalog_cdna, catalog_sm80
 from .catalog_portable import HALVES
-from .families import Codes, Combine, Decode, Direct, Route, Rows, Sort, Wgmma
+from .families import Codes, Combine, Decode, Direct, Route, Router, Rows, Sort, Wgmma
 from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each, packed_with
 from .vocabulary import FP8
 
@@ -198,16 +198,6 @@ def weight_only() -> Iterator[Instance]:
     first = partial(fp4, groups="stacked", **FIRST_GEMM)
     yield from first(tile=(96, 256), activation=[each for each in ACTIVATIONS if each != "silu"])
     yield from first(tile=(32, 256), activation=["swiglu_clamped", "silu_clamped"])
-    import os
-
-    if os.environ.get("FP4_TRY"):
-        fp4, first = partial(fp4, dtype="bf16"), partial(first, dtype="bf16", activation=["silu", "swiglu_clamped"])
-        yield from first(tile=[(16, 256), (64, 256), (128, 256)])
-        yield from first(tile=(16, 256), blocks=2)
-        yield from fp4(tile=[(16, 128), (32, 128), (16, 256)], groups="stacked", blocks=2)
-        yield from fp4(tile=[(32, 256), (64, 256), (128, 256)], groups="stacked")
-        yield from fp4(tile=(192, 128), groups=["dense", "stacked"])
-        yield from fp4(tile=(128, 256))
 
 
 def quantizers() -> Iterator[Instance]:
@@ -219,6 +209,7 @@ def quantizers() -> Iterator[Instance]:
 
 def moe_stages() -> Iterator[Instance]:
     yield from each(Route, experts=[32, 128, 256, 512, 1024])
+    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512, 1024])
     yield Codes()
     yield from each(Sort, step=["count", "place"])
     yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))

@@ -5,13 +5,13 @@ import inspect
 import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from moe_support import expert_weights, routed_tokens
 from packed_support import I8, int8_operand, packed
 from support import BF16, E4M3, E5M2, F32, assert_same_bits, counts, operand, relative_error
-from target import TARGET
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -27,15 +27,12 @@ def calls(device):
     w, bias = w8.to(BF16), torch.randn(3, 16, device=device)
     sizes, valid, index = counts([5, 0, 4], device), counts([9], device), ids[:, 0].long()
     routed, integers = {"x": x, "ids": ids, "weights": weights}, int8_operand((16, 32), device)
-    packed_calls = {}
-    if device == "cpu" or not TARGET.is_amd:
-        gate_up, down = packed((3, 16, 32), "int4", BF16, device, 32), packed((3, 32, 8), "fp8", BF16, device)
-        packed_calls = {
-            "packed gemm": (gs.gemm, {"x": x, "bias": bias[0]}, {"w": packed((16, 32), "int8", BF16, device)}),
-            "packed stacked": (gs.grouped_gemm, {"x": x, "group_sizes": sizes}, {"w": gate_up}),
-            "packed layer": (moe.experts, routed, {"gate_up": gate_up, "down": down}),
-        }
-    return packed_calls | {
+    gate_up, down = packed((3, 16, 32), "int4", BF16, device, 32), packed((3, 32, 8), "fp8", BF16, device)
+    return {
+        "packed gemm": (gs.gemm, {"x": x, "bias": bias[0]}, {"w": packed((16, 32), "int8", BF16, device)}),
+        "packed stacked": (gs.grouped_gemm, {"x": x, "group_sizes": sizes}, {"w": gate_up}),
+        "packed layer": (moe.experts, routed, {"gate_up": gate_up, "down": down}),
+        "packed fp4": (gs.gemm, {"x": x}, {"w": packed((16, 32), "nvfp4", F16, device)}),
         "quantize int8": (gs.quantize_rowwise, {"x": x}, {"dtype": I8}),
         "gemm int8": (gs.gemm, {"x": integers[0], "w": integers[0], "w_scale": integers[1]}, {}),
         "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
@@ -47,6 +44,12 @@ def calls(device):
         "stacked trained": (gs.grouped_gemm, {"x": x, "w": w, "bias": bias, "group_sizes": sizes}, {}),
         "wgrad trained": (gs.grouped_gemm_wgrad, {"dy": x[:, :16].clone(), "x": x, "group_ends": sizes}, {}),
         "route trained": (gs.route, {"logits": x.float(), "valid_tokens": valid}, {"top_k": 2, "method": "sigmoid"}),
+        "router trained": (moe.route_tokens, {"x": x, "router_weight": w[0], "logit_bias": bias[0]}, {"top_k": 2}),
+        "layer of codes": (
+            moe.experts,
+            routed | expert_weights(4, 32, 16, device, fp8=True) | {"x": q, "x_scale": scale},
+            {"out_dtype": F32},
+        ),
         "layer": (moe.experts, routed | expert_weights(4, 32, 16, device, fp8=True), {"activation": "gelu"}),
         "layer trained": (moe.experts, routed | expert_weights(4, 32, 16, device, biases=True), {}),
         "sort": (moe.sort_pairs, {"ids": ids}, {"experts": 3, "first_expert": 1}),
@@ -61,7 +64,6 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
-MARKED_CASES = [pytest.param(case, marks=[pytest.mark.packed] * ("packed" in case)) for case in CASES]
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +105,7 @@ def registered_calls(case, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_opcheck(device, case, monkeypatch):
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
@@ -117,6 +119,32 @@ def test_opcheck(device, case, monkeypatch):
         assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_call_that_skips_the_dispatcher_gives_the_same(device, case):
+    """Inductor passes optional tensors by name."""
+    for op, arguments, keywords in registered_calls(case, device):
+        names = [each.name for each in op._schema.arguments]
+        for count in (len(arguments), 1):
+            direct, watched = (tree_map_only(torch.Tensor, torch.clone, arguments) for _ in range(2))
+            with mock.patch.object(torch._ops.OpOverload, "redispatch", side_effect=AssertionError):
+                result = op(*direct[:count], **dict(zip(names[count:], direct[count:], strict=False)), **keywords)
+            with Recorder() as recorder:
+                assert_same_results((result, direct), (op(*watched, **keywords), watched))
+            assert len(recorder.calls) == 1
+
+
+def test_the_dispatcher_still_serves_what_only_it_can():
+    op, x = torch.ops.gemmsmith.gemm.default, torch.ones(2, 8, dtype=BF16)
+    assert op(x.to("meta"), x.to("meta")).is_meta
+    assert op(x.clone().requires_grad_(), x).grad_fn
+    for wrong in ({"x": x}, {"unknown": 1}):
+        with pytest.raises(RuntimeError, match="gemmsmith::gemm"):
+            op(x, x, **wrong)
+    with torch.profiler.profile() as profile:
+        op(x, x)
+    assert "gemmsmith::gemm" in [event.name for event in profile.events()]
+
+
 def test_the_cases_cover_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmsmith::")}
     covered = {op.name() for case in CASES for op, *_ in registered_calls(case, "cpu")}
@@ -126,7 +154,7 @@ def test_the_cases_cover_every_operator():
     assert operators == {function for function, *_ in calls("cpu").values()}
 
 
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
@@ -195,7 +223,7 @@ def test_every_operator_compiles_into_one_graph(device):
         assert_same_results(out, expected[f"{case} out"])
 
 
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_tensors_without_memory(device, case):
     function, tensors, options = calls(device)[case]
     mode = FakeTensorMode(allow_non_fake_inputs="packed" in case)

@@ -106,10 +106,9 @@ for format in ("integers", "blocks", "int4", "int8", "fp8"):
     name = format if format in ("integers", "blocks") else f"packed-{format}"
     CALLS |= {f"{name}-{m}": partial(in_format, format, m) for m in (2, 48)}
     CALLS[f"{name}-grouped"] = partial(in_format, format, 300, groups=(5,))
-NAMES = [pytest.param(name, marks=[pytest.mark.packed] * name.startswith("packed")) for name in CALLS]
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture(params=CALLS)
 def make(request):
     return CALLS[request.param]
 
@@ -266,7 +265,7 @@ def test_a_cpu_tensor_among_gpu_tensors_is_refused(make):
 
 
 @gpu
-@pytest.mark.parametrize("name", [each for each in NAMES if not each.values[0].startswith("linear")])
+@pytest.mark.parametrize("name", [each for each in CALLS if not each.startswith("linear")])
 def test_only_the_result_is_allocated(name):
     require_caching_allocator()
 
