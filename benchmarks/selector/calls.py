@@ -47,7 +47,7 @@ def _operand(shape: tuple[int, ...], dtype: str, turn: int, k_major: bool = True
 def _weights(q: Query, rows: tuple[int, ...], turn: int) -> Any:
     if q.w_dtype not in PACKED:
         return _operand((*rows, q.k), q.w_dtype, turn, q.layout[1] == "t")
-    scheme = Scheme(format := WEIGHT_ONLY[q.w_dtype], q.k, format.group_size or GROUP_SIZE)
+    scheme = Scheme(WEIGHT_ONLY[q.w_dtype], q.k, GROUP_SIZE)
     codes = _operand((*rows, scheme.row_bytes), "e4m3", turn).view(torch.uint8)
     pairs = _operand((*rows[:-1], scheme.groups, 2 * rows[-1]), q.dtype, turn)
     return gemmsmith.PackedWeight._blank()._hold(Arranged(codes, pairs, None), scheme, DTYPES[q.dtype])

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gemmsmith._core.query import Query
-from gemmsmith._core.vocabulary import PACKED
 
 MOST_MEGABYTES = 1500  # of an operand or a result
 MOST_PRODUCTS = 1e12  # of FP8, which take about a millisecond and a half
@@ -72,7 +71,7 @@ KINDS: dict[str, Callable[[], Query]] = {
     "wgrad": _wgrad,
     "experts": lambda: _expert(*[random.choice(["e4m3", "bf16"])] * 2),
     "int8": partial(_mixed, "i8", "i8"),
-    "packed": lambda: _mixed("bf16", random.choice(["pi4", *PACKED])),
+    "packed": lambda: _mixed("bf16", random.choice(["pi4", "pi4", "pi8", "pe4m3"])),  # FP4 shares int4's calibration
 }
 
 

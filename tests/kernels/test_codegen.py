@@ -120,7 +120,6 @@ def test_filters_cannot_thin_out_the_committed_folder():
         ("--activation gelu --gated yes --tile 256x64", "swapped"),
         ("--activation swish", "activation must be one of"),
         ("--platform sm80 --groups dense --gather yes", "stacked"),
-        ("--platform cdna --dtype f16 --weights pi4", "NVIDIA"),
         ("--platform sm70", "platform must be one of sm90, sm80, cdna"),
         ("--dtype int4", "dtype must be one of"),
         ("--family direct --schedule pingpong", "no axis schedule"),

@@ -32,7 +32,7 @@ def calls(device):
         "packed gemm": (gs.gemm, {"x": x, "bias": bias[0]}, {"w": packed((16, 32), "int8", BF16, device)}),
         "packed stacked": (gs.grouped_gemm, {"x": x, "group_sizes": sizes}, {"w": gate_up}),
         "packed layer": (moe.experts, routed, {"gate_up": gate_up, "down": down}),
-        "packed fp4": (gs.gemm, {"x": x}, {"w": packed((16, 32), "nvfp4", F16, device)}),
+        "packed fp4": (gs.gemm, {"x": x}, {"w": packed((16, 32), "nvfp4", BF16, device)}),
         "quantize int8": (gs.quantize_rowwise, {"x": x}, {"dtype": I8}),
         "gemm int8": (gs.gemm, {"x": integers[0], "w": integers[0], "w_scale": integers[1]}, {}),
         "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
