@@ -13,6 +13,7 @@ from ..spec import (
     BITS,
     GROUP_LAYOUTS,
     INPUT_TYPES,
+    MICROSCALED,
     PACKED_BITS,
     SCALE_BLOCK,
     Instance,
@@ -296,7 +297,7 @@ class Wgmma(Instance):
     @property
     def row_step(self) -> int:
         """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
-        if not self.swap:
+        if not self.swap or (self.blocks > 1 and self.atoms > 1):
             return self.tile[0]
         if self.widens and self.tile[0] > 64 and self.tile[0] % 32 == 0:
             return self.tile[0] // 2 if self.atoms > 1 else 32  # ptxas gives each loop's fragments their own registers
@@ -340,7 +341,7 @@ class Wgmma(Instance):
         # The consumers of a large tile take registers from the producer.
         producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
-            producer_registers = 72
+            producer_registers = 80 if self.weights in MICROSCALED else 72
         rebalance = self.consumers == 2 and (self.accumulator_registers > 96 or self.blocks > 1)
         launch_registers = LAUNCH_REGISTERS // self.blocks // 8 * 8
         if self.blocks > 1:
@@ -371,7 +372,7 @@ class Wgmma(Instance):
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
-            "consumer_registers": (3 * launch_registers - producer_registers) // 2 if rebalance else 0,
+            "consumer_registers": (3 * launch_registers - producer_registers) // 16 * 8 if rebalance else 0,
             **dict(zip(("mma_types", "mma_flags"), self._instruction_text(), strict=True)),
         }
 

@@ -36,8 +36,8 @@ struct Config {
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 226544;
-  static constexpr auto producer_registers = 72;
-  static constexpr auto consumer_registers = 216;
+  static constexpr auto producer_registers = 80;
+  static constexpr auto consumer_registers = 208;
   static constexpr char mma_types[] = "k16.f32.bf16.bf16";
   static constexpr char mma_flags[] = ", 1, 1, 0";
 };

@@ -20,8 +20,7 @@ struct E2m1 {
     constexpr uint32_t kSigns = 0x80008000, kMagnitudes = 0x01C001C0;
     const uint32_t placed = index < 3 ? rotate_right(word, 3 * index) : (word & 0x001B001B) * 0x4108;
     if constexpr (x_type == Type::BF16) return placed & (kSigns | kMagnitudes);
-    const uint32_t higher = index % 3 ? rotate_right(word, 3 * index - 3) : placed << 3;
-    return and_xor(higher, kMagnitudes << 3, placed & kSigns);
+    return (placed & (kSigns | kMagnitudes)) * 9 & (kSigns | kMagnitudes << 3);  // adds a copy three bits on
   }
 };
 

@@ -61,10 +61,9 @@ class GroupScaleLoader {
   }
 
   GS_DEVICE void load(StageScales<C>& to) {
-    const int shift = word_shift<C::w_type>(blocks_.group_shift);
 #pragma unroll 1
-    for (uint32_t k = 0; k < C::tile_k; k += 1u << shift) {
-      const uint32_t word = k / kPerScaleWord<C::w_type>, group = lesser(k_ + k, last_) >> shift;
+    for (uint32_t k = 0; k < C::tile_k; k += 1u << shift()) {
+      const uint32_t word = k / kPerScaleWord<C::w_type>, group = lesser(k_ + k, last_) >> shift();
 #pragma unroll
       for (int i = 0; i < kAtoms; ++i)
         copy_word(place(to, word, i * kAtomRows + thread_),
@@ -74,6 +73,8 @@ class GroupScaleLoader {
   }
 
  private:
+  GS_DEVICE int shift() const { return word_shift<C::w_type>(blocks_.group_shift); }
+
   GS_DEVICE static uint32_t* place(StageScales<C>& in, uint32_t word, uint32_t row) {
     if constexpr (kIsMicroscaled<C::w_type>) {
       return &in.w[word][row];
