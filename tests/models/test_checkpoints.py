@@ -7,6 +7,8 @@ import shutil
 import checkpoint_writers as write
 import pytest
 import torch
+from checkpoint_support import assert_same_model
+from checkpoint_writers import change_config, change_tensors
 from model_support import (
     FAMILIES,
     FP8_LOGITS,
@@ -26,22 +28,6 @@ from gemmsmith.transformers import from_pretrained
 
 EXPERT = "model.layers.0.block_sparse_moe.experts.1"
 QUERY = "model.layers.0.self_attn.q_proj"
-
-
-def assert_same_model(ours, theirs):
-    """Every weight is the library's dequantized one, exactly. Returns how many are FP8."""
-    state, quantized = ours.state_dict(), 0
-    for name, expected in theirs.state_dict().items():
-        key = name if name in state else re.sub(r"_proj(_bias)?$", r"\1", name)
-        actual = state[key]
-        if actual.dtype == E4M3:
-            quantized += 1
-            actual = dequantize(actual, state[f"{key}_scale"]).float().to(expected.dtype)
-            if actual.dim() == 3 and theirs.config.model_type in write.HALVES:
-                actual = actual.mT
-        assert torch.equal(actual.cpu().to(expected.dtype), expected), name
-    assert token_errors(logits(ours), logits(theirs)).median() < FP8_LOGITS
-    return quantized
 
 
 def quantized_in(folder, marker=""):
@@ -111,23 +97,6 @@ def written(tmp_path_factory):
 def folder(written, tmp_path):
     """A Mixtral with static scales, to be changed."""
     return shutil.copytree(written, tmp_path / "a folder é")
-
-
-def change_tensors(folder, changes):
-    """None removes a tensor, and a function changes one."""
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    for name, change in changes.items():
-        tensors[name] = change(tensors[name]) if callable(change) else change
-    save_file({name: each for name, each in tensors.items() if each is not None}, folder / "model.safetensors")
-
-
-def change_config(folder, path, value):
-    config = holder = json.loads((folder / "config.json").read_text())
-    *parents, last = path.split(".")
-    for key in parents:
-        holder = next(iter(holder.values())) if key == "*" else holder[key]
-    holder[last] = value
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 @pytest.mark.parametrize(("family", "preset"), [("olmoe", "FP8_DYNAMIC"), ("olmoe", "FP8"), ("gpt_oss", "FP8")])

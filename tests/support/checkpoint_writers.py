@@ -4,7 +4,11 @@ Each writer returns a plain transformers model that holds the library's dequanti
 """
 
 import copy
+import json
+import math
 import re
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,7 +16,7 @@ import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
 from model_support import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import BF16, E4M3
 
 UNQUANTIZED = r"(embed_tokens|lm_head|\.gate|\.router)\.weight$|_bias$"
@@ -58,29 +62,43 @@ def _reloaded(model, state, folder):
     return type(model).from_pretrained(folder, experts_implementation="eager")
 
 
+def _calibrate(layer, arguments):
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    if arguments.strategy == "block":
+        largest = torch.nn.functional.max_pool2d(layer.weight.abs()[None], 128, ceil_mode=True)[0]
+        bounds = -largest, largest
+    else:
+        bounds = layer.weight.reshape(layer.weight_scale.numel(), -1).aminmax(dim=1)
+    if (global_scale := getattr(layer, "weight_global_scale", None)) is not None:
+        global_scale.copy_(generate_gparam(*layer.weight.float().aminmax()))
+    scale, zero_point = calculate_qparams(*bounds, arguments, global_scale)
+    layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
+    if not arguments.symmetric:
+        layer.weight_zero_point.copy_(zero_point.view_as(layer.weight_zero_point))
+    if hasattr(layer, "input_scale"):
+        layer.input_scale.uniform_(0.03, 0.06)  # as if calibrated on inputs of up to about 20
+    if hasattr(layer, "input_global_scale"):
+        layer.input_global_scale.fill_(100)
+
+
 @torch.no_grad()
 def compressed_tensors(model, folder, preset="FP8_DYNAMIC", ignore=(), shard_size="1GB"):
+    """`preset` is the name of one of the library's, or its config_groups."""
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization
-    from compressed_tensors.quantization.utils import calculate_qparams
 
     model.save_pretrained(folder)
     state = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
     views = _expert_views(state, model.config.model_type)
     tree = _as_modules(views)
-    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=list(ignore))
+    groups = {preset: ["Linear"]} if isinstance(preset, str) else preset
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=list(ignore))
     quantization.apply_quantization_config(tree, config)
     for layer in tree.modules():
         if scheme := getattr(layer, "quantization_scheme", None):
-            if scheme.weights.strategy == "block":
-                largest = torch.nn.functional.max_pool2d(layer.weight.abs()[None], 128, ceil_mode=True)[0]
-                bounds = -largest, largest
-            else:
-                bounds = layer.weight.reshape(len(layer.weight_scale), -1).aminmax(dim=1)
-            layer.weight_scale.copy_(calculate_qparams(*bounds, scheme.weights)[0].view_as(layer.weight_scale))
-            if hasattr(layer, "input_scale"):
-                layer.input_scale.uniform_(0.03, 0.06)  # as if calibrated on inputs of up to about 20
+            _calibrate(layer, scheme.weights)
     compressor = library.ModelCompressor.from_pretrained_model(tree)
     compressor.compress_model(tree)
     save_torch_state_dict(
@@ -164,3 +182,93 @@ def finegrained(model, folder, block):
     model.config.quantization_config = config
     model.save_pretrained(folder, save_original_format=False)
     return dequantized
+
+
+def change_tensors(folder, changes):
+    """None removes a tensor, and a function changes one."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    for name, change in changes.items():
+        tensors[name] = change(tensors[name]) if callable(change) else change
+    kept = {name: each.contiguous() for name, each in tensors.items() if each is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+def change_config(folder, path, value):
+    config = holder = json.loads((folder / "config.json").read_text())
+    *parents, last = path.split(".")
+    for key in parents:
+        holder = next(iter(holder.values())) if key == "*" else holder[key]
+    holder[last] = value
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _random_mxfp4(*shape):
+    """Codes and scales for weights of about the size that `randomize` gives."""
+    middle = 127 + round(math.log2(shape[-1] ** -0.5 / 3))
+    codes = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    return codes, torch.randint(middle - 1, middle + 2, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8)
+
+
+def gpt_oss(model, folder):
+    """The layout of OpenAI's release. transformers' own Mxfp4 quantizer dequantizes it."""
+    pytest.importorskip("accelerate")
+    model.save_pretrained(folder)
+    changes = {}
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            codes, scales = _random_mxfp4(*weight.mT.shape)
+            changes |= {name: None, f"{name}_blocks": codes.unflatten(-1, (-1, 16)), f"{name}_scales": scales}
+    change_tensors(folder, changes)
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    change_config(folder, "quantization_config", {"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    config = transformers.Mxfp4Config(dequantize=True)
+    return type(model).from_pretrained(folder, quantization_config=config, experts_implementation="eager")
+
+
+def e8m0_blocks(weight):
+    """As DeepSeek's inference/kernel.py quantizes with scale_fmt="ue8m0": the scale rounds up to a power of two."""
+    largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], 128, ceil_mode=True)[0]
+    scale = (largest / 448).log2().ceil().exp2()
+    each = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[: weight.shape[0], : weight.shape[1]]
+    return (weight.float() / each).to(E4M3), scale.to(torch.float8_e8m0fnu)
+
+
+UE8M0 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "scale_fmt": "ue8m0",
+    "weight_block_size": [128, 128],
+}
+
+
+def deepseek(model, folder, quantized, scale_name="weight_scale_inv", fp4_experts=False):
+    """DeepSeek's releases, with the layers that match `quantized` in block FP8. transformers dequantizes them."""
+    pytest.importorskip("accelerate")
+    model.save_pretrained(folder)
+    changes = {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if re.search(rf"({quantized})\.weight$", name):
+            codes, scale = e8m0_blocks(weight)
+            if fp4_experts and ".experts." in name:
+                codes, scale = _random_mxfp4(*weight.shape)
+                codes, scale = codes.view(torch.int8), scale.view(torch.float8_e8m0fnu)
+            changes |= {name: codes, name.removesuffix("weight") + scale_name: scale}
+    change_tensors(folder, changes)
+    change_config(folder, "quantization_config", UE8M0)
+    if fp4_experts:
+        change_config(folder, "expert_dtype", "fp4")
+    config = transformers.FineGrainedFP8Config(dequantize=True)
+    return type(model).from_pretrained(folder, quantization_config=config, experts_implementation="eager")
+
+
+def sample(name, folder):
+    """Copies a checkpoint that write_foreign_samples.py wrote. Also returns the library's logits, if it has any."""
+    shutil.copytree(Path(__file__).parent / "samples" / "foreign" / name, folder, dirs_exist_ok=True)
+    dequantized, stored = (load_file(folder / f"{each}.safetensors") for each in ("dequantized", "model"))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder / "dequantized")
+    plain = {key: dequantized.get(key, stored.get(key)) for key in load_file(folder / "dequantized/model.safetensors")}
+    return _reloaded(model, plain, folder / "dequantized"), dequantized.get("logits")
