@@ -194,7 +194,12 @@ def test_gptq_v2_stores_zero_points_as_they_are(tmp_path):
 @pytest.mark.parametrize(
     ("sample", "name", "change", "message"),
     [
-        ("gptq-int4-activation-order", f"{EXPERTS}.1.up_proj.g_idx", lambda g: g.flip(0), "activation order in experts"),
+        (
+            "gptq-int4-activation-order",
+            f"{EXPERTS}.1.up_proj.g_idx",
+            lambda g: g.flip(0),
+            "activation order in experts",
+        ),
         ("gptq-int4-activation-order", f"{QUERY}.g_idx", torch.zeros_like, "32 inputs to each group"),
         ("gptq-int4-activation-order", f"{QUERY}.qweight", lambda w: w[1:], r"must be shaped \[8, 64\]"),
         ("gptq-int8-channels", f"{EXPERTS}.0.up_proj.bias", torch.ones_like, "no place"),
