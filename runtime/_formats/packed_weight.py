@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks
+from .._core.buffers import register_unsaved
 from .._core.device import card
 from .._core.public import public
 from . import layout, scales, sources, stored
@@ -219,7 +220,7 @@ class PackedWeight(torch.nn.Module):
         self._dtype = dtype
         cast_pairs = weights.pairs.to(OTHER[dtype]) if cast and weights.pairs.dtype == dtype else None
         for name, tensor in zip(("_codes", "_pairs", "_row_scale", "_cast_pairs"), (*weights, cast_pairs), strict=True):
-            self.register_buffer(name, tensor, persistent=False)
+            register_unsaved(self, name, tensor)
         return self
 
     def _empty(self, rows: Sequence[int]) -> Self:
@@ -272,7 +273,7 @@ class PackedWeight(torch.nn.Module):
         probe = fn(self._pairs.new_empty(0, dtype=self.dtype))
         _check_device(probe.device, self._scheme)
         if probe.dtype == OTHER.get(self._pairs.dtype) and self._cast_pairs is None:
-            self._cast_pairs = self._pairs.to(probe.dtype)
+            register_unsaved(self, "_cast_pairs", self._pairs.to(probe.dtype))
         casts_integers = fn(self._codes.new_empty(0)).dtype != torch.uint8  # as Module.type does
         for name, tensor in self._buffers.items():
             if tensor is not None:
@@ -311,7 +312,8 @@ class PackedWeight(torch.nn.Module):
         for own, loaded in (*copies, (self._row_scale, new._row_scale)):
             if own is not None and loaded is not None:
                 own.copy_(loaded)
-        self._pairs, self._cast_pairs = pairs[new._pairs.dtype], pairs.get(OTHER[new.dtype])
+        self._pairs = pairs[new._pairs.dtype]
+        register_unsaved(self, "_cast_pairs", pairs.get(OTHER[new.dtype]))
         self._dtype, self._float16_objection = new.dtype, new._float16_objection
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from checkpoint_support import WEIGHT_ONLY_LOGITS, assert_same_model
 from checkpoint_writers import change_config, change_tensors
+from family_support import output_of, tiny_family
 from model_support import VOCABULARY, logits, tiny_model, token_errors, transformers
 from safetensors.torch import load_file
 from support import BF16, F16, assert_same_bits
@@ -114,8 +115,6 @@ def test_qwen3_vl_moe_in_bfloat16(tmp_path):
 
 def test_a_converted_kimi_linear(tmp_path):
     """transformers joins its convolutions as it loads."""
-    from family_support import output_of, tiny_family
-
     pytest.importorskip("transformers.models.kimi_linear")
     model = gs.convert(tiny_family("kimi_linear"), progress=False)
     model.save_pretrained(tmp_path)

@@ -1,8 +1,8 @@
 """gemmsmith as a quantizer of transformers: its own entry points load our saves, and quantize while they load."""
 
 import copy
+import io
 import json
-import pickle
 import shutil
 import subprocess
 import sys
@@ -13,6 +13,7 @@ import torch
 from checkpoint_writers import change_tensors
 from model_support import VOCABULARY, logits, prompt, tiny_model, token_errors, transformers
 from promise_support import SAMPLES, our_globals
+from promise_support import saved as pickled
 from support import BF16, F16, assert_same_bits
 
 import gemmsmith as gs
@@ -151,12 +152,14 @@ def test_pipeline(device, tmp_path, saved):
     model = tiny_model("olmoe", device, layers=1)
     (converted(model) if saved else model).save_pretrained(tmp_path)
     keywords = {} if saved else {"quantization_config": GemmsmithConfig()}
-    generate = transformers.pipeline("text-generation", str(tmp_path), device_map="auto", model_kwargs=keywords)
+    generate = transformers.pipeline(
+        "text-generation", str(tmp_path), device_map="auto" if device == "cuda" else "cpu", model_kwargs=keywords
+    )
     settings = {"max_new_tokens": 4, "do_sample": False}
     expected = converted(model).generate(torch.tensor([[5, 6, 7]], device=device), **settings)
     assert isinstance(generate.model.model.layers[0].mlp.experts, gs.Experts)
     found = generate("w5 w6 w7", return_tensors=True, **settings)
-    assert found[0]["generated_token_ids"] == expected[0].tolist() or generate.device.type != device
+    assert found[0]["generated_token_ids"] == expected[0].tolist()
 
 
 def offloading(device, second):
@@ -272,9 +275,9 @@ def test_loaded_models_pickle_under_public_names(tmp_path):
     converted(tiny_model("mixtral", layers=1)).save_pretrained(tmp_path)
     change_tensors(tmp_path, {"model.norm.weight": torch.Tensor.float})
     for model in (auto(tmp_path), from_pretrained(tmp_path)):
-        data = pickle.dumps(model)
+        data = pickled(model)
         assert not [module for module, _ in our_globals(data) if "._" in module]
-        assert_same_bits(logits(pickle.loads(data)), logits(model))
+        assert_same_bits(logits(torch.load(io.BytesIO(data), weights_only=False)), logits(model))
 
 
 @pytest.mark.slow

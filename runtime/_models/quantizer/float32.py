@@ -37,8 +37,7 @@ def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[s
     """Changes types in the empty model, which transformers' loader then follows."""
     state = model.state_dict(keep_vars=True)
     found: dict[str, Any] = {name: stored.peek(name) for name in stored.unused & state.keys()}
-    sizes = [(each.dtype == torch.float32, each.numel()) for each in found.values() if each.is_floating_point()]
-    if dtype not in checks.HALVES or sum(size if wide else -size for wide, size in sizes) > 0:
+    if dtype not in checks.HALVES or not any(map(_is_half, found.values())):
         return  # a float32 checkpoint, which is meant to be cast
     planned = model._get_dtype_plan(dtype)  # transformers keeps these itself, and its models expect that
     names = [name for name, each in found.items() if each.dtype == torch.float32 and _is_half(state[name])]

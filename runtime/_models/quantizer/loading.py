@@ -1,5 +1,6 @@
 """What the quantizer does to one model, before and after transformers loads its unquantized tensors."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -86,6 +87,10 @@ class Loading:
                 raise ValueError(f"{self.stored.spelled(name)} must be shaped {list(shape)}, not {list(tensor.shape)}")
         if (self.reading.layers or self.converting) and getattr(model, "_device_mesh", None) is not None:
             raise ValueError("transformers' tensor parallelism cannot split gemmsmith's layers; use a device_map")
+        if isinstance(self.config, Request) and self.config.device.type == "cpu":
+            for tensor in chain(model.parameters(), model.buffers()):
+                if tensor.is_cpu:  # transformers leaves it mapped to the file, which the caller may overwrite
+                    tensor.data = tensor.data.clone()
         if self.converting:
             self.converting.check_complete()
             for places, layer in self.converting.done:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.buffers import register_unsaved
 from ..._core.plan import views_of
 from ..._core.public import public
 from ..._formats.packed_weight import PackedWeight
@@ -99,9 +100,10 @@ class Experts(CheckedLoading):
                 self.register_parameter(name, tensor)
             elif isinstance(tensor, PackedWeight):
                 self.register_module(name, tensor)
+            elif name == "expert_map":  # which says where a layer runs, not what it has learnt
+                register_unsaved(self, name, tensor)
             else:
-                # The map says where a layer runs, not what it has learnt.
-                self.register_buffer(name, tensor, persistent=name != "expert_map")
+                self.register_buffer(name, tensor)
         for name, option in zip(OPTIONS, options, strict=True):
             setattr(self, name, option)
 
@@ -120,6 +122,11 @@ class Experts(CheckedLoading):
         return experts(
             x, ids, weights, **stored, valid_tokens=valid_tokens, out=out, x_scale=x_scale, out_dtype=out_dtype
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "expert_map" and name in self._buffers:
+            register_unsaved(self, name, value)
 
     def extra_repr(self) -> str:
         down: Any = self.down
