@@ -65,6 +65,8 @@ def test_deepseek_v4s_own_release(device, tmp_path, fp4_experts):
         "layers.0.ffn.experts.1.w3.scale",
     } <= released.keys()
     change_tensors(tmp_path, dict.fromkeys(stored) | released | {"mtp.0.norm.weight": torch.ones(256)})
+    if not fp4_experts:
+        change_config(tmp_path, "model_type", "deepseek_ref")  # as in SGLang's FP8 release
     with pytest.warns(UserWarning) as caught:
         ours = from_pretrained(tmp_path, device=device)
     said = " ".join(str(each.message) for each in caught)
@@ -157,9 +159,9 @@ def test_foreign_codes_that_transformers_would_split_are_refused(tmp_path, joine
 @pytest.mark.parametrize("config", [None, GemmsmithConfig()], ids=["as_it_is", "quantized"])
 def test_float32_tensors_stay_float32(tmp_path, dtype, config):
     """transformers itself would round all of these."""
-    model = tiny_model("gpt_oss", layers=1, tie_word_embeddings=True)
+    model = tiny_model("gpt_oss", tie_word_embeddings=True)
     model.save_pretrained(tmp_path)
-    parts = ("mlp.router.bias", "self_attn.sinks", "input_layernorm.weight")
+    parts = ("0.mlp.router.bias", "self_attn.sinks", "input_layernorm.weight", "model.norm.weight")
     wide = {
         name: torch.zeros(each.shape) + each.detach() + 1e-5
         for name, each in model.named_parameters()

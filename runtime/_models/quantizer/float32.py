@@ -33,15 +33,16 @@ def _forward_in_float32(module: Module, dtype: torch.dtype, *args: Any, **kwargs
     return result.to(dtype) if isinstance(result, Tensor) and result.is_floating_point() and not is_router else result
 
 
-def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[str]) -> None:
-    """Changes types in the empty model, which transformers' loader then follows."""
+def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[str]) -> list[Module]:
+    """Changes types in the empty model, which transformers' loader then follows. Returns the modules to `adapt`."""
     state = model.state_dict(keep_vars=True)
     found: dict[str, Any] = {name: stored.peek(name) for name in stored.unused & state.keys()}
     if dtype not in checks.HALVES or not any(map(_is_half, found.values())):
-        return  # a float32 checkpoint, which is meant to be cast
+        return []  # a float32 checkpoint, which is meant to be cast
     planned = model._get_dtype_plan(dtype)  # transformers keeps these itself, and its models expect that
     names = [name for name, each in found.items() if each.dtype == torch.float32 and _is_half(state[name])]
     names += [tied for tied, source in model.all_tied_weights_keys.items() if source in names and tied in state]
+    widened = []
     for name in names:
         module = tree.parent_of(model, name)
         if name in quantized or transformers_experts.is_experts(module) or any(each in name for each in planned):
@@ -50,4 +51,11 @@ def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[s
         if name.endswith((".weight", ".bias")) and isinstance(module._parameters.get("weight"), Tensor):
             for each in filter(_is_half, module.parameters(recurse=False)):
                 each.data = each.data.float()
-            module.forward = partial(_forward_in_float32, module, dtype)
+            widened.append(module)
+    return widened
+
+
+def adapt(module: Module, dtype: torch.dtype) -> None:
+    """Fits a module with a float32 weight into a model of this type."""
+    attribute = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # where accelerate's hook keeps it
+    setattr(module, attribute, partial(_forward_in_float32, module, dtype))

@@ -49,7 +49,7 @@ class Loading:
                 if isinstance(each, WeightConverter) and len(each.target_patterns) > 1:
                     each.quantization_operation = self.converting
         self._hold_places(stored)
-        float32.keep(model, stored, self.dtype, self.sizes)
+        self.widened = float32.keep(model, stored, self.dtype, self.sizes)
         self.shapes = {name: each.shape for name, each in model.state_dict().items()}
         self.ignored = {key: getattr(model, key) for key in IGNORED_KEYS}
         for key, patterns in self.ignored.items():  # a set or a list, by transformers' version
@@ -104,6 +104,8 @@ class Loading:
                     each.to(self.dtype)  # or every call would convert the scales
             where.put_layer(model, places, layer)
             del layer  # before the next is built
+        for module in self.widened:
+            float32.adapt(module, self.dtype)
         for key, patterns in self.ignored.items():
             setattr(model, key, patterns)
         for each in model._weight_conversions:

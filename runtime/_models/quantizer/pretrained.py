@@ -182,6 +182,8 @@ def _load(
 def _unmarked(config: Any) -> Any:
     """A copy that does not call for the quantizer of the checkpoint's own library."""
     config = deepcopy(config)
+    if config.model_type not in transformers.CONFIG_MAPPING:  # transformers finds a release's names by the class's own
+        vars(config).pop("model_type", None)
     for holder in (config, config.get_text_config(decoder=True)):
         for key in CONFIG_KEYS:
             vars(holder).pop(key, None)
