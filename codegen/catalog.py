@@ -9,8 +9,8 @@ from functools import partial
 
 from . import catalog_cdna, catalog_sm80
 from .catalog_portable import HALVES
-from .families import Codes, Combine, Decode, Direct, Route, Rows, Sort, Wgmma
-from .spec import ACTIVATIONS, PACKED_BITS, Instance, each
+from .families import Codes, Combine, Decode, Direct, Route, Router, Rows, Sort, Wgmma
+from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each
 from .vocabulary import FP8
 
 SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
@@ -179,7 +179,7 @@ def int8() -> Iterator[Instance]:
 
 
 def weight_only() -> Iterator[Instance]:
-    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
+    formats = {"dtype": HALVES, "weights": [each for each in PACKED_BITS if each not in MICROSCALED]}
     yield from direct(tile=(8, 16), groups=["dense", "stacked"], unroll=1, **formats)
     yield from direct(tile=(16, 32), unroll=1, **formats)
     yield from each(Decode, stage=["up", "down"], unroll=1, **formats)
@@ -205,6 +205,7 @@ def quantizers() -> Iterator[Instance]:
 
 def moe_stages() -> Iterator[Instance]:
     yield from each(Route, experts=[32, 128, 256, 512, 1024])
+    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512, 1024])
     yield Codes()
     yield from each(Sort, step=["count", "place"])
     yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))
