@@ -251,11 +251,17 @@ def test_graphs_replay_with_new_tokens(quantization, tokens):
     assert_same_bits(replayed, call())
 
 
-def test_a_linear_layer_compiles_whole(device):
-    layer, _ = linear_layer(device, "compressed_channel")
-    line_for(layer)
-    x = torch.randn(5, HIDDEN, device=device).to(BF16)
-    assert_same_bits(torch.compile(layer, backend="aot_eager", fullgraph=True)(x)[0], layer(x)[0])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_layers_compile_whole(device, inplace):
+    experts, _ = expert_layer(device, "fp8_block", inplace=inplace, routed_scaling_factor=2.5)
+    linear, _ = linear_layer(device, "compressed_channel")
+    line_for(experts, linear)
+    routed = routed_tokens(5, HIDDEN, EXPERTS, 2, device)
+
+    def call(*routed):
+        return linear(forward(experts, *routed))[0]
+
+    assert_same_bits(torch.compile(call, backend="aot_eager", fullgraph=True)(*routed), call(*routed))
 
 
 # What stays on SGLang's kernels

@@ -95,11 +95,9 @@ def _fill_the_rest(layer):
 
 def expert_layer(device, quantization=None, dtype=BF16, **options):
     """A `FusedMoE`, and its weights in float64 as the arguments of `expected_layer`."""
+    options = {"top_k": 2, "params_dtype": dtype, "prefix": "mlp.experts"} | options
     with torch.device(device):
-        layer = FusedMoE(
-            EXPERTS, HIDDEN, INNER, 0, params_dtype=dtype, quant_config=_quantization(quantization), prefix="mlp.experts",
-            **{"top_k": 2} | options,
-        )  # fmt: skip
+        layer = FusedMoE(EXPERTS, HIDDEN, INNER, layer_id=0, quant_config=_quantization(quantization), **options)
     weights = load_experts(layer)
     if hasattr(layer.quant_method, "forward_cuda"):  # without a GPU it would choose plain torch over its runner
         layer.quant_method._forward_method = layer.quant_method.forward_cuda
