@@ -119,7 +119,7 @@ def test_generation_agrees_with_the_stock_kernels(name, served, exact):
 
     linear = 0 if name == "bf16" else 2 * LAYERS  # the routers stay in bfloat16
     assert f"gemmsmith runs {LAYERS} of {LAYERS} expert layers and {linear} of {3 * LAYERS} linear" in ours["log"]
-    assert "gemmsmith runs" not in stock["log"]
+    assert "gemmsmith runs" not in stock["log"] and "chosen by" not in ours["log"]
     assert our_kernels(ours) and not our_kernels(stock)
     assert any("dense" in kernel for kernel in our_kernels(ours)) == bool(linear)
     assert "fused_moe_kernel" in stock["kernels"] and "fused_moe_kernel" not in ours["kernels"]
@@ -128,6 +128,6 @@ def test_generation_agrees_with_the_stock_kernels(name, served, exact):
 def test_deterministic_inference_ignores_the_batch(model, tmp_path):
     results = Engine(model("fp8_channel"), tmp_path, True, enable_deterministic_inference=True).results()
     alone, in_company = results["greedy"]
-    assert our_kernels(results)
+    assert our_kernels(results) and "fused_moe_kernel" not in results["kernels"]
     assert alone["tokens"][0] == in_company["tokens"][0]
     assert alone["logprobs"][0] == in_company["logprobs"][0]

@@ -353,6 +353,7 @@ def initialize(monkeypatch, caplog, unconfigured):
 
     yield run
     plugins.HookRegistry.reset()
+    logging.getLogger("gemmsmith").setLevel(logging.NOTSET)
 
 
 def test_the_entry_point_logs_one_line(initialize):

@@ -18,6 +18,7 @@ from sglang.srt.layers.linear import MergedColumnParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import get_quantization_config
+from sglang.srt.model_executor.cuda_graph_config import CudaGraphConfig
 from sglang.srt.server_args import ServerArgs
 
 from gemmsmith._serving.sglang import take_over
@@ -49,7 +50,7 @@ def do_without_a_gpu(monkeypatch):
 
 @contextlib.contextmanager
 def single_rank(folder):
-    arguments = ServerArgs(model_path="dummy")
+    arguments = ServerArgs(model_path="dummy", cuda_graph_config=CudaGraphConfig())
     if hasattr(runtime_context, "publish"):
         runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=0))
     else:

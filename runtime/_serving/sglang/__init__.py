@@ -11,11 +11,15 @@ from ..coverage import Coverage, Declined, require_tested
 
 # Whole versions, because SGLang's layers change from one patch release to the next.
 TESTED = ("0.5.16", "1.0.1")
-logger = logging.getLogger("gemmsmith")
+logger = logging.getLogger("sglang.gemmsmith")
 
 
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    # SGLang sets the root logger to INFO, at which selection would report its choice for each new batch size.
+    if (selection := logging.getLogger("gemmsmith")).level == logging.NOTSET:
+        selection.setLevel(logging.WARNING)
 
     # By then the weights have their final layout and LoRA has wrapped its layers, but no graph is captured yet.
     target = "sglang.srt.model_executor.model_runner.ModelRunner.initialize"
