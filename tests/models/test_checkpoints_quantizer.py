@@ -188,7 +188,7 @@ def test_offloading(device, tmp_path, scheme, saved, target):
     if target == "disk":
         written = sum(file.stat().st_size for file in folder.glob("*.experts.*"))
         assert 1 <= written / sum(each.nbytes for each in second.buffers()) < 1.2
-    loaded.save_pretrained(tmp_path / "again")
+    loaded.save_pretrained(tmp_path / "again", save_original_format=False)  # 5.7 cannot rename offloaded tensors
     assert_same_state(auto(tmp_path / "again"), expected)
 
 

@@ -170,6 +170,8 @@ def finegrained(model, folder, block):
     """transformers' own FP8, with fused experts. Without a block there is a scale for each tensor."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
+    if block and not hasattr(Fp8Dequantize, "_dequantize_one"):
+        pytest.skip(f"transformers {transformers.__version__} cannot dequantize a stack of experts")
     config, dequantized = transformers.FineGrainedFP8Config(weight_block_size=block), copy.deepcopy(model)
     operation, model = Fp8Quantize(SimpleNamespace(quantization_config=config)), copy.deepcopy(model)
     for name, weight in dequantized.named_parameters():

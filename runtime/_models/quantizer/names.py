@@ -30,7 +30,7 @@ class Names:
 
     def in_model(self, key: str) -> str:
         """The model's name for a stored tensor, also for one that only a quantized layer has."""
-        return next(filter(self._has_place, self._candidates(key)), None) or self._renamed(key)
+        return next(filter(self._has_place, self._candidates(key)), None) or self.renamed(key)
 
     def converted(self, name: str) -> tuple[list[str], str] | None:
         """The operations by which transformers would rearrange a tensor, and the name of their first result."""
@@ -43,7 +43,7 @@ class Names:
     def is_loaded(self, name: str) -> bool:
         return any(each in self._tensors for each in self._prefixed(name))
 
-    def _renamed(self, key: str) -> str:
+    def renamed(self, key: str) -> str:
         for renaming in self._renamings:
             key, _ = renaming.rename_source_key(key)
         return key
@@ -52,9 +52,9 @@ class Names:
         return name, join(self._prefix, name), name.removeprefix(f"{self._prefix}.")
 
     def _candidates(self, key: str) -> Iterator[str]:
-        yield from self._prefixed(self._renamed(key))
+        yield from self._prefixed(self.renamed(key))
         owner, _, last = key.rpartition(".")  # some renamings know only the weight
-        yield from self._prefixed(self._renamed(join(owner, "weight")).removesuffix("weight") + last)
+        yield from self._prefixed(self.renamed(join(owner, "weight")).removesuffix("weight") + last)
         yield from self._prefixed(key)
 
     def _has_place(self, name: str) -> bool:

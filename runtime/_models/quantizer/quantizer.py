@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers.base import HfQuantizer
 
 from ..._core import checks
@@ -11,6 +12,7 @@ from ..._core.public import public
 from .. import metadata
 from .config import GemmsmithConfig, Request
 from .loading import Loading
+from .names import Names, Withholding
 
 
 @public("gemmsmith.transformers")
@@ -38,6 +40,15 @@ class _Quantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:  # type: ignore[override]
         """This is the first step that sees the caller's `key_mapping`. Loading an adapter calls it again."""
         return self._loading.plan(weight_conversions) if self._loading else weight_conversions
+
+    def get_weight_conversions(self) -> list[Any]:
+        """transformers 5.7 calls this instead, and appends the result to the model's own transforms."""
+        if self._loading is None:
+            return []
+        transforms = get_model_conversion_mapping(self._loading.model)
+        quantizing = [each for each in self._loading.plan(transforms) if each.quantization_operation]
+        keys = map(Names(self._loading.model, transforms).renamed, self._loading.stored.used())
+        return [Withholding(set(keys)), *quantizing]
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return (self._loading.sizes if self._loading else {}).get(param_name, param.element_size())
