@@ -156,6 +156,8 @@ class Linear(_Quantized):
             if torch.compiler.is_dynamo_compiling():
                 return self._dequantized()  # which the compiler drops if only its type is read
             if read_by_a_model():
+                if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+                    return self._dequantized()  # torch's tracers take no unknown kind of tensor
                 shape = (self.out_features, self.in_features)[:: -1 if self._replaced_transposed else 1]
                 return WeightView(self, shape, self._replaced_dtype, self._stored_weight().device)
         return self._stored_weight()

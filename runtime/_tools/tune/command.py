@@ -17,7 +17,7 @@ from ..._select import tuned_libraries
 from ..._select.table import Gpu
 from ..configure import invariant_by_environment
 from ..names import WEIGHTS_METAVAR
-from . import csv_file, model_config
+from . import csv_file, model
 from .bench import Bench
 from .search import Search
 from .shape import HEADER, WORDS, Shape, shapes
@@ -88,7 +88,7 @@ def _given(source: str, a: argparse.Namespace) -> Iterator[tuple[dict[str, Any],
         if a.operator or a.groups or a.top_k:
             raise ValueError(f"--operator, --groups and --top-k do not apply to a model, as {source} is")
         config = path / "config.json" if path.is_dir() else path
-        yield from ((layer, str(config)) for layer in model_config.read(config, a.tp or 1, a.weights, a.dtype))
+        yield from ((layer, str(config)) for layer in model.read(config, a.tp or 1, a.weights, a.dtype))
     else:
         yield from csv_file.read(path)
 
