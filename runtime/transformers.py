@@ -4,8 +4,9 @@ from typing import Any
 
 from ._models import plugin
 from ._models.checkpoints.pretrained import from_pretrained
+from ._models.compressed_tensors.save import save_compressed_tensors
 
-__all__ = ["from_pretrained"]
+__all__ = ["from_pretrained", "save_compressed_tensors"]
 
 plugin.register()
 
