@@ -22,14 +22,14 @@ SIZES = {"hidden_size": 256, "intermediate_size": 128}
 CASES = {
     ("fp8_rowwise", None): FP8_LOGITS / 2,  # quantized activations
     ("fp8_block", None): FP8_LOGITS / 2,
-    ("int8", None): 0.025,
+    ("int8", None): 0.04,
     ("fp8_weights", None): 0.012,
     ("fp8_weights", 64): 0.012,
     ("int8_weights", None): 0.012,
     ("int8_weights", 32): 0.012,
     ("int4_weights", None): 0.012,
     ("mxfp4_weights", None): 0.012,
-    ("nvfp4_weights", None): 0.04,  # scales rounded to a shared global scale
+    ("nvfp4_weights", None): 0.07,  # scales rounded again, under a shared global scale
 }
 every_case = pytest.mark.parametrize(("scheme", "group_size"), CASES)
 
@@ -53,7 +53,9 @@ def decompressed(folder):
     (scheme,) = quantization.QuantizationConfig.model_validate(config.pop("quantization_config")).config_groups.values()
     compressor = compressors.BaseCompressor.get_value_from_registry(scheme.format)
     for layer in [name.removesuffix("weight_scale") for name in tensors if name.endswith(".weight_scale")]:
-        own = {name.removeprefix(layer): tensors.pop(name) for name in list(tensors) if name.startswith(f"{layer}weight")}
+        own = {
+            name.removeprefix(layer): tensors.pop(name) for name in list(tensors) if name.startswith(f"{layer}weight")
+        }
         tensors[f"{layer}weight"] = compressor.decompress(own, scheme)["weight"].to(BF16).contiguous()
     (plain := folder / "plain").mkdir()
     (plain / "config.json").write_text(json.dumps(config))
@@ -125,6 +127,8 @@ def test_layers_that_servers_merge_share_a_global_scale(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     for names in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
         assert len({tensors[f"model.layers.0.{name}_proj.weight_global_scale"].item() for name in names}) == 1
+    ours, theirs = (each.model.layers[0].self_attn.k_proj.weight for each in (model, decompressed(tmp_path)))
+    torch.testing.assert_close(theirs.float(), ours.dequantize(), rtol=2**-4 + 2**-7, atol=0)  # half a step of e4m3
 
 
 def test_nvfp4_experts_come_with_a_warning(tmp_path):

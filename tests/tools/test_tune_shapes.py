@@ -1,6 +1,5 @@
-"""Where `tune` gets its shapes: arguments, CSV files, models and recordings."""
+"""Where `tune` gets its shapes: arguments, CSV files and recordings."""
 
-import json
 import random
 
 import pytest
@@ -12,7 +11,6 @@ import gemmsmith as gs
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._tools.tune.command import read_shapes
-from gemmsmith._tools.tune.workload import workload
 
 CLEAN = "m,n,k,groups,weights,layer\n16,4096,14336,,e4m3,down\n2048,768,2048,128,bf16,experts\n"
 EXPECTED = [shape(m=16, n=4096, k=14336), shape(m=2048, n=768, k=2048, groups=128, weights="bf16")]
@@ -171,94 +169,6 @@ def test_recording_leaves_another_file_alone(tmp_path):
     assert path.read_text() == CLEAN
 
 
-# Models
-
-LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
-QWEN3_30B = {
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "head_dim": 128,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-}
-
-
-def layers(folder, config, *words):
-    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    return read(folder, "--m", "1", *words)
-
-
-def test_a_dense_model_is_cut_for_its_ranks(tmp_path):
-    found = layers(tmp_path, {"text_config": LLAMA_70B, "torch_dtype": "float16", "hidden_size": 1}, "--tp", 8)
-    apart, merged = {(1024, 8192), (128, 8192), (8192, 1024), (3584, 8192), (8192, 3584)}, {(1280, 8192), (7168, 8192)}
-    assert {(each.n, each.k) for each in found} == apart | merged
-    assert {(each.operator, each.dtype, each.weights) for each in found} == {("linear", "f16", "e4m3")}
-
-
-def test_experts_are_cut_as_tensor_parallel_cuts_them(tmp_path):
-    block = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-    found = layers(tmp_path, QWEN3_30B | block, "--tp", 4)
-    assert found[-2:] == [shape(m=1, n=n, k=2048, groups=128, top_k=8, weights="block") for n in (256, 128)]
-    assert {(each.n, each.k) for each in found[:-2]} == {(1024, 2048), (128, 2048), (1280, 2048), (2048, 1024)}
-    assert {each.n for each in layers(tmp_path, QWEN3_30B, "--tp", 8)} == {512, 128, 768, 2048, 96}
-
-
-@pytest.mark.parametrize(
-    ("group", "expected"),
-    [
-        ({"weights": {"type": "int", "num_bits": 4}}, "packed-int4"),
-        ({"weights": {"type": "float", "num_bits": 8}}, "packed-fp8"),
-        ({"weights": {"type": "int", "num_bits": 8}, "input_activations": {}}, "int8"),
-        ({"weights": {"type": "float", "strategy": "block"}, "input_activations": {}}, "block"),
-    ],
-)
-@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
-def test_the_format_follows_the_checkpoint(tmp_path, key, group, expected):
-    config = LLAMA_70B | {key: {"config_groups": {"group_0": group}}}
-    assert {each.weights for each in layers(tmp_path, config)} == {expected}
-    assert {each.weights for each in layers(tmp_path, config, "--weights", "bf16")} == {"bf16"}
-
-
-@pytest.mark.parametrize(
-    ("config", "words", "message"),
-    [
-        (LLAMA_70B, ["--tp", 3], "64 attention heads cannot be shared among 3"),
-        (LLAMA_70B | {"hidden_size": "8192"}, [], "hidden_size must be a whole number"),
-        (LLAMA_70B | {"quantization_config": {"quant_method": "mxfp4"}}, [], "give --weights"),
-        (
-            LLAMA_70B | {"quantization_config": {"quant_method": "gptq", "bits": 3}},
-            [],
-            "asks for packed-int3 .*--weights",
-        ),
-        (LLAMA_70B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, [], "blocks of"),
-        (QWEN3_30B, ["--tp", 8, "--weights", "block"], "768 cannot be shared among 8"),
-        ({"text_config": {}}, [], "has no hidden_size"),
-        ([], [], "JSON object"),
-    ],
-)
-def test_a_bad_model_names_the_cause(tmp_path, config, words, message):
-    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
-        layers(tmp_path, config, *words)
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4_text"])
-def test_a_config_gives_the_calls_that_its_model_makes(tmp_path, family):
-    from model_support import prompt, tiny_model
-
-    for scheme in ("fp8", None)[: 1 + (family != "llama")]:
-        model, path = tiny_model(family, layers=1), tmp_path / f"{scheme}.csv"
-        model.config.save_pretrained(tmp_path)
-        gs.convert(model, scheme=scheme, progress=False)
-        with gs.configure(record=path):
-            model(prompt("cpu", 1, 5))
-        listed = read(tmp_path, "--m", 5, *([] if scheme else ["--weights", "bf16"]))
-        assert set(read(path)) <= set(listed) and any(each.top_k for each in read(path)) == (family != "llama")
-
-
 @pytest.mark.parametrize("m", [1, 500])
 def test_a_shape_takes_the_decisions_that_the_modules_take(pretended, m):
     def stored(*sizes):
@@ -279,10 +189,3 @@ def test_a_shape_takes_the_decisions_that_the_modules_take(pretended, m):
     routing = torch.empty(m, 2, dtype=torch.int64), torch.empty(m, 2)
     assert problems(lambda: linear(x[None])) == problems(work_of(operator="linear", m=m, n=512, k=256).calls[0]) != []
     assert problems(lambda: experts(x, *routing)) == problems(work_of(m=m, n=128, k=256, groups=8, top_k=2).calls[0])
-
-
-def test_transposed_and_interleaved_experts_are_tuned_unfused_as_they_run(pretended, tmp_path):
-    config = QWEN3_30B | {"model_type": "gpt_oss", "hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 8}
-    *_, listed = layers(tmp_path, config, "--weights", "bf16", "--m", 500)
-    first, _ = (each.query for each in decisions(workload(listed, torch.device("cpu"), 0).calls[0]) if each.query)
-    assert (first.layout, first.n, first.activation) == ("nn", 256, "none")

@@ -86,7 +86,7 @@ def _types(model: Any, layers: dict[str, Any], settings: Any, weights: str | Non
 
     def types(name: str) -> dict[str, str] | None:
         format = formats[name] or (None if is_linear(layers[name]) else half)
-        return format and {"weights": format, "dtype": dtype or (format if format in HALVES else half)} or None
+        return (format and {"weights": format, "dtype": dtype or (format if format in HALVES else half)}) or None
 
     return types
 
