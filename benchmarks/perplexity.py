@@ -52,7 +52,7 @@ def perplexity(model: Any, windows: Tensor) -> float:
 
 def table(model: Any, windows: Tensor) -> Iterator[str]:
     baseline = perplexity(model, windows)
-    yield from ("| scheme | perplexity | change |", "| --- | ---: | ---: |", f"| bfloat16 | {baseline:.2f} | |")
+    yield from ("| scheme | perplexity | change |", "| --- | ---: | ---: |", f"| unquantized | {baseline:.2f} | |")
     for scheme, group_size in SCHEMES:
         converted = gemmsmith.convert(copy.deepcopy(model), scheme=scheme, group_size=group_size, progress=False)
         value, groups = perplexity(converted, windows), f", `group_size={group_size}`" if group_size else ""
@@ -63,15 +63,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a folder, or a repository of the Hugging Face Hub")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: the language reference that Python has")
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--length", type=int, default=512, help="tokens in a window")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     a = parser.parse_args()
     text = a.text.read_text(encoding="utf-8") if a.text else language_reference()
     ids = transformers.AutoTokenizer.from_pretrained(a.model)(text, verbose=False).input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(a.model, dtype=torch.bfloat16)
+    dtype = torch.float32 if a.device == "cpu" else torch.bfloat16  # most CPUs are far slower in bfloat16
+    model = transformers.AutoModelForCausalLM.from_pretrained(a.model, dtype=dtype)
     source = a.text or f"the language reference of Python {platform.python_version()}"
-    print(f"{a.model} on {a.device}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{a.model} in {dtype} on {a.device}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"{a.windows} windows of {a.length} tokens from {source}, {hashlib.sha256(text.encode()).hexdigest()[:12]}\n")
     for line in table(model.to(a.device), windows_of(ids, a.windows, a.length)):
         print(line, flush=True)

@@ -30,7 +30,8 @@ def test_a_model_in_blocks_or_fp4(device, family, scheme, tmp_path, recwarn):
     original = tiny_model(family, device, layers=1, hidden_size=160, intermediate_size=144)
     model = convert(copy.deepcopy(original), scheme=scheme)
     assert {format.name for each in model.modules() if (format := format_of_layer(each))} == {scheme}
-    assert 0.01 < token_errors(found := logits(model), logits(original)).median() < NEW_SCHEMES[scheme]
+    found = logits(model)
+    assert 0.01 < token_errors(found, logits(original)).median() < NEW_SCHEMES[scheme]
     assert_same_bits(logits(convert(model, scheme=scheme)), found)
     assert not [each for each in recwarn if "stay so" in str(each.message)]
     gs.nn.save(model, tmp_path / "model")

@@ -72,11 +72,11 @@ def test_the_format_follows_the_checkpoint(tmp_path, key, group, expected):
     [
         (LLAMA_70B, ["--tp", 3], "64 attention heads cannot be shared among 3"),
         (LLAMA_70B | {"hidden_size": "8192"}, [], "hidden_size must be a whole number"),
-        (LLAMA_70B | {"quantization_config": {"quant_method": "mxfp4"}}, [], "give --weights"),
+        (LLAMA_70B | {"quantization_config": {"quant_method": "bitnet"}}, [], "give --weights"),
         (
             LLAMA_70B | {"quantization_config": {"quant_method": "gptq", "bits": 3}},
             [],
-            "asks for packed-int3 .*--weights",
+            "int3 weights .*--weights",
         ),
         (LLAMA_70B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, [], "blocks of"),
         (QWEN3_30B, ["--tp", 8, "--weights", "block"], "768 cannot be shared among 8"),
@@ -166,12 +166,25 @@ def test_a_multimodal_model_gives_its_language_model(tmp_path):
     assert of_family(tmp_path, "llava", text_config=text) == layers(tmp_path, text)
 
 
+def test_each_layer_has_the_format_that_the_checkpoint_gives_it(tmp_path):
+    def formats(found):
+        return {(each.operator, each.weights) for each in found}
+
+    gpt_oss = of_family(tmp_path, "gpt_oss", num_hidden_layers=1, quantization_config={"quant_method": "mxfp4"})
+    assert formats(gpt_oss) == {("experts", "mxfp4_weights")}
+    attention_only = {"quant_method": "fp8", "ignored_layers": ["block_sparse_moe"]}  # as the checkpoint spells it
+    mixtral = of_family(tmp_path, "mixtral", num_hidden_layers=1, quantization_config=attention_only)
+    assert formats(mixtral) == {("linear", "e4m3"), ("experts", "bf16")}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert formats(layers(tmp_path, LLAMA_70B)) == {("gemm", "nvfp4_weights")}
+
+
 def test_an_architecture_that_transformers_lacks(tmp_path, capsys):
     assert layers(tmp_path, LLAMA_70B | {"model_type": "new"}) == layers(tmp_path, LLAMA_70B)
     assert capsys.readouterr().err.count("lacks the architecture 'new', so its layers are taken to be Llama's") == 1
     with pytest.raises(ValueError, match="lacks the architecture 'new'; upgrade it, or tune from a recording"):
         layers(tmp_path, QWEN3_30B | {"model_type": "new"})
-    with pytest.raises(ValueError, match="cannot build its llama model: .*hidden_size"):
+    with pytest.raises(ValueError, match=r"cannot build its llama model: .*hidden_size"):
         layers(tmp_path, {"model_type": "llama", "hidden_size": "wide"})
 
 

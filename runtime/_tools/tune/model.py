@@ -3,14 +3,13 @@
 import json
 import re
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._models import choice, transformers_experts, tree
-from ..._models.checkpoints.schemes import stated_format
+from ..._models.checkpoints import configs
 from ..._models.layers import is_linear, linear_shape
 from ..._models.stored_names import stored_names
 from ..names import HALVES, WEIGHTS
@@ -18,30 +17,58 @@ from . import skeleton
 from .ranks import Ranks, Size
 
 Layer = dict[str, Any]  # the columns of a Shape, without m
-Types = Callable[[str], dict[str, str] | None]  # the weights and dtype of a named layer; None if it stays with torch
 
 TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 
+class Types(NamedTuple):
+    format_of: Callable[[str], str | None]  # a layer, named as in the checkpoint; None if that leaves it in 16 bits
+    half: str  # the model's 16-bit type
+    dtype: str | None  # of x, if the user gave it
+
+    def of(self, name: str, linear: bool) -> dict[str, str] | None:
+        """None for a linear layer in 16 bits, which stays with torch. Such experts run on our kernels."""
+        weights = self.format_of(name) or (None if linear else self.half)
+        if weights is None:
+            return None
+        return {"weights": weights, "dtype": self.dtype or (weights if weights in HALVES else self.half)}
+
+
 def read(path: Path, ranks: int, weights: str | None = None, dtype: str | None = None) -> list[Layer]:
+    settings, beside = _json(path), path.with_name("hf_quant_config.json")
+    modelopt = _json(beside) if weights is None and beside.exists() else None
     try:
-        settings = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    try:
-        if not isinstance(settings, dict):
-            raise ValueError("it must hold a JSON object")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about initializing weights, which it has none of
-            model = skeleton.build(settings)
-        return list(_layers(model, settings, ranks, weights, dtype))
+        text = skeleton.text_settings(settings)
+        format_of = (lambda _: weights) if weights else _stated_formats(text, modelopt)
+        half = "f16" if (text.get("dtype") or text.get("torch_dtype")) == "float16" else "bf16"
+        return list(_layers(skeleton.build(settings), ranks, Types(format_of, half, dtype)))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _layers(
-    model: Any, settings: dict[str, Any], count: int, weights: str | None, dtype: str | None
-) -> Iterator[Layer]:
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path}: it must hold a JSON object")
+    return content
+
+
+def _stated_formats(settings: dict[str, Any], modelopt: dict[str, Any] | None) -> Callable[[str], str | None]:
+    if configs.stated_in(settings) is None and modelopt is None:
+        return lambda _: "fp8_rowwise"  # which `convert` gives an unquantized model
+    try:
+        scheme = configs.of_model(settings, modelopt)
+    except ValueError as error:
+        raise ValueError(f"{error}; give --weights") from None
+    if scheme.own:
+        raise ValueError("gemmsmith's own quantization_config does not tell the format of the weights; give --weights")
+    return scheme.format_of
+
+
+def _layers(model: Any, count: int, types: Types) -> Iterator[Layer]:
     """Those of the language model."""
     config = model.config.get_text_config()
     inside = set((model if model.config.is_encoder_decoder else model.get_decoder()).modules())
@@ -51,7 +78,8 @@ def _layers(
     layers = {name: layer for name, layer in model.named_modules() if name in wanted and layer in inside}
     if not layers:
         raise ValueError(f"its {type(model).__name__} has no linear layers or experts that gemmsmith runs")
-    types = _types(model, layers, settings, weights, dtype)
+    stored = stored_names(model, layers)
+    columns = {name: types.of(stored.get(name, name), is_linear(layer)) for name, layer in layers.items()}
     ranks = Ranks(count, getattr(config, "num_attention_heads", None), model._tp_plan or {})
 
     blocks: dict[str, dict[str, Size]] = defaultdict(dict)
@@ -60,35 +88,15 @@ def _layers(
             blocks[name.removesuffix(".linear").rpartition(".")[0]][name] = size
     for block, sizes in blocks.items():
         for name, (n, k) in ranks.sizes(model.get_submodule(block), sizes):
-            if own := types(name):
+            if own := columns[name]:
                 yield {"operator": "gemm" if own["weights"] in HALVES else "linear", "n": n, "k": k, **own}
     for name, layer in layers.items():
-        if transformers_experts.is_experts(layer) and (own := types(name)):
+        if transformers_experts.is_experts(layer) and (own := columns[name]):
             yield from _experts(layer, _top_k(tree.parent_of(model, name), config), own, ranks)
 
     for reason in (choice.OWN_GATE, choice.OWN_EXPERTS):
         _note(f"are not listed, as they are {reason}", (name for name, why in left.items() if why == reason))
-    _note("are listed whole, as transformers has no plan for cutting them", filter(types, ranks.uncut))
-
-
-def _types(model: Any, layers: dict[str, Any], settings: Any, weights: str | None, dtype: str | None) -> Types:
-    text = skeleton.text_settings(settings)
-    half = "f16" if (text.get("dtype") or text.get("torch_dtype")) == "float16" else "bf16"
-    formats: dict[str, str | None] = dict.fromkeys(layers, weights)
-    if weights is None:
-        stored = stored_names(model, layers)
-        try:
-            formats = {name: stated_format(settings, stored.get(name, name)) for name in layers}
-        except ValueError as error:
-            raise ValueError(f"{error}; give --weights") from None
-        if not any(formats.values()):
-            formats = dict.fromkeys(layers, "fp8_rowwise")  # which `convert` gives an unquantized model
-
-    def types(name: str) -> dict[str, str] | None:
-        format = formats[name] or (None if is_linear(layers[name]) else half)
-        return (format and {"weights": format, "dtype": dtype or (format if format in HALVES else half)}) or None
-
-    return types
+    _note("are listed whole, as transformers has no plan for cutting them", filter(columns.get, ranks.uncut))
 
 
 def _top_k(block: Any, config: Any) -> int:

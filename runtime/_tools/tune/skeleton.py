@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,9 +36,8 @@ def build(settings: Settings) -> Any:
     try:
         import transformers
     except ImportError:
-        raise ValueError(
-            f'tune builds the model with transformers to see its layers: pip install "gemmsmith[transformers]", or {RECORD}'
-        ) from None
+        install = 'pip install "gemmsmith[transformers]"'
+        raise ValueError(f"tune needs transformers to build the model: {install}, or {RECORD}") from None
     failures = []
     for candidate in _candidates(settings, transformers):
         try:
@@ -115,5 +115,5 @@ def _from_settings(settings: Settings, transformers: Any) -> Any:
         kind = (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
         if kind.config_class is not type(config):
             config = config.get_text_config()
-    with torch.device("meta"):
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about initializing absent weights
         return kind._from_config(config, attn_implementation="eager")
