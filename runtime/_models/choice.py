@@ -29,7 +29,7 @@ WRITTEN = "the model writes to the weight"
 ROUTER = "routers, whose rounding would change the choice of experts"
 ADAPTER = "adapters, or trained with them"
 TIED = "tied or computed weights"
-SUBCLASS = "subclasses of torch.nn.Linear, which may compute anything"
+SUBCLASS = "linear layers with a class or a forward of their own"
 OWN_GATE = "experts with a gate, activation or norm that the fused layer lacks"
 OWN_EXPERTS = "experts that run the model's own code"
 EMBEDDING = "embeddings"
@@ -78,12 +78,17 @@ def checked_patterns(model: Module, ignore: str | Iterable[str]) -> list[str]:
 
 
 def _unfit(name: str, layer: Any, owners: Counter[int]) -> str | None:
+    patched = "forward" in vars(layer) and not hasattr(layer, "_hf_hook")  # accelerate's moves to the new layer
+    if is_linear(layer) and patched:
+        return SUBCLASS
     if is_linear(layer):
         # A weight that a hook computes, as in pruning, is no parameter and has no owner.
         return None if owners[id(layer.weight)] == 1 else TIED
     if quantizable_experts(layer):
-        lacking = transformers_experts.is_experts(layer) and transformers_experts.options(layer) is None
-        return OWN_GATE if lacking else None
+        theirs = transformers_experts.is_experts(layer)
+        if patched or (theirs and transformers_experts.overrides_forward(layer)):
+            return OWN_EXPERTS
+        return OWN_GATE if theirs and transformers_experts.options(layer) is None else None
     if isinstance(layer, torch.nn.Linear):
         return SUBCLASS
     if isinstance(layer, torch.nn.Embedding):

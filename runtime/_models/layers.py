@@ -89,7 +89,6 @@ class Linear(_Quantized):
     weights instead, because that code was written for them.
     """
 
-    weight_scale: Tensor | None
     bias: Tensor | None
     input_scale: Tensor | None
     _input_scales: ClassVar = {"weight": "input_scale"}
@@ -143,7 +142,7 @@ class Linear(_Quantized):
         return linear(
             input,
             weight,
-            self.weight_scale,
+            self._stored("weight_scale"),
             bias=self.bias,
             scale_ub=self.scale_ub,
             input_scale=self.input_scale,
@@ -162,10 +161,19 @@ class Linear(_Quantized):
                 return WeightView(self, shape, self._replaced_dtype, self._stored_weight().device)
         return self._stored_weight()
 
+    @property
+    def weight_scale(self) -> Any:
+        """Ones wherever `weight` is dequantized, so that their product is always right."""
+        scale = self._stored("weight_scale")
+        if scale is None or self._replaced_dtype is None:
+            return scale
+        return torch.ones_like(scale) if torch.compiler.is_dynamo_compiling() or read_by_a_model() else scale
+
+    def _stored(self, name: str) -> Any:
+        return self._buffers[name] if name in self._buffers else self.__getattr__(name)
+
     def _stored_weight(self) -> Any:
-        if "weight" in self._buffers:
-            return self._buffers["weight"]
-        return self._modules["weight"] if "weight" in self._modules else self.__getattr__("weight")
+        return self._stored("weight")
 
     def _stand_in_for(self, old: Any) -> None:
         if isinstance(old, Linear):
@@ -177,7 +185,7 @@ class Linear(_Quantized):
 
     def _dequantized(self) -> Tensor:
         """In the type and the layout of the weight that it has replaced."""
-        weight, scale = self._stored_weight(), self.weight_scale
+        weight, scale = self._stored_weight(), self._stored("weight_scale")
         if isinstance(weight, PackedWeight):
             values = weight.dequantize()
         else:

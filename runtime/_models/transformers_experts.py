@@ -22,6 +22,12 @@ def is_experts(module: Module) -> bool:
     return is_llama4(module) or all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
 
 
+def overrides_forward(module: Module) -> bool:
+    """Whether a subclass has replaced the forward of transformers' decorator, which wraps `__init__` with it."""
+    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
+    return not is_llama4(module) and not hasattr(vars(owner).get("__init__"), "__wrapped__")
+
+
 def is_transposed(module: Any) -> bool:
     return is_llama4(module) or bool(module.is_transposed)
 

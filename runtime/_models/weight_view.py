@@ -26,6 +26,8 @@ def read_by_a_model() -> bool:
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     if package in STATE_HANDLERS and not (package == "torch" and frame.f_code.co_name == "forward"):
         return False
+    if {"weight", "weight_scale"}.issubset(frame.f_code.co_names):
+        return False  # it was written for a quantized layer
     while frame is not None:
         code = frame.f_code
         if code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Module):

@@ -105,6 +105,21 @@ def test_jetmoe_keeps_its_routers_and_says_that_its_experts_stay(capsys):
     assert re.search(r"[5-9]\d\.\d% left: experts that run the model's own code", summary)
 
 
+def test_a_forward_that_someone_has_replaced_stays():
+    model = tiny_model("mixtral", layers=1)
+    attention, experts = model.model.layers[0].self_attn, model.model.layers[0].mlp.experts
+
+    class Doubled(type(experts)):
+        def forward(self, *args):
+            return 2 * super().forward(*args)
+
+    experts.__class__ = Doubled
+    attention.v_proj.forward = lambda x, weight=attention.v_proj.weight: -x @ weight.T
+    expected = logits(model)
+    with pytest.warns(UserWarning, match="experts that run the model's own code"):
+        assert 0 < token_errors(logits(convert(model)), expected).median() < FP8_LOGITS
+
+
 @pytest.mark.filterwarnings("error:.*stay unquantized")
 def test_experts_that_are_ignored_give_no_warning():
     assert output_of(convert(tiny_family("dbrx"), ignore="experts")).isfinite().all()

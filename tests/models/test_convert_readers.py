@@ -110,6 +110,22 @@ def test_programs_and_state_handlers_get_the_stored_weight():
     assert isinstance(convert(Reader(), scheme="int4_weights").layer.weight, gs.PackedWeight)
 
 
+@pytest.mark.slow
+def test_a_module_that_was_written_for_quantized_layers_stays_right(monkeypatch):
+    model, x = convert(Reader("own")), tokens("cpu")
+    expected = model.layer(x)
+    monkeypatch.setitem(READS, "own", lambda x, layer: gs.linear(x, layer.weight, layer.weight_scale))
+    assert_same_bits(model(x), expected)
+    torch.compiler.reset()
+    for read in (
+        lambda x, layer: x.float() @ (layer.weight.float() * layer.weight_scale[:, None]).T,
+        lambda x, layer: helper(x, layer) * layer.weight_scale,
+    ):
+        monkeypatch.setitem(READS, "own", read)
+        for call in (model, torch.compile(model, fullgraph=True, backend="eager")):
+            assert relative_error(call(x), expected) < 0.04
+
+
 def test_a_layer_built_by_hand_always_gives_what_it_was_given():
     model, (q, scale) = Reader("in float32"), gs.quantize_rowwise(torch.randn(8, 160))
     model.layer, x = gs.nn.Linear(q, scale), tokens("cpu")
