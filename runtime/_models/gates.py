@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -38,8 +39,35 @@ def gate_of(module: Module, method: str, gated: bool, inner: int) -> Gate | None
     """None if our layer lacks what `module.<method>` computes, or if that needs a tensor of the module's."""
     if method == "_apply_gate" and method in module.__dict__:
         return None  # a replacement that is bound to this very module
-    found = _constant_gate(_describe(module), method, gated, inner)
-    return None if found is None else Gate(*found)
+    question = (method, gated, inner)
+    if torch.compiler.is_dynamo_compiling():
+        found = _constant_gate(_describe(module), *question)
+        return None if found is None else Gate(*found)
+    last = _LAST.get(module)
+    if last is None or last[0] != question or not last[1].fits(module):
+        description = _describe(module)
+        last = _LAST[module] = question, _Snapshot(module, description), _cached_gate(description, *question)
+    return last[2]
+
+
+class _Snapshot:
+    """Tells whether a module still has its description, several times faster than describing it again."""
+
+    def __init__(self, module: Module, description: Description) -> None:
+        self.kind, settings, children = description
+        self.settings, self.sizes = dict(settings).items(), (len(module.__dict__), len(module._modules))
+        self.children = [(name, _Snapshot(getattr(module, name), child)) for name, child in children]
+
+    def fits(self, module: Any) -> bool:
+        if type(module) is not self.kind:
+            return False
+        own, children = module.__dict__, module._modules
+        if self.sizes != (len(own), len(children)) or not self.settings <= own.items():
+            return False
+        return all(child.fits(children.get(name)) for name, child in self.children)
+
+
+_LAST: WeakKeyDictionary[Module, tuple[tuple[str, bool, int], _Snapshot, Gate | None]] = WeakKeyDictionary()
 
 
 def _describe(module: Module) -> Description:
@@ -68,7 +96,8 @@ def _twin(description: Description) -> Module:
 
 
 def _constant_gate(description: Description, method: str, gated: bool, inner: int) -> tuple[Any, ...] | None:
-    return _cached_gate(description, method, gated, inner)
+    found = _cached_gate(description, method, gated, inner)
+    return None if found is None else tuple(found)
 
 
 # As `torch.compiler.assume_constant_result` does, which would import all of dynamo with gemmsmith.
@@ -76,11 +105,10 @@ vars(_constant_gate)["_dynamo_marked_constant"] = True
 
 
 @lru_cache(maxsize=1024)
-def _cached_gate(description: Description, method: str, gated: bool, inner: int) -> tuple[Any, ...] | None:
+def _cached_gate(description: Description, method: str, gated: bool, inner: int) -> Gate | None:
     # A new thread is free of the caller's fake tensors, default device, autocast and tracers.
     with ThreadPoolExecutor(1) as thread:
-        found = thread.submit(_identify, description, method, gated, inner).result()
-    return None if found is None else tuple(found)
+        return thread.submit(_identify, description, method, gated, inner).result()
 
 
 def _identify(description: Description, method: str, gated: bool, inner: int) -> Gate | None:

@@ -53,8 +53,9 @@ def options(module: Any) -> dict[str, Any] | None:
     """None if the module computes something between or after its projections that our layer does not."""
     if getattr(module, "has_post_expert_norm", False):
         return None
-    inner = module.down_proj.shape[-2 if is_transposed(module) else -1]
-    if llama4 := is_llama4(module):  # its forward multiplies the activation by the up projection
+    llama4 = is_llama4(module)
+    inner = module.down_proj.shape[-2 if llama4 or module.is_transposed else -1]
+    if llama4:  # its forward multiplies the activation by the up projection
         gate = gate_of(module, "act_fn", False, inner)
         gate = gate if gate is not None and gate.limit is None else None
     else:

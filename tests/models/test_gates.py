@@ -100,6 +100,12 @@ def test_a_setting_that_changes_after_the_first_call_is_followed(device):
     for limit in (7.0, 0.5):
         module.limit = exact.limit = limit
         assert relative_error(module(x, ids, weights), exact(x.float(), ids.long(), weights)) < HALF_ERROR
+    module, exact = plugged("olmoe", device)
+    for activation in (nn.GELU(), nn.ReLU(), functional.silu, nn.Mish()):
+        for each in (module, exact):
+            del each.act_fn
+            each.act_fn = activation
+        assert relative_error(module(x, ids, weights), exact(x.float(), ids.long(), weights)) < 2 * HALF_ERROR
 
 
 @pytest.mark.slow
