@@ -114,7 +114,7 @@ def _special_modules(model: Module) -> Iterator[tuple[Any, str]]:
             yield from ((child, READ_DIRECTLY) for child in module.children())
         if transformers_experts.is_transformers(module):
             yield module.get_output_embeddings(), HEAD
-        if written := _written_layers(type(module)):
+        if written := _written_layers(module.__class__):
             yield from ((each, WRITTEN) for name, each in module.named_modules() if name.split(".")[-1] in written)
         yield from ((each, ROUTER) for router in _routers(module) for each in router.modules())
         yield from ((each, ADAPTER) for adapter in _adapters(module) for each in adapter.modules())

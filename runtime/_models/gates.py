@@ -54,7 +54,8 @@ class _Snapshot:
     """Tells whether a module still has its description, several times faster than describing it again."""
 
     def __init__(self, module: Module, description: Description) -> None:
-        self.kind, settings, children = description
+        kind, settings, children = description
+        self.kind: Any = kind
         self.settings, self.sizes = dict(settings).items(), (len(module.__dict__), len(module._modules))
         self.children = [(name, _Snapshot(getattr(module, name), child)) for name, child in children]
 
@@ -72,7 +73,7 @@ _LAST: WeakKeyDictionary[Module, tuple[tuple[str, bool, int], _Snapshot, Gate | 
 
 def _describe(module: Module) -> Description:
     settings = []
-    for name, value in module.__dict__.items():
+    for name, value in dict(module.__dict__).items():  # older releases of dynamo can only walk a copy
         if type(value) in SCALARS:
             settings.append((name, _concrete(value) if torch.compiler.is_dynamo_compiling() else value))
         elif name[0] != "_" and name != "forward" and callable(value):  # accelerate's hooks replace `forward`

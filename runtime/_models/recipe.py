@@ -64,7 +64,9 @@ class Recipe:
     def quantize(self, weights: Tensor, device: torch.device) -> tuple[Any, Any]:
         """`[N, K]` or `[E, N, K]` as codes and their scale, or as a `PackedWeight` and None."""
         if isinstance(self.format, WeightOnly):
-            keywords = self.format.usual | ({} if self.group_size is None else {"group_size": self.group_size})
+            keywords = dict(self.format.usual)
+            if self.group_size is not None:
+                keywords["group_size"] = self.group_size
             return PackedWeight.quantize(weights.to(device), self.format.name, **keywords), None
         dtype = {"i8": torch.int8, "e4m3": own_e4m3(device)}[self.format.w_dtype]
         scale_shape = checks.block_shape(weights.shape, BLOCK) if self.format.blockwise else weights.shape[:-1]
@@ -98,7 +100,8 @@ class Recipe:
             if (earlier := new.get(f"{name}_scale")) is not None:
                 scale *= earlier.reshape(len(scale) if earlier.numel() > 1 else 1, -1)
             new[f"{name}_scale"] = scale
-        return QuantizedExperts(**(new | options_of(old) | {"fast_accum": self.fast_accum}))
+        new.update(options_of(old), fast_accum=self.fast_accum)
+        return QuantizedExperts(**new)
 
 
 def _tensors(layer: Any, given: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ class WeightView(Tensor):
     _is_hf_initialized = True  # or transformers would fill it with random numbers after loading
 
     @staticmethod
-    def __new__(cls: type[Self], layer: Module, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:  # type: ignore[misc]
+    def __new__(cls: type[Self], layer: Module, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
         view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         view._layer = layer
         return view

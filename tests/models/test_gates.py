@@ -123,6 +123,9 @@ def test_layers_share_compiled_code_only_if_their_gates_agree(device, dynamic):
     for layer in layers:
         assert_same_bits(call(layer), layer(*inputs))
     assert len(graphs) == 3
+    together = torch.compile(lambda: [layer(*inputs) for layer in layers], fullgraph=True, backend="eager")()
+    for layer, result in zip(layers, together, strict=True):
+        assert_same_bits(result, layer(*inputs))
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
     Path(path).mkdir(parents=True, exist_ok=True)
     for name, tensor in tensors.items():  # safetensors takes no views
         tensors[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    save_torch_state_dict(tensors, path)
+    save_torch_state_dict(tensors, Path(path))
     config.save_pretrained(path)
     if model.can_generate():
         model.generation_config.save_pretrained(path)

@@ -23,7 +23,7 @@ RECORD = "tune from a recording of the model"
 
 def text_settings(settings: Settings) -> Settings:
     """Those of the language model, which a multimodal model nests in its own."""
-    nested = next((settings[key] for key in TEXT_KEYS if settings.get(key)), {})
+    nested: Any = next((settings[key] for key in TEXT_KEYS if settings.get(key)), {})
     if not isinstance(nested, dict):
         raise ValueError("its text_config must be a JSON object")
     inherited = {key: value for key, value in settings.items() if not nested or key != "model_type"}
