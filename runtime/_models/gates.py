@@ -17,11 +17,10 @@ from torch.nn import Module
 
 from .._core.vocabulary import ACTIVATIONS, Activation
 from .._formats.activations import formula_of
+from .twins import Description, Snapshot, constant_when_compiled, describe, twin_of
 
 Function = Callable[[Tensor, Tensor], Tensor]  # of the gate and the up projection
-Description = tuple[type, tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]  # class, settings, children
 
-SCALARS = frozenset({bool, int, float, str, type(None)})
 FAR = 2.0**16  # past any value that float16 holds, and so past any limit that matters
 NEAR = 0.25  # below any limit
 SAMPLES = 4096
@@ -41,68 +40,22 @@ def gate_of(module: Module, method: str, gated: bool, inner: int) -> Gate | None
         return None  # a replacement that is bound to this very module
     question = (method, gated, inner)
     if torch.compiler.is_dynamo_compiling():
-        found = _constant_gate(_describe(module), *question)
+        found = _constant_gate(describe(module), *question)
         return None if found is None else Gate(*found)
     last = _LAST.get(module)
     if last is None or last[0] != question or not last[1].fits(module):
-        description = _describe(module)
-        last = _LAST[module] = question, _Snapshot(module, description), _cached_gate(description, *question)
+        description = describe(module)
+        last = _LAST[module] = question, Snapshot(module, description), _cached_gate(description, *question)
     return last[2]
 
 
-class _Snapshot:
-    """Tells whether a module still has its description, several times faster than describing it again."""
-
-    def __init__(self, module: Module, description: Description) -> None:
-        kind, settings, children = description
-        self.kind: Any = kind
-        self.settings, self.sizes = dict(settings).items(), (len(module.__dict__), len(module._modules))
-        self.children = [(name, _Snapshot(getattr(module, name), child)) for name, child in children]
-
-    def fits(self, module: Any) -> bool:
-        if type(module) is not self.kind:
-            return False
-        own, children = module.__dict__, module._modules
-        if self.sizes != (len(own), len(children)) or not self.settings <= own.items():
-            return False
-        return all(child.fits(children.get(name)) for name, child in self.children)
+_LAST: WeakKeyDictionary[Module, tuple[tuple[str, bool, int], Snapshot, Gate | None]] = WeakKeyDictionary()
 
 
-_LAST: WeakKeyDictionary[Module, tuple[tuple[str, bool, int], _Snapshot, Gate | None]] = WeakKeyDictionary()
-
-
-def _describe(module: Module) -> Description:
-    settings = []
-    for name, value in dict(module.__dict__).items():  # older releases of dynamo can only walk a copy
-        if type(value) in SCALARS:
-            settings.append((name, _concrete(value) if torch.compiler.is_dynamo_compiling() else value))
-        elif name[0] != "_" and name != "forward" and callable(value):  # accelerate's hooks replace `forward`
-            settings.append((name, value))
-    children = [(name, _describe(child)) for name, child in module._modules.items() if child is not None]
-    return type(module), tuple(settings), tuple(children)
-
-
-def _concrete(value: Any) -> Any:
-    """`torch.compile` makes a symbol of a number that differs between layers."""
-    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
-
-
-def _twin(description: Description) -> Module:
-    kind, settings, children = description
-    twin: Module = object.__new__(kind)
-    Module.__init__(twin)
-    vars(twin).update(settings)
-    twin._modules.update({name: _twin(child) for name, child in children})
-    return twin
-
-
+@constant_when_compiled
 def _constant_gate(description: Description, method: str, gated: bool, inner: int) -> tuple[Any, ...] | None:
     found = _cached_gate(description, method, gated, inner)
     return None if found is None else tuple(found)
-
-
-# As `torch.compiler.assume_constant_result` does, which would import all of dynamo with gemmsmith.
-vars(_constant_gate)["_dynamo_marked_constant"] = True
 
 
 @lru_cache(maxsize=1024)
@@ -118,7 +71,7 @@ def _identify(description: Description, method: str, gated: bool, inner: int) ->
 
         def function(gate: Tensor, up: Tensor, interleaved: bool = interleaved) -> Tensor:
             both = torch.stack((gate, up), -1 if interleaved else -2).flatten(1) if gated else gate.clone()
-            result: Tensor = getattr(_twin(description), method)(both)
+            result: Tensor = getattr(twin_of(description), method)(both)
             return result.double()
 
         try:
