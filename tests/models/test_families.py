@@ -95,7 +95,12 @@ def check_conversion(eager, expected, device):
 def test_family(device, family, tmp_path, monkeypatch):
     eager = tiny_family(family, device)
     assert any(re.fullmatch(MOE_NAME, type(each).__name__) for each in eager.modules()), "it must have experts"
-    expected = output_of(eager)
+    try:
+        expected = output_of(eager)
+    except TypeError as error:  # as Doge in transformers 5.17
+        if transformers.__version__.startswith(f"{RELEASE}."):
+            raise
+        pytest.skip(f"transformers' own model fails: {error}")
     plug_in = check_plug_in(eager, expected, device, monkeypatch)
     ours, conversion = check_conversion(eager, expected, device)
     assert (plug_in, conversion) == exceptions().get(family, ("is fused", "converts"))

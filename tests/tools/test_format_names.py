@@ -54,7 +54,7 @@ SHORT = {
     "mxfp4_weights": "mxfp4",
     "nvfp4_weights": "nvfp4",
 }
-CONVERTED = ["fp8_rowwise", "int8", *SHORT]
+CONVERTED = ["fp8_rowwise", "fp8_block", "int8", *SHORT]
 UNKNOWN = ["int3", "fp8-rowwise", "weights"]
 HEADER = "operator,m,n,k,weights,dtype,groups,top_k,activation,gated,interleaved,layout,out_dtype,fast_accum,max_sms"
 CONFIG = {
@@ -122,10 +122,10 @@ def test_convert(name):
         if name in SHORT:
             assert layer.weight.format == SHORT[name]
         else:
-            assert layer.weight.dtype == {"fp8_rowwise": E4M3, "int8": torch.int8}[name]
+            assert layer.weight.dtype == {"fp8_rowwise": E4M3, "fp8_block": E4M3, "int8": torch.int8}[name]
 
 
-@pytest.mark.parametrize("spelling", [*UNKNOWN, "fp8_block", "block", "bf16", "f16"])
+@pytest.mark.parametrize("spelling", [*UNKNOWN, "bf16", "f16"])
 def test_convert_refuses_other_names(spelling):
     with pytest.raises(ValueError, match=refusal("scheme", CONVERTED, spelling)):
         gs.convert(torch.nn.Linear(128, 8), scheme=spelling, progress=False)
@@ -215,10 +215,12 @@ def test_the_tools_refuse_other_names(capsys, tmp_path, spelling):
         assert f"--weights: invalid choice: '{spelling}'" in message and all(name in message for name in ALIASES)
 
 
-def test_a_model_with_int4_weights_and_quantized_activations_is_not_taken_for_weight_only(tmp_path):
+def test_a_model_with_int4_weights_and_quantized_activations_is_tuned_as_it_runs_in_16_bits(tmp_path, capsys):
     group = {"weights": {"type": "int", "num_bits": 4}, "input_activations": {"type": "int", "num_bits": 8}}
     path = config_in(
         tmp_path, quantization_config={"quant_method": "compressed-tensors", "config_groups": {"0": group}}
     )
-    with pytest.raises(SystemExit, match="asks for int4 products, which gemmsmith lacks"):
-        main(["tune", str(path), "--list"])
+    main(["tune", str(path), "--list"])
+    assert {tuple(line.split(",")[4:6]) for line in capsys.readouterr().out.splitlines()[1:]} == {
+        PRINTED["int4_weights"]
+    }

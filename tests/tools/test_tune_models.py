@@ -13,6 +13,8 @@ import gemmsmith as gs
 from gemmsmith._tools.tune.command import read_shapes
 from gemmsmith._tools.tune.workload import workload
 
+pytestmark = pytest.mark.slow  # each builds whole models
+
 
 def read(*words):
     return read_shapes(arguments(*words))
@@ -195,7 +197,6 @@ def test_without_transformers_only_models_are_refused(tmp_path, monkeypatch):
     assert read("1x16x16")
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*stay unquantized")
 @pytest.mark.parametrize("family", moe_families())
 def test_every_moe_family_gives_the_calls_that_it_makes(tmp_path, family, capsys):

@@ -124,6 +124,7 @@ def _gptq(config: dict[str, Any]) -> Scheme:
 def _arguments(name: str, role: str, group: dict[str, Any]) -> tuple[dict[str, Any], str, str]:
     """compressed-tensors' QuantizationArgs, with their type, such as "int4", and their strategy."""
     given = _object(f"{role} of {name}", group[role])
+    given = {"type": group["weights"].get("type", "int")} | given  # activations that state none have the weights'
     bits, size = given.get("num_bits", 8), given.get("group_size")
     kind = f"{given.get('type', 'int')}{int(bits) if type(bits) is float and bits.is_integer() else bits!r}"
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
@@ -148,7 +149,7 @@ def _weights_of(name: str, group: dict[str, Any]) -> Rule:
         return Rule(codes, group_size=_group_size(size, f"in {name}"))
     if strategy not in ("channel", "tensor", *(["block"] if codes == "fp8" else [])):
         refuse(f"{kind} weights with the strategy {strategy!r} (in {name})")
-    if strategy == "block" and given.get("block_structure") != BLOCKS:
+    if strategy == "block" and given.get("block_structure", BLOCKS) != BLOCKS:
         refuse(f"block FP8 (blocks of {given.get('block_structure')} in {name})")
     return Rule(codes, blocks=strategy == "block")
 

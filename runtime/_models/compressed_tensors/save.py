@@ -54,7 +54,9 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
 
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    vars(config.get_text_config()).pop("quantization_config", None)
+    for own in (vars(config), vars(config.get_text_config())):  # the marks of gemmsmith's own format
+        own.pop("quantization_config", None)
+        own.pop("experts_implementation", None)
     config.quantization_config = _quantization_config(model, stored, names)
     Path(path).mkdir(parents=True, exist_ok=True)
     for name, tensor in tensors.items():  # safetensors takes no views
@@ -102,8 +104,9 @@ def _stored_experts(model: Any, name: str, layer: Any, ours: str, blockwise: boo
     weight, static = getattr(layer, ours), getattr(layer, f"{ours}_input_scale")
     count, rows, _ = weight.shape
     theirs = "down" if ours == "down" else "gate_up" if rows == 2 * layer.down.shape[2] else "up"
-    parts = stored_tensors(model, {f"{name}.{theirs}_proj": torch.arange(count * rows).view(count, rows, 1)})
-    as_linear = all(key.endswith(".weight") and each.dim() == 2 and each.shape[1] == 1 for key, each in parts.items())
+    numbered = torch.arange(count * rows).view(count, rows, 1).repeat(1, 1, 2)  # one column would be squeezed away
+    parts = stored_tensors(model, {f"{name}.{theirs}_proj": numbered})
+    as_linear = all(key.endswith(".weight") and each.dim() == 2 and each.shape[1] == 2 for key, each in parts.items())
     if not as_linear or getattr(layer, f"{ours}_bias") is not None:
         refuse(name, "it has only linear layers, and this family's checkpoints stack the experts; use save_pretrained")
     matrix = matrix_of(name, weight, getattr(layer, f"{ours}_scale"), blockwise, static is not None)

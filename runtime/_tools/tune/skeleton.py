@@ -90,7 +90,7 @@ def _of_sizes(settings: Settings) -> Settings:
     if "kv_lora_rank" in given:
         kind, plain = "deepseek_v3", plain | deepseek | {"q_lora_rank": None}
     elif not count:
-        kind = "llama"
+        kind, plain = "llama", plain | {"num_hidden_layers": 1}
     elif "intermediate_size_mlp" in given:
         kind, plain = "llama4_text", plain | {"num_local_experts": count}
     elif given.keys() & deepseek.keys():
