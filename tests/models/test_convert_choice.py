@@ -21,6 +21,7 @@ def convert(model, **keywords):
     return gs.convert(model, progress=False, **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme", [pytest.param(name, marks=[pytest.mark.packed] * ("fp4" in name)) for name in NEW_SCHEMES]
 )
@@ -96,6 +97,7 @@ def test_the_summary_accounts_for_every_matrix(capsys):
     ]
 
 
+@pytest.mark.slow
 def test_jetmoe_keeps_its_routers_and_says_that_its_experts_stay(capsys):
     with pytest.warns(UserWarning, match="stay unquantized, as they are experts that run the model's own code"):
         model = gs.convert(tiny_family("jetmoe"))
@@ -120,11 +122,13 @@ def test_a_forward_that_someone_has_replaced_stays():
         assert 0 < token_errors(logits(convert(model)), expected).median() < FP8_LOGITS
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*stay unquantized")
 def test_experts_that_are_ignored_give_no_warning():
     assert output_of(convert(tiny_family("dbrx"), ignore="experts")).isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", pytest.param("int8_weights", marks=pytest.mark.packed)])
 def test_gpt2s_conv1d(device, scheme, tmp_path):
     config = transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=1, n_head=2)

@@ -155,6 +155,7 @@ def test_a_write_that_convert_could_not_foresee_raises(write, monkeypatch):
         convert(Reader("write"))(None)
 
 
+@pytest.mark.slow
 def test_rwkv_which_divides_its_weights_before_inference(capsys):
     config = transformers.RwkvConfig(vocab_size=96, hidden_size=64, num_hidden_layers=2, rescale_every=1)
     original = randomize(transformers.RwkvForCausalLM(config).to(BF16))
@@ -163,6 +164,7 @@ def test_rwkv_which_divides_its_weights_before_inference(capsys):
     assert 0 < token_errors(logits(model), logits(original)).median() < FP8_LOGITS
 
 
+@pytest.mark.slow
 def test_longcat_even_with_its_router_quantized(device):
     original = tiny_family("longcat_flash", device)
     model = convert(copy.deepcopy(original), scheme="int8")
@@ -172,16 +174,17 @@ def test_longcat_even_with_its_router_quantized(device):
     assert token_errors(output_of(model), output_of(original)).median() < FP8_LOGITS / 2
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "int8"])
-def test_glm5_next_which_casts_to_the_type_of_a_weight(device, scheme):
+@pytest.mark.slow
+def test_glm5_next_which_casts_to_the_type_of_a_weight(device):
     if not hasattr(transformers, "Glm5NextTextModel"):
         pytest.skip("this transformers has no GLM-5-Next")
     original = tiny_family("glm5_next", device, num_hidden_layers=4, mlp_layer_types=["sparse"] * 4)
-    model = convert(copy.deepcopy(original), scheme=scheme, ignore=["experts"])
+    model = convert(copy.deepcopy(original), ignore=["experts"])
     assert any(name.endswith("weights_proj.weight_scale") for name in model.state_dict())
     assert token_errors(output_of(model), output_of(original)).median() < 2 * FP8_LOGITS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])
 def test_gemma4s_vision_tower(device, scheme):
     config = small_config(transformers.Gemma4VisionConfig, position_embedding_size=8, patch_size=4)

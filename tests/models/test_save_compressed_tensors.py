@@ -120,6 +120,7 @@ torch.save(model(torch.load("ids")).logits.detach(), "logits")
     assert token_errors(torch.load(tmp_path / "logits"), logits(model)).median() < 0.012
 
 
+@pytest.mark.slow
 def test_layers_that_servers_merge_share_a_global_scale(tmp_path):
     model = tiny_model("llama", layers=1, **SIZES)
     model.model.layers[0].self_attn.k_proj.weight.data *= 0.1
@@ -144,6 +145,7 @@ def test_a_model_on_the_gpu_gives_the_same_file(tmp_path, scheme):
     assert len({(tmp_path / each / "model.safetensors").read_bytes() for each in ("cpu", "cuda")}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "scheme", "settings", "message"),
     [

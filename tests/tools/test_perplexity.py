@@ -20,6 +20,7 @@ def test_windows_are_spread_and_never_overlap():
         benchmark.windows_of(list(range(10)), 2, 6)
 
 
+@pytest.mark.slow
 def test_every_scheme_has_a_row_of_its_own():
     assert {name for name, _ in benchmark.SCHEMES} == {each.name for each in SCHEMES}
     rows = list(benchmark.table(tiny_model("llama", layers=1), prompt("cpu", 1)))[2:]
