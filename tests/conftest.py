@@ -83,6 +83,15 @@ def pretended(monkeypatch):
         yield gpu
 
 
+@pytest.fixture(scope="module")
+def sglang_rank(tmp_path_factory):
+    """The global state that SGLang's layers need."""
+    from sglang_layers import single_rank
+
+    with pytest.MonkeyPatch.context() as patch, single_rank(tmp_path_factory.mktemp("rank"), patch), torch.no_grad():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     """Give every test the same random numbers, and no stale result that could pass for a right one."""

@@ -1,14 +1,11 @@
 """The plug-in on SGLang's real layers. On a GPU each result is also compared with that of the stock kernels."""
 
-import dataclasses
 import importlib.util
-import logging
 from types import SimpleNamespace
 
 import pytest
 import torch
 from moe_support import FP8_ERROR, HALF_ERROR, expected_layer, routed_tokens
-from sglang_checkpoints import fp8
 from support import ACCURATE, BF16, E4M3, F16, FAST, assert_close, assert_same_bits, capture, dequantize, relative_error
 
 if importlib.util.find_spec("sglang") is None:
@@ -19,42 +16,20 @@ from sglang_layers import (
     HIDDEN,
     INPUT_SCALE,
     QUANTIZATIONS,
-    do_without_a_gpu,
     expert_layer,
     forward,
     line_for,
     linear_layer,
     load_experts,
-    single_rank,
 )
 
 import gemmsmith as gs
-from gemmsmith._core import settings
-from gemmsmith._serving import sglang as plugin
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sglang_rank")]
 batches = pytest.mark.parametrize("tokens", [3, 300])  # for the decode path, and for the sorted one
 FP8_FORMATS = [name for name in QUANTIZATIONS if name != "int8"]
 ONE_EXPERT_LAYER, ONE_LINEAR_LAYER = (f"gemmsmith runs 1 of 1 {kind} layers" for kind in ("expert", "linear"))
 LINEAR_ERROR = 0.035  # of rounding x to e4m3, which is 0.027 on average
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_rank(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("SGLANG_HOST_IP", "127.0.0.1")
-        if not torch.cuda.is_available():
-            do_without_a_gpu(patch)
-        with single_rank(tmp_path_factory.mktemp("rank")), torch.no_grad():
-            yield
-
-
-@pytest.fixture
-def device(device):
-    if device == "cpu" and torch.cuda.is_available():
-        pytest.skip("beside a GPU, SGLang loads weights with GPU kernels")
-    return device
 
 
 def assert_served(call, layer, line, expected, limit):
@@ -219,6 +194,14 @@ def test_linear_layers(device, quantization, dtype, tokens):
     assert_served(lambda: layer(x)[0], layer, ONE_LINEAR_LAYER, x.double() @ w.T + layer.bias, LINEAR_ERROR)
 
 
+def test_a_linear_layer_sees_parameters_that_were_replaced(device):
+    (layer, _), (other, w) = linear_layer(device, "fp8_block"), linear_layer(device, "fp8_block")
+    line_for(layer)
+    layer.weight, layer.weight_scale_inv = other.weight, other.weight_scale_inv
+    x = torch.randn(40, HIDDEN, device=device).to(BF16)
+    assert_close(layer(x)[0], x.double() @ w.T + layer.bias, LINEAR_ERROR)
+
+
 @pytest.mark.parametrize("quantization", ["compressed_channel", "fp8_block"])
 def test_linear_layers_take_quantized_tokens(device, quantization):
     layer, w = linear_layer(device, quantization)
@@ -262,128 +245,3 @@ def test_layers_compile_whole(device, inplace):
         return linear(forward(experts, *routed))[0]
 
     assert_same_bits(torch.compile(call, backend="aot_eager", fullgraph=True)(*routed), call(*routed))
-
-
-# What stays on SGLang's kernels
-
-
-def assert_declined(layer, reason):
-    scheme = getattr(layer, "scheme", None) or layer.quant_method
-    before = layer.quant_method.apply, getattr(getattr(scheme, "runner", None), "fused_func", None)
-    line = line_for(layer)
-    assert line.startswith("gemmsmith runs 0 of 1 ") and reason in line.partition("stays on SGLang's kernels: ")[2]
-    assert before == (layer.quant_method.apply, getattr(getattr(scheme, "runner", None), "fused_func", None))
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"activation": "situ"}, "the activation situ is unknown"),
-        ({"gemm1_clamp_limit": 7.0}, "this clamped form of silu is unknown"),
-        ({"activation": "relu2", "is_gated": False, "gemm1_clamp_limit": 7.0}, "this clamped form of relu2"),
-        ({"no_combine": True, "inplace": False}, "the option no_combine is set"),
-        ({"apply_router_weight_on_input": True, "with_bias": True}, "also scales the first bias"),
-        ({"quantization": fp8(weight_block_size=[64, 64])}, "blocks of 64 x 64"),
-        ({"dtype": torch.float32}, "float32"),
-    ],
-)
-def test_experts_that_are_not_covered(device, options, reason):
-    assert_declined(expert_layer(device, **options)[0], reason)
-
-
-def test_an_option_that_is_new_to_us_is_not_ignored():
-    layer, _ = expert_layer("cpu")
-    runner = layer.quant_method.runner
-    newer = dataclasses.make_dataclass("Config", [("novel", bool, False)], bases=(type(runner.config),))
-    runner.config = newer(**vars(runner.config), novel=True)
-    assert_declined(layer, "the option novel is set")
-
-
-def test_another_runner_keeps_its_layers():
-    from sglang.srt.layers.moe import MoeRunner
-    from sglang.srt.layers.moe.utils import MoeRunnerBackend
-
-    layer, _ = expert_layer("cpu", "fp8_block")
-    layer.quant_method.runner = MoeRunner(MoeRunnerBackend.DEEP_GEMM, layer.moe_runner_config)
-    assert_declined(layer, "the MoE runner is deep_gemm")
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"quantization": None}, "the weights are not quantized"),
-        ({"quantization": "int8"}, "the method W8A8Int8LinearMethod is unknown"),
-        ({"quantization": fp8(weight_block_size=[64, 64])}, "blocks of 64 x 64"),
-        ({"quantization": "compressed_channel", "k": 200}, "aligned to 16 bytes"),
-    ],
-)
-def test_linear_layers_that_are_not_covered(device, options, reason):
-    assert_declined(linear_layer(device, **options)[0], reason)
-
-
-def test_a_gpu_that_has_no_kernels(monkeypatch):
-    def refuse(*_, **__):
-        raise RuntimeError("this build has no kernels for the card")
-
-    monkeypatch.setattr(gs.moe, "experts", refuse)
-    assert_declined(expert_layer("cpu")[0], "this build has no kernels for the card")
-
-
-# The hook
-
-
-@pytest.fixture
-def initialize(monkeypatch, caplog, unconfigured):
-    """Loads SGLang's plug-ins, runs its hooked `initialize` on a loaded model, and gives the lines that we logged."""
-    from sglang.srt import plugins
-    from sglang.srt.model_executor.model_runner import ModelRunner
-
-    def run(switch="1", **attributes):
-        monkeypatch.setenv("GEMMSMITH_SERVE", switch)
-        monkeypatch.setenv("SGLANG_PLUGINS", "gemmsmith")
-        monkeypatch.setattr(plugins, "_plugins_loaded", False)
-        monkeypatch.setattr(ModelRunner, "initialize", lambda self: None)  # the real one needs a GPU
-        plugins.load_plugins()
-        model = torch.nn.ModuleList(
-            [expert_layer("cpu")[0], linear_layer("cpu", "fp8_block")[0], linear_layer("cpu", None)[0]]
-        )
-        with caplog.at_level(logging.INFO, plugin.logger.name):
-            ModelRunner.initialize(SimpleNamespace(model=model, **attributes))
-        return [record.getMessage() for record in caplog.records if record.name == plugin.logger.name]
-
-    yield run
-    plugins.HookRegistry.reset()
-    logging.getLogger("gemmsmith").setLevel(logging.NOTSET)
-
-
-def test_the_entry_point_logs_one_line(initialize):
-    assert initialize() == [
-        "gemmsmith runs 1 of 1 expert layers and 1 of 2 linear layers; "
-        "1 linear layer stays on SGLang's kernels: the weights are not quantized"
-    ]
-    assert not settings.current().batch_invariant
-
-
-def test_without_the_switch_nothing_is_hooked(initialize):
-    from sglang.srt.plugins import HookRegistry
-
-    assert initialize(switch="0") == []
-    assert not HookRegistry._hooks
-
-
-def test_lora_keeps_every_layer(initialize):
-    assert initialize(lora_manager=object()) == [
-        "gemmsmith runs no layers; all stay on SGLang's kernels: LoRA is enabled"
-    ]
-
-
-def test_an_untested_version_keeps_every_layer(initialize, monkeypatch):
-    monkeypatch.setattr("sglang.__version__", "0.5.17")
-    (line,) = initialize()
-    assert line.startswith("gemmsmith runs no layers") and "SGLang 0.5.17 is untested" in line
-
-
-def test_deterministic_inference_turns_on_the_batch_invariant_mode(initialize, monkeypatch):
-    monkeypatch.setattr("sglang.srt.batch_invariant_ops.batch_invariant_ops._batch_invariant_MODE", True)
-    initialize()
-    assert settings.current().batch_invariant

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from sglang_checkpoints import compressed_tensors, fp8
 from support import BF16, dequantize
@@ -38,7 +39,7 @@ QUANTIZATIONS = {
 }
 
 
-def do_without_a_gpu(monkeypatch):
+def _do_without_a_gpu(monkeypatch):
     """Replaces the two steps of loading weights that need one."""
 
     def quantize(x, out, scale, is_static):
@@ -49,7 +50,11 @@ def do_without_a_gpu(monkeypatch):
 
 
 @contextlib.contextmanager
-def single_rank(folder):
+def single_rank(folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
+    if not torch.cuda.is_available():
+        _do_without_a_gpu(monkeypatch)
     arguments = ServerArgs(model_path="dummy", cuda_graph_config=CudaGraphConfig())
     if hasattr(runtime_context, "publish"):
         runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=0))
@@ -94,10 +99,16 @@ def _fill_the_rest(layer):
             parameter.data.normal_(std=0.5)
 
 
+def _placed_on(device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("beside a GPU, SGLang loads weights with GPU kernels")
+    return torch.device(device)
+
+
 def expert_layer(device, quantization=None, dtype=BF16, **options):
     """A `FusedMoE`, and its weights in float64 as the arguments of `expected_layer`."""
     options = {"top_k": 2, "params_dtype": dtype, "prefix": "mlp.experts"} | options
-    with torch.device(device):
+    with _placed_on(device):
         layer = FusedMoE(EXPERTS, HIDDEN, INNER, layer_id=0, quant_config=_quantization(quantization), **options)
     weights = load_experts(layer)
     if hasattr(layer.quant_method, "forward_cuda"):  # without a GPU it would choose plain torch over its runner
@@ -116,7 +127,7 @@ def load_experts(layer):
 
 def linear_layer(device, quantization, dtype=BF16, k=HIDDEN):
     """Two projections in one layer with a bias, and its weights in float64."""
-    with torch.device(device):
+    with _placed_on(device):
         layer = MergedColumnParallelLinear(
             k, [INNER, INNER], params_dtype=dtype, quant_config=_quantization(quantization), prefix="mlp.gate_up_proj"
         )

@@ -31,8 +31,8 @@ def _after_loading(_: None, runner: Any) -> None:
 
     try:
         require_tested("SGLang", __version__, TESTED)
-        if torch.version.hip:
-            raise Declined("SGLang is untested on AMD GPUs")
+        if runner.device != "cuda" or torch.version.hip:  # elsewhere SGLang rearranges weights in ways of its own
+            raise Declined("the model is not on an NVIDIA GPU")
         if getattr(runner, "lora_manager", None) is not None:
             raise Declined("LoRA is enabled")
     except Declined as reason:

@@ -32,9 +32,9 @@ def require_readable_in_place(w: Tensor) -> None:
 
 @contextmanager
 def trial() -> Iterator[None]:
-    """For a first call at start-up, so that what an operator refuses is a reason and never a failed request."""
+    """For a first call at start-up, so that whatever it raises is a reason and never a failed request."""
     try:
         with torch.no_grad():
             yield
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Declined(str(error)) from None
+    except Exception as error:
+        raise Declined(str(error) or f"a first call raised {type(error).__name__}") from None

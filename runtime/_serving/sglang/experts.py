@@ -44,12 +44,23 @@ def adopt(layer: Any) -> None:
         raise Declined(f"the MoE runner is {runner.runner_backend.value}, and only the fused triton one is replaced")
 
     # Each method names its tensors differently, and only a call shows what it gives the runner.
-    runner.fused_func = _check_and_run
-    try:
-        with trial():
+    calls = []
+
+    def record(tokens: Any, quant: Any, config: Any) -> Any:
+        calls.append((tokens, quant, config))
+        return StandardCombineInput(tokens.hidden_states)
+
+    with trial():
+        runner.fused_func = record
+        try:
             layer.quant_method.apply(layer=layer, dispatch_output=_one_token(layer, runner.config))
-    finally:
-        runner.fused_func = fused_experts_none_to_triton
+        finally:
+            runner.fused_func = fused_experts_none_to_triton
+        if not calls:
+            raise Declined(f"{type(scheme).__name__} bypasses its MoE runner")
+        for tokens, quant, config in calls:
+            _check(quant, config)
+            run(tokens, quant, config)
     runner.fused_func = run
 
 
@@ -60,7 +71,7 @@ def _one_token(layer: Any, config: Any) -> Any:
     return StandardDispatchOutput(x, None, StandardTopKOutput(ids.float(), ids, None))
 
 
-def _check_and_run(tokens: Any, quant: Any, config: Any) -> Any:
+def _check(quant: Any, config: Any) -> None:
     _require_defaults(config, CONFIG_FIELDS)
     _require_defaults(quant, WEIGHT_FIELDS)
     require_known_blocks(quant.block_shape)
@@ -70,7 +81,6 @@ def _check_and_run(tokens: Any, quant: Any, config: Any) -> Any:
         raise Declined("the router's weight also scales the first bias")
     require_readable_in_place(quant.w13_weight)
     require_readable_in_place(quant.w2_weight)
-    return run(tokens, quant, config)
 
 
 def _require_defaults(options: Any, known: Collection[str]) -> None:
