@@ -1,7 +1,6 @@
 """gemmsmith.transformers.from_pretrained on checkpoints that other libraries wrote."""
 
 import json
-import re
 import shutil
 
 import checkpoint_writers as write
@@ -20,8 +19,8 @@ from model_support import (
     token_errors,
     transformers,
 )
-from safetensors.torch import load_file, save_file
-from support import BF16, E4M3, E5M2, F16, assert_exact, assert_same_bits, dequantize
+from safetensors.torch import load_file
+from support import BF16, E4M3, E5M2, F16, assert_exact, assert_same_bits
 
 import gemmsmith as gs
 from gemmsmith.transformers import from_pretrained

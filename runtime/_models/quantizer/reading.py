@@ -126,5 +126,7 @@ def tell(model: Any, stored: Stored, scheme: Scheme, reading: Reading) -> None:
     spare = re.compile("|".join([*(model._keys_to_ignore_on_load_unexpected or ()), OLD_BUFFERS]))
     state = model.state_dict()
     if skipped := [name for name in stored.unused if name not in state and spare.search(name)]:
-        warnings.warn(f"not loaded, as the model does not use them: {listed([*map(stored.spelled, skipped)])}", stacklevel=1)
+        warnings.warn(
+            f"not loaded, as the model does not use them: {listed([*map(stored.spelled, skipped)])}", stacklevel=1
+        )
         stored.skip(skipped)
