@@ -113,6 +113,27 @@ def test_split_experts_of_a_model_that_transposes_them(device, tmp_path, family,
     assert_saves_and_reloads(ours, tmp_path)
 
 
+@pytest.mark.slow
+def test_modelopts_fused_and_transposed_experts(tmp_path):
+    """It stores those of Llama 4 and gpt-oss as `[E, K / 2, N]`, and their scales as `[E, K / 16, N]`."""
+    write.compressed_tensors(tiny_model("llama4_text", layers=1), tmp_path, "NVFP4A16", ignore=["re:(?!.*\\.experts)"])
+    before, stored = logits(from_pretrained(tmp_path)), load_file(tmp_path / "model.safetensors")
+    prefix, changes = (
+        "model.layers.0.feed_forward.experts",
+        dict.fromkeys(each for each in stored if ".experts." in each),
+    )
+    for name, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
+        codes, scales, divisors = (
+            torch.stack([torch.cat([stored[f"{prefix}.{e}.{part}_proj.{key}"] for part in parts]) for e in range(4)])
+            for key in ("weight_packed", "weight_scale", "weight_global_scale")
+        )
+        fused = {"": codes.mT, "_weight_scale": scales.mT, "_weight_scale_2": 1 / divisors}
+        changes |= {f"{prefix}.{name}_proj{suffix}": each for suffix, each in fused.items()}
+    change_tensors(tmp_path, changes)
+    change_config(tmp_path, "quantization_config", {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"})
+    assert_same_bits(logits(from_pretrained(tmp_path)), before)
+
+
 @pytest.mark.packed
 def test_gpt_oss(device, tmp_path):
     theirs = write.gpt_oss(tiny_model("gpt_oss", layers=1), tmp_path)

@@ -21,7 +21,6 @@ MODELOPT = {
     "FP8_PB_WO": (Rule("fp8", "dynamic", blocks=True), None),
     "NVFP4": (Rule("nvfp4"), "4-bit activations"),
     "W4A16_NVFP4": (Rule("nvfp4"), None),
-    "W4A8_NVFP4_FP8": (Rule("nvfp4"), "8-bit activations"),
 }
 
 

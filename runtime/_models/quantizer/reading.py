@@ -125,8 +125,6 @@ def tell(model: Any, stored: Stored, scheme: Scheme, reading: Reading) -> None:
         warnings.warn("; ".join(notes), stacklevel=1)
     spare = re.compile("|".join([*(model._keys_to_ignore_on_load_unexpected or ()), OLD_BUFFERS]))
     state = model.state_dict()
-    if skipped := [name for name in stored.unused if name not in state and spare.search(name)]:
-        warnings.warn(
-            f"not loaded, as the model does not use them: {listed([*map(stored.spelled, skipped)])}", stacklevel=1
-        )
+    if skipped := {name: stored.spelled(name) for name in stored.unused - state.keys() if spare.search(name)}:
+        warnings.warn(f"not loaded, as the model does not use them: {listed(skipped.values())}", stacklevel=1)
         stored.skip(skipped)
