@@ -94,7 +94,7 @@ def from_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | 
     check_tensor("qzeros", qzeros, (torch.int32,), (*stack, groups, words))
 
     def by_row(packed: Tensor) -> Tensor:
-        return layout.split_nibbles(_bytes(packed)).unflatten(-1, (words, 8))[..., AWQ_PLACES].flatten(-2).mT
+        return torch.unflatten(layout.split_nibbles(_bytes(packed)), -1, (words, 8))[..., AWQ_PLACES].flatten(-2).mT
 
     codes = qweight.new_empty((*stack, 8 * words, ceil_div(k, 2)), dtype=torch.uint8)
     for target, matrix in zip(codes, qweight, strict=True) if stack else [(codes, qweight)]:  # bounds the temporaries

@@ -108,7 +108,7 @@ def _gptq(config: dict[str, Any]) -> Scheme:
     if layout not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
         refuse(f"GPTQ's checkpoint_format {'marlin' if config.get('is_marlin_format') else layout!r}")
     usual = {"bits": config.get("bits", 4), "group_size": config.get("group_size", 128)}
-    rules, ignore = [], []
+    rules, ignore = list[Rule](), list[str]()
     for pattern, own in _object("dynamic", config.get("dynamic") or {}).items():  # GPTQModel's settings for some layers
         targets = _patterns({"dynamic": [f"re:{pattern.removeprefix('+:').removeprefix('-:')}"]}, "dynamic")
         if pattern.startswith("-:"):

@@ -70,7 +70,7 @@ def _bias(stored: Stored, place: Place, key: str) -> Tensor | None:
 
 def _unquantized(stored: Stored, scheme: Scheme, place: Place, key: str) -> Matrix:
     weight = place.take(stored, key, place.shape[-1])
-    return Matrix(stored.spelled(key), UNQUANTIZED, weight.nbytes, lambda _: (weight,), lambda rows, _: (*rows, None))
+    return Matrix(stored.spelled(key), UNQUANTIZED, weight.nbytes, lambda _: (weight,), lambda got, _: (got[0], None))
 
 
 def _bytes(stored: Stored, scheme: Scheme, place: Place, key: str) -> Matrix:

@@ -44,7 +44,7 @@ class Converting(ConversionOps):
     def __deepcopy__(self, memo: Any) -> "Converting":
         return self  # transformers copies a converter for each tensor
 
-    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
+    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
         """Returns the tensors that transformers must still put in their places."""
         rest = {}
         for full_name, value in input_dict.items():

@@ -99,7 +99,7 @@ def _checked(path: str | PathLike[str], revision: str | None) -> Iterator[str]:
     with TemporaryDirectory() as copy:
         for file in folder.iterdir():
             if file.name in contents:
-                required = {"metadata": {}} if file.name == INDEX else {}
+                required: dict[str, Any] = {"metadata": {}} if file.name == INDEX else {}
                 Path(copy, file.name).write_text(json.dumps(required | contents[file.name]))
             else:
                 Path(copy, file.name).symlink_to(file.resolve())

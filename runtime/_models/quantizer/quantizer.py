@@ -11,6 +11,7 @@ from ..._core import checks
 from ..._core.public import public
 from .. import metadata
 from .config import GemmsmithConfig, Request
+from .converting import Converting
 from .loading import Loading
 from .names import Names, Withholding
 
@@ -37,7 +38,7 @@ class _Quantizer(HfQuantizer):
         if dtype not in checks.HALVES and model.config._experts_implementation == metadata.METHOD:
             model.config._experts_implementation = "eager"  # our saves name it, whatever their type
 
-    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:  # type: ignore[override]
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """This is the first step that sees the caller's `key_mapping`. Loading an adapter calls it again."""
         return self._loading.plan(weight_conversions) if self._loading else weight_conversions
 
@@ -59,11 +60,11 @@ class _Quantizer(HfQuantizer):
             self._loading.place_by(kwargs.get("device_map"))
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        converting = self._loading and self._loading.converting
+        converting = self.get_quantize_ops()
         return converting is not None and param_name in converting.element_sizes
 
-    def get_quantize_ops(self) -> Any:
-        return self._loading and self._loading.converting
+    def get_quantize_ops(self) -> Converting | None:
+        return self._loading.converting if self._loading else None
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         loading, self._loading = self._loading, None
