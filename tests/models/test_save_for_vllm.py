@@ -31,7 +31,7 @@ def test_vllm_gives_the_probabilities_of_the_converted_model(tmp_path, family):
     for scheme in (each.name for each in SCHEMES):
         model = gs.convert(tiny_model(family, layers=1, **SIZES), scheme=scheme, progress=False)
         save_compressed_tensors(model, folder := tmp_path / scheme)
-        (folder / "ids.json").write_text(json.dumps(ids.tolist()))
+        (folder / "request.json").write_text(json.dumps({"prompts": ids.tolist(), "options": {}}))
         expected[folder] = logits(model).float().log_softmax(-1)[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
     subprocess.run([sys.executable, score_with_vllm.__file__, *expected], check=True)
     assert [each.read_text() for each in tmp_path.glob("*/error.txt")] == []

@@ -1,4 +1,4 @@
-"""Scores the prompts in each folder's ids.json with vLLM's own kernels, and writes scores.json beside them."""
+"""Scores the prompts in each folder's request.json with vLLM's own kernels, and writes scores.json beside them."""
 
 import gc
 import json
@@ -21,7 +21,8 @@ OPTIONS = {
 def scores(folder):
     from vllm import LLM, SamplingParams
 
-    rows, llm = json.loads((folder / "ids.json").read_text()), LLM(str(folder), **OPTIONS)
+    request = json.loads((folder / "request.json").read_text())
+    rows, llm = request["prompts"], LLM(str(folder), **OPTIONS, **request["options"])
     try:
         sampling = SamplingParams(max_tokens=1, detokenize=False, prompt_logprobs=0)
         results = llm.generate([{"prompt_token_ids": row} for row in rows], sampling, use_tqdm=False)
