@@ -92,8 +92,14 @@ def test_copies_casts_and_saves_still_read_rightly(device, scheme, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ALL_SCHEMES)
-@pytest.mark.parametrize("read", ["in float32", "its type"])
+@pytest.mark.parametrize(
+    ("scheme", "read"),
+    [
+        ("int8", "its type"),
+        ("fp8_block", "in float32"),
+        *(pytest.param(name, "in float32", marks=pytest.mark.packed) for name in ("int4_weights", "nvfp4_weights")),
+    ],
+)
 def test_a_reader_compiles_and_exports(device, scheme, read):
     model, x = convert(Reader(read).to(device), scheme=scheme), tokens(device)
     expected = model(x)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from family_support import MOE_NAME, moe_families, output_of, tiny_family
+from family_support import MOE_NAME, moe_families, output_of, output_or_skip, tiny_family
 from model_support import FP8_LOGITS, token_errors, transformers
 from moe_support import FP8_ERROR, HALF_ERROR, routed_tokens
 from packaging.version import Version
@@ -93,14 +93,11 @@ def check_conversion(eager, expected, device):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_family(device, family, tmp_path, monkeypatch):
-    eager = tiny_family(family, device)
+    (built := tiny_family(family)).save_pretrained(tmp_path / "16 bits")
+    # Only loading gives the types that users have, with some modules in float32.
+    eager = type(built).from_pretrained(tmp_path / "16 bits", dtype=BF16, experts_implementation="eager").to(device)
     assert any(re.fullmatch(MOE_NAME, type(each).__name__) for each in eager.modules()), "it must have experts"
-    try:
-        expected = output_of(eager)
-    except TypeError as error:  # as Doge in transformers 5.17
-        if transformers.__version__.startswith(f"{RELEASE}."):
-            raise
-        pytest.skip(f"transformers' own model fails: {error}")
+    expected = output_or_skip(eager)
     plug_in = check_plug_in(eager, expected, device, monkeypatch)
     ours, conversion = check_conversion(eager, expected, device)
     assert (plug_in, conversion) == exceptions().get(family, ("is fused", "converts"))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import BF16, assert_same_bits, relative_error
 
 import gemmsmith as gs
-from gemmsmith.transformers import save_compressed_tensors
+from gemmsmith.transformers import from_pretrained, save_compressed_tensors
 
 compressors = pytest.importorskip("compressed_tensors.compressors")
 quantization = pytest.importorskip("compressed_tensors.quantization")
@@ -77,10 +77,11 @@ def test_transformers_reads_a_dense_model(tmp_path, scheme, group_size):
 @pytest.mark.slow
 @every_case
 @pytest.mark.filterwarnings("ignore:.*global scale")
-def test_the_library_reads_experts(tmp_path, scheme, group_size):
+def test_the_library_and_our_loader_read_experts(tmp_path, scheme, group_size):
     model = converted("mixtral", scheme, group_size)
     save_compressed_tensors(model, tmp_path)
     assert "model.layers.0.block_sparse_moe.experts.3.w3.weight_scale" in load_file(tmp_path / "model.safetensors")
+    assert token_errors(logits(from_pretrained(tmp_path)), logits(model)).median() < CASES[scheme, group_size]
     theirs = decompressed(tmp_path)
     assert token_errors(logits(theirs), logits(model)).median() < CASES[scheme, group_size]
     if isinstance(ours := model.model.layers[0].mlp.experts.gate_up, gs.PackedWeight):
@@ -101,6 +102,14 @@ def test_experts_in_16_bits_or_in_another_scheme(tmp_path, experts):
     model = converted("mixtral", "fp8_weights", ignore="experts")
     if experts:
         gs.convert(model, scheme=experts, ignore="self_attn", progress=False)
+    save_compressed_tensors(model, tmp_path)
+    assert token_errors(logits(by_transformers(tmp_path)), logits(model)).median() < 0.012
+
+
+@pytest.mark.slow
+def test_a_quantized_head_is_no_longer_tied(tmp_path):
+    model = converted("llama", "int8_weights", 32, tie_word_embeddings=True)
+    model.lm_head = gs.convert(model.lm_head, scheme="int8_weights", group_size=32, progress=False)
     save_compressed_tensors(model, tmp_path)
     assert token_errors(logits(by_transformers(tmp_path)), logits(model)).median() < 0.012
 

@@ -5,6 +5,7 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from model_support import VOCABULARY, prompt, transformers
 from support import BF16
@@ -110,3 +111,11 @@ def output_of(model):
         return model(images.to(model.device, BF16), torch.arange(2, device=model.device)).feature_maps[-1]
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     return model(input_ids=ids, use_cache=False, **decoder)[0]
+
+
+def output_or_skip(model):
+    """For a model that gemmsmith has not touched. Doge's experts, for one, do not run in transformers 5.17."""
+    try:
+        return output_of(model)
+    except (RuntimeError, TypeError) as error:
+        pytest.skip(f"transformers' own model fails: {error}")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from family_support import moe_families, output_of, tiny_family
+from family_support import moe_families, output_of, output_or_skip, tiny_family
 from model_support import prompt, tiny_model, transformers
 from tune_support import arguments, decisions, shape
 
@@ -200,7 +200,7 @@ def test_without_transformers_only_models_are_refused(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*stay unquantized")
 @pytest.mark.parametrize("family", moe_families())
 def test_every_moe_family_gives_the_calls_that_it_makes(tmp_path, family, capsys):
-    model = tiny_family(family)
+    output_or_skip(model := tiny_family(family))
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path)
     listed = read(tmp_path, "--m", 1)

@@ -37,7 +37,8 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
 
     if not transformers_experts.is_transformers(model):
         raise TypeError(f"model must be a model of transformers, not {type(model).__name__}")
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, Linear | QuantizedExperts)}
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {name: each for name, each in modules if isinstance(each, Linear | QuantizedExperts)}
     if not layers:
         raise ValueError("model has no quantized layer: convert it first")
     tensors, names = stored_tensors(model, _plain_tensors(model, layers)), stored_names(model, layers)
@@ -54,9 +55,11 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
 
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    for own in (vars(config), vars(config.get_text_config())):  # the marks of gemmsmith's own format
-        own.pop("quantization_config", None)
+    for own in (vars(config), vars(config.get_text_config())):
+        own.pop("quantization_config", None)  # these two mark gemmsmith's own format
         own.pop("experts_implementation", None)
+        if isinstance(model.get_output_embeddings(), Linear):  # or readers would put the embeddings in its place
+            own["tie_word_embeddings"] = False
     config.quantization_config = _quantization_config(model, stored, names)
     Path(path).mkdir(parents=True, exist_ok=True)
     for name, tensor in tensors.items():  # safetensors takes no views
