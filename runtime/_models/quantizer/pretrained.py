@@ -99,7 +99,7 @@ def _checked(path: str | PathLike[str], revision: str | None) -> Iterator[str]:
     with TemporaryDirectory() as copy:
         for file in folder.iterdir():
             if file.name in contents:
-                required = {"metadata": {}} if file.name == INDEX else {}
+                required: dict[str, Any] = {"metadata": {}} if file.name == INDEX else {}
                 Path(copy, file.name).write_text(json.dumps(required | contents[file.name]))
             else:
                 Path(copy, file.name).symlink_to(file.resolve())
@@ -182,6 +182,8 @@ def _load(
 def _unmarked(config: Any) -> Any:
     """A copy that does not call for the quantizer of the checkpoint's own library."""
     config = deepcopy(config)
+    if config.model_type not in transformers.CONFIG_MAPPING:  # transformers finds a release's names by the class's own
+        vars(config).pop("model_type", None)
     for holder in (config, config.get_text_config(decoder=True)):
         for key in CONFIG_KEYS:
             vars(holder).pop(key, None)

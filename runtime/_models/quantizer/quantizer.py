@@ -4,13 +4,16 @@ import copy
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers.base import HfQuantizer
 
 from ..._core import checks
 from ..._core.public import public
 from .. import metadata
 from .config import GemmsmithConfig, Request
+from .converting import Converting
 from .loading import Loading
+from .names import Names, Withholding
 
 
 @public("gemmsmith.transformers")
@@ -35,9 +38,18 @@ class _Quantizer(HfQuantizer):
         if dtype not in checks.HALVES and model.config._experts_implementation == metadata.METHOD:
             model.config._experts_implementation = "eager"  # our saves name it, whatever their type
 
-    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:  # type: ignore[override]
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """This is the first step that sees the caller's `key_mapping`. Loading an adapter calls it again."""
         return self._loading.plan(weight_conversions) if self._loading else weight_conversions
+
+    def get_weight_conversions(self) -> list[Any]:
+        """transformers 5.7 calls this instead, and appends the result to the model's own transforms."""
+        if self._loading is None:
+            return []
+        transforms = get_model_conversion_mapping(self._loading.model)
+        quantizing = [each for each in self._loading.plan(transforms) if each.quantization_operation]
+        keys = map(Names(self._loading.model, transforms).renamed, self._loading.stored.used())
+        return [Withholding(set(keys)), *quantizing]
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return (self._loading.sizes if self._loading else {}).get(param_name, param.element_size())
@@ -48,11 +60,11 @@ class _Quantizer(HfQuantizer):
             self._loading.place_by(kwargs.get("device_map"))
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        converting = self._loading and self._loading.converting
+        converting = self.get_quantize_ops()
         return converting is not None and param_name in converting.element_sizes
 
-    def get_quantize_ops(self) -> Any:
-        return self._loading and self._loading.converting
+    def get_quantize_ops(self) -> Converting | None:
+        return self._loading.converting if self._loading else None
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         loading, self._loading = self._loading, None
