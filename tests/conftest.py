@@ -83,16 +83,20 @@ def pretended(monkeypatch):
         yield gpu
 
 
+@pytest.fixture(scope="module")
+def sglang_rank(tmp_path_factory):
+    """The global state that SGLang's layers need."""
+    from sglang_layers import single_rank
+
+    with pytest.MonkeyPatch.context() as patch, single_rank(tmp_path_factory.mktemp("rank"), patch), torch.no_grad():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     """Give every test the same random numbers, and no stale result that could pass for a right one."""
     random.seed(0)
     torch.manual_seed(0)
-    if request.node.get_closest_marker("packed") and request.node.get_closest_marker("gpu"):
-        from target import TARGET
-
-        if TARGET.is_amd:
-            pytest.skip("AMD GPUs have no kernels for packed weights")
     with contextlib.ExitStack() as stack:
         if request.node.get_closest_marker("gpu") and (arch := request.config.getoption("emulate")):
             stack.enter_context(request.getfixturevalue("emulate")(arch))

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from moe_support import ACTIVATIONS, HALF_ERROR, expected_layer, options_for, routed_tokens
-from packed_support import GROUP_SIZES, I8, RANGES, int8_operand, packed, plain
+from packed_support import FP4_GROUPS, GROUP_SIZES, I8, RANGES, int8_operand, packed, plain
 from support import (
     BF16,
     E4M3,
@@ -37,7 +37,7 @@ from gemmsmith.compat import fbgemm
 from gemmsmith.compat.torch import scaled_mm
 
 INT8_ERROR = 0.03  # relative, of a layer that quantizes its inputs twice
-PACKED = [pytest.param(name, marks=pytest.mark.packed) for name in RANGES]
+PACKED = [*RANGES, *FP4_GROUPS]
 formats = pytest.mark.parametrize("format", ["integers", *PACKED])
 
 
@@ -262,7 +262,7 @@ class Block(torch.nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["integers", PACKED[0]])
+@pytest.mark.parametrize("format", ["integers", "int4", "mxfp4"])
 def test_a_module_compiles_and_exports(device, format):
     block, (few, many) = Block(format, device), (routed_tokens(tokens, 64, 5, 2, device) for tokens in (5, 90))
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -275,7 +275,6 @@ def test_a_module_compiles_and_exports(device, format):
     torch.compiler.reset()
 
 
-@pytest.mark.packed
 def test_autocast_narrows_x(device):
     w, x = packed((8, 64), "int4", BF16, device, 32), torch.randn(3, 64, device=device)
     for dtype in (BF16, F16):
@@ -296,7 +295,6 @@ PACKED_REFUSALS = {
 }
 
 
-@pytest.mark.packed
 @pytest.mark.parametrize("case", PACKED_REFUSALS)
 def test_wrong_arguments_beside_packed_weights(device, case):
     assert_refused(gs.gemm, problem("int4", (4, 64), (8, 64), device), *PACKED_REFUSALS[case])

@@ -22,7 +22,6 @@ from gemmsmith._formats import layout, packed_weight
 
 formats = pytest.mark.parametrize("format", RANGES)
 halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
-pytestmark = pytest.mark.packed
 U8 = torch.uint8
 
 

@@ -7,8 +7,6 @@ from support import BF16, F16, label, relative_error
 
 import gemmsmith as gs
 
-pytestmark = pytest.mark.packed
-
 
 def projection(experts, n, k, bits, block_size, zero_points, device="cpu"):
     """Random weights, scales and zero points as an ONNX file holds them. The scales suit both 16-bit types."""
