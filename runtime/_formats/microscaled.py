@@ -118,4 +118,4 @@ def release_e4m3(held: Tensor, row_scale: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def e4m3_factors(held: Tensor) -> Tensor:
-    return _e5m3(held).double() / 4**NVFP4_SHIFT
+    return _e5m3(held).double() / (1 << 2 * NVFP4_SHIFT)

@@ -26,9 +26,9 @@ def global_scales(w: Tensor) -> Tensor:
     return scale.where(scale > 0, 1).expand(w.shape[:-1])
 
 
-def quantize_microscaled(w: Tensor, format: Microscaled, global_scale: Tensor | None) -> Rows:
+def quantize_microscaled(w: Tensor, format: Microscaled, dtype: torch.dtype, global_scale: Tensor | None) -> Rows:
     values = in_groups(w.float(), Scheme(format, w.shape[-1], format.group_size))
-    scales, divisors = format.choose_scales(values.abs().amax(-1), global_scale)
+    scales, divisors = format.choose_scales(values.abs().amax(-1), dtype, global_scale)
     codes = microscaled.nearest_codes(values / divisors[..., None]).flatten(-2)[..., : w.shape[-1]]
     return Rows(join_nibbles(codes), scales, None, global_scale)
 

@@ -91,7 +91,7 @@ def of_floats(w: Tensor, format: Any, group_size: Any, zero_points: Any, dtype: 
         whole = quantizer.global_scales(w) if micro.has_global_scale else None
 
         def read(index: Index) -> Rows:
-            return quantizer.quantize_microscaled(w[index], micro, None if whole is None else whole[index])
+            return quantizer.quantize_microscaled(w[index], micro, dtype, None if whole is None else whole[index])
 
         return Source(w.shape[:-1], scheme, dtype, w.device, read)
     if group_size and w.numel() and w.dtype != dtype:  # weights of that type lose nothing that they had
@@ -140,7 +140,7 @@ def _global_scale(given: Any, codes: Tensor) -> Tensor:
     check_tensor("global_scale", given, checks.FLOATS, *shapes)
     if given.is_meta and not codes.is_meta:
         raise ValueError(f"global_scale is on the meta device, but codes is on {codes.device}")
-    scale = given.detach().to(codes.device, torch.float32)
+    scale: Tensor = given.detach().to(codes.device, torch.float32)
     if not scale.is_meta and (scale.isfinite() & (scale.abs() >= 2.0**121)).any():
         raise ValueError("global_scale must be under 2^121, or most weights would overflow float32")
     return (scale[..., None] if scale.shape == rows[:-1] else scale).expand(rows)

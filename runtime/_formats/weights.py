@@ -95,7 +95,7 @@ class Microscaled(WeightOnly):
     # By how many powers of two a held scale may lie under the top, for its weights to be exact in each type.
     spans: ClassVar[dict[torch.dtype, int]] = {}
 
-    def choose_scales(self, amax: Tensor, global_scale: Any) -> tuple[Tensor, Tensor]:
+    def choose_scales(self, amax: Tensor, dtype: torch.dtype, global_scale: Any) -> tuple[Tensor, Tensor]:
         """For groups with these largest magnitudes: the scales' bytes, and what to divide the weights by."""
         raise NotImplementedError
 
@@ -116,9 +116,12 @@ class Mxfp4Weights(Microscaled):
     scale_dtype, has_global_scale = "float8_e8m0fnu", False
     spans: ClassVar = {torch.bfloat16: 133, torch.float16: 24}  # half of the least factor is the type's least number
 
-    def choose_scales(self, amax: Tensor, global_scale: Any) -> tuple[Tensor, Tensor]:
+    def choose_scales(self, amax: Tensor, dtype: torch.dtype, global_scale: Any) -> tuple[Tensor, Tensor]:
         """The power of two that brings the largest weight to between 3.5 and 7, so that it too rounds to nearest."""
         exponent = ((amax.view(torch.int32) + (1 << 21) >> 23) - 2).clamp_(min=0)
+        if exponent.numel():  # a group too far below its row's largest is rounded as coarsely as `dtype` needs
+            least = exponent.masked_fill(~amax.isfinite(), 0).amax(-1, keepdim=True) - self.spans[dtype]
+            exponent = exponent.maximum(least * (amax > 0))
         scales = exponent.masked_fill(~amax.isfinite(), microscaled.NAN).to(torch.uint8)
         return scales, microscaled.power_of_two(exponent - 127).float()
 
@@ -135,7 +138,7 @@ class Mxfp4Weights(Microscaled):
 class Nvfp4Weights(Microscaled):
     scale_dtype, has_global_scale = "float8_e4m3fn", True
 
-    def choose_scales(self, amax: Tensor, global_scale: Any) -> tuple[Tensor, Tensor]:
+    def choose_scales(self, amax: Tensor, dtype: torch.dtype, global_scale: Any) -> tuple[Tensor, Tensor]:
         wanted = (amax / (self.most * global_scale[..., None])).clamp_(max=448)
         scales = wanted.where(amax.isfinite(), torch.nan).to(torch.float8_e4m3fn)
         return scales.view(torch.uint8), scales.float() * global_scale[..., None]

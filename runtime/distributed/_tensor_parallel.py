@@ -37,8 +37,8 @@ class TensorParallel(torch.nn.Module):
     def shard(cls, experts: Experts, group: Group = None) -> Self:
         """Copies this rank's slice out of a whole layer."""
         (count, _, inner), (rank, ranks) = sizes(experts), place(group)
-        packed = isinstance(experts.down, PackedWeight)
-        group_size: Any = experts.down.group_size if packed else None
+        packed = isinstance(down := experts.down, PackedWeight)
+        group_size = down.group_size if isinstance(down, PackedWeight) else None
         if group_size and inner < group_size * ranks:
             raise ValueError(
                 f"down is a PackedWeight, so each of the {ranks} ranks needs whole groups of {group_size}, "
@@ -63,7 +63,7 @@ class TensorParallel(torch.nn.Module):
         def part(tensor: Any, dim: int, first: int, last: int) -> Any:
             return tensor.narrow(dim, first, last - first)
 
-        def cut(name: str, tensor: Any) -> Tensor | PackedWeight | None:
+        def cut(name: str, tensor: Any) -> Any:
             unit = BLOCK if name in blocks else 1
             first, last, up = start // unit, stop // unit, inner // unit
             if name == "down" or (name == "down_scale" and name in blocks):

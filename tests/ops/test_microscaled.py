@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from packed_support import E2M1, fp4_values, from_fp4, join_codes
-from support import BF16, E4M3, F16, assert_same_bits
+from moe_support import HALF_ERROR, expected_layer, routed_tokens
+from packed_support import E2M1, fp4_values, from_fp4, join_codes, packed
+from support import BF16, E4M3, F16, assert_same_bits, relative_error
 
 import gemmsmith as gs
 
@@ -94,6 +95,25 @@ def test_quantize_keeps_what_the_format_holds_and_marks_what_it_cannot(format):
     values[1, :32], values[2, 40] = 0, torch.inf
     found = gs.PackedWeight.quantize(values, format).dequantize()
     assert torch.equal(found[:2], values[:2]) and found[2, 32:48].isnan().all()
+
+
+def test_quantize_rounds_a_tiny_group_as_float16_needs():
+    values = torch.tensor([4.0, 2.0**-25, 2.0**-40]).repeat_interleave(32)[None]
+    assert torch.equal(gs.PackedWeight.quantize(values, "mxfp4").dequantize(), values)
+    assert gs.PackedWeight.quantize(values, "mxfp4", dtype=F16).dequantize()[0, ::32].tolist() == [4, 2.0**-25, 0]
+
+
+@pytest.mark.gpu
+@formats
+@pytest.mark.parametrize("tokens", [1, 16, 100, 1500])
+def test_a_layer_of_gpt_oss(format, tokens):
+    shapes = {"gate_up": (8, 5760, 2880), "down": (8, 2880, 2880)}
+    stored = {name: packed(shape, format, BF16, "cuda", gain=0.06) for name, shape in shapes.items()}
+    options = {f"{name}_bias": torch.randn(shape[:2], device="cuda").to(BF16) for name, shape in shapes.items()}
+    options |= {"activation": "swiglu_clamped", "interleaved": True}
+    inputs = routed_tokens(tokens, 2880, 8, 4, "cuda")
+    answer = expected_layer(*inputs, **{name: each.expected for name, each in stored.items()}, **options)
+    assert relative_error(gs.moe.experts(*inputs, **stored, **options), answer) < HALF_ERROR
 
 
 def test_a_global_scale_is_a_number_or_one_for_each_expert_or_row():
