@@ -224,4 +224,5 @@ def moe_stages() -> Iterator[Instance]:
 def shipped() -> list[Instance]:
     products = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, block_scaled, int8, weight_only)
     hopper = [instance for part in (*products, quantizers, moe_stages) for instance in part()]
-    return [*hopper, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]
+    uninherited = [Decode(stage="down", fp8_weights=True, unroll=3)]  # for grids of one block an SM
+    return [*hopper, *uninherited, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]

@@ -28,7 +28,7 @@ class Decode(Instance):
         yield from one_of("stage", self.stage, ("up", "down"))
         yield from one_of("dtype", self.dtype, HALVES)
         yield from weight_objections(self.dtype, self.weights, self.fp8_weights)
-        yield from one_of("unroll", self.unroll, (1, 2, 4))
+        yield from one_of("unroll", self.unroll, (1, 2, 3, 4))
         if self.blockwise and (not self.fp8_weights or self.tile_k != SCALE_BLOCK):
             yield f"block scales need FP8 weights and a pass of {SCALE_BLOCK} elements"
 

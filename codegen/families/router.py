@@ -24,7 +24,7 @@ class Router(Instance):
     def objections(self) -> Iterator[str]:
         yield from one_of("dtype", self.dtype, HALVES)
         yield from one_of("experts", self.experts, (32, 64, 128, 256, 512))
-        yield from one_of("unroll", self.unroll, range(1, 9))
+        yield from one_of("unroll", self.unroll, (1, 2, 4))
 
     @property
     def tile_k(self) -> int:

@@ -13,6 +13,7 @@ from .params import counts, operand, output, vector
 ROWS = 16
 MAX_WARPS = 16
 MAX_GRID_ROWS = 65535
+PREFETCH_BYTES = 3_000_000  # of plain weights; more would delay the second kernel's own loads
 MAX_TRIPS, MAX_PACKED_TRIPS = 4, 14
 
 
@@ -34,11 +35,13 @@ def serves(layer: Layer) -> bool:
     )
 
 
-def _instance(device: Device, stage: str, x: View, projection: Projection) -> Decode:
+def _instance(device: Device, stage: str, x: View, projection: Projection, blocks: int) -> Decode:
+    """Longer passes take fewer trips to memory but more registers, which are free while a block has an SM to itself."""
     wanted = (stage, TYPE_NAMES[x.dtype], projection.w_dtype, projection.blockwise)
-    return device.built(
+    found = device.built(
         Decode, lambda each: (each.stage, each.dtype, each.w_dtype, each.blockwise) == wanted, str(wanted)
-    )[0]
+    )
+    return (max if blocks <= device.sms else min)(found, key=lambda each: each.tile_k)
 
 
 def _parts(device: Device, instance: Decode, dots: int, k: int, most: int) -> int:
@@ -81,8 +84,8 @@ def add_launches(builder: Builder, layer: Layer) -> None:
     device, (tokens, top_k) = builder.device, layer.ids.shape
     hidden = builder.scratch((tokens * top_k, layer.inner), layer.intermediate_dtype)
     if hidden.numel and layer.experts:
-        instance, gate, gating = _instance(device, "up", layer.x, layer.gate_up), layer.gate, layer.gating
-        grid = (tokens * top_k, ceil_div(layer.gate_up.w.shape[1], ROWS), 1)
+        grid, gate, gating = (tokens * top_k, ceil_div(layer.gate_up.w.shape[1], ROWS), 1), layer.gate, layer.gating
+        instance = _instance(device, "up", layer.x, layer.gate_up, grid[0] * grid[1])
         fields = _fields(layer, layer.x, gate, gating, hidden, layer.weight_input) | {
             "up_bytes": params.up_bytes(gate.w, gating),
             "gated": layer.gated,
@@ -91,10 +94,12 @@ def add_launches(builder: Builder, layer: Layer) -> None:
         }
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
         last_wave = min(max(device.sms * instance.resident_warps // (warps * grid[0]), 1), grid[1])
-        fields["prefetch"] = params.prefetch(layer.down.w, params.PREFETCH_BYTES // grid[0], last_wave)
+        ahead = params.PREFETCH_BYTES if layer.down.packing else PREFETCH_BYTES
+        fields["prefetch"] = params.prefetch(layer.down.w, ahead // grid[0], last_wave)
         builder.launches.append(Launch(instance, grid, device.warp * warps, 0, fields, waits_first=True))
 
-    instance, grid = _instance(device, "down", hidden, layer.down), (tokens, ceil_div(layer.hidden, ROWS), 1)
+    grid = (tokens, ceil_div(layer.hidden, ROWS), 1)
+    instance = _instance(device, "down", hidden, layer.down, grid[0] * grid[1])
     slots = min(max(top_k, 1), MAX_WARPS)
     parts = _parts(device, instance, grid[0] * grid[1] * slots, layer.inner, MAX_WARPS // slots)
     fields = _fields(layer, hidden, layer.down, Gating(), layer.out, not layer.weight_input) | {"parts": parts}

@@ -40,7 +40,13 @@ def split(product: Product, device: Device) -> Split | None:
         for each in device.instances
         if isinstance(each, Router) and each.dtype == wanted and each.experts >= product.n
     ]
-    if not found or product.layout != "nt" or not product.k or product.k * product.x.dtype.itemsize % ALIGNMENT:
+    if (
+        not found
+        or not device.clusters[8]
+        or product.layout != "nt"
+        or not product.k
+        or product.k * product.x.dtype.itemsize % ALIGNMENT
+    ):
         return None
     instance = min(found, key=lambda each: (each.experts, abs(each.tile_k - 128)))
     pitches = (product.x.byte_stride(1), product.w.byte_stride(1))
@@ -63,7 +69,6 @@ def launch(
     instance, blocks, parts = how
     clusters, tiles = ceil_div(product.m, instance.tile[0]), ceil_div(product.n, instance.tile[1])
     threads = min(max(tiles * parts * device.warp, instance.experts), instance.threads)
-    at_once = product.k <= blocks * parts * instance.tile_k and tiles * parts * device.warp <= threads
     fields = {
         "x": params.operand(product.x),
         "w": params.operand(product.w),
@@ -71,7 +76,6 @@ def launch(
         "row_bytes": product.k * product.x.dtype.itemsize,
         "part_shift": parts.bit_length() - 1,
         "tiles": tiles,
-        "prefetch": None if at_once else params.prefetch(product.w, params.PREFETCH_BYTES, blocks * clusters),
         "route": route.fields(device, product.n, ids, weights, method)
         | routing
         | {"logits": {"type": product.out.dtype}},

@@ -48,10 +48,16 @@ def _threads(device: Device, instance: Rows, width: int) -> int:
     return min(round_up(ceil_div(max(width, 1), PACK * instance.packs), device.warp), instance.threads)
 
 
-def choose(device: Device, count: int, width: int, **axes: Any) -> Rows:
-    """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight."""
+def choose(device: Device, count: int, width: int, loops: bool = False, **axes: Any) -> Rows:
+    """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight.
+
+    Where a block `loops` over rows, a team of one warp also spares it a barrier for each.
+    """
     found = sorted(_having(device, axes), key=lambda each: each.packs)
-    threads = 64 if count * width > device.sms * 1024 * PACK else 128
+    many = count * width > device.sms * 1024 * PACK
+    threads = 64 if many else 128
+    if many and loops and found[-1].packs * device.warp * PACK >= width:
+        threads = device.warp
     return next((each for each in found if each.packs * threads * PACK >= width), found[-1])
 
 
@@ -87,7 +93,8 @@ def quantize(
         "aligned": is_aligned(x, q),
         "blockwise": len(scale.shape) == 2,
     }
-    instance = choose(device, x.shape[0], x.shape[1], **axes | ({"name": name} if name else {}))
+    loops = bool(params.get("valid")) and not params.get("zero_rest")
+    instance = choose(device, x.shape[0], x.shape[1], loops, **axes | ({"name": name} if name else {}))
     params = {"in": matrix(x), **_scales(scale), **params}
     return launch(device, instance, q, params, follows)
 

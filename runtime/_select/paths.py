@@ -106,5 +106,8 @@ def one_launch_pays(product: Product, split: Split, device: Device) -> bool:
     """Whether a router is faster in one kernel, where each cluster reads all the weights, or in two."""
     if settings.active().batch_invariant:
         return False
-    clusters = math.ceil(product.m / split.instance.tile[0])
-    return clusters * split.blocks <= device.sms and 2 * product.n * product.k / split.blocks <= 150_000
+    megabytes, blocks = 2e-6 * product.n * product.k, math.ceil(product.m / split.instance.tile[0]) * split.blocks
+    waves = math.ceil(blocks / (8 * device.clusters[8]))
+    # Microseconds on an H100. A cluster is limited by what each of its SMs can load, and by their shared way to L2.
+    one, two = 1.8 + waves * (0.8 + (0.7 + 10.4 / split.blocks) * megabytes), 4.5 + 0.7 * megabytes
+    return one < two

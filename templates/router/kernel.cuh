@@ -115,7 +115,6 @@ GS_DEVICE void run(const RouterParams& p) {
   }
   __syncwarp();
   wgmma::cluster_arrive();
-  if (p.prefetch.data && threadIdx.x == 0) prefetch_share(p.prefetch, 0, blockIdx.y * gridDim.x + blockIdx.x);
   const int expert = lesser<int>(threadIdx.x, r.experts - 1);
   const uint32_t logit_bias = load_bits(p.logit_bias, offset_of(p.logit_bias, 0, expert));
   const uint32_t bias = load_bits(r.bias, offset_of(r.bias, 0, expert));

@@ -11,7 +11,6 @@ struct RouterParams {
   int32_t part_shift;  // each block divides its share of K into 1 << part_shift parts
   int32_t tiles;       // of experts
   Vector logit_bias;
-  Prefetch prefetch;  // of w, shared out among the blocks of all clusters
   RouteParams route;  // its logits have a type, which they are rounded to, but no data
 };
 
