@@ -39,10 +39,18 @@ def deepseek_v4():
     return built("DeepseekV4ForCausalLM", **TOKENS, **sizes, **counts, **layers)
 
 
+def with_16_bit_norms(model):
+    """In transformers 5.17 their float32 results stop its own DeepSeek-V4 from running."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(lambda _, __, result: result.to(BF16))
+    return model
+
+
 def test_deepseek_v4_in_bfloat16(tmp_path):
     deepseek_v4().save_pretrained(tmp_path)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
-    assert assert_same_model(from_pretrained(tmp_path), theirs, WEIGHT_ONLY_LOGITS) == 0
+    assert assert_same_model(from_pretrained(tmp_path), with_16_bit_norms(theirs), WEIGHT_ONLY_LOGITS) == 0
 
 
 @pytest.mark.packed
@@ -71,7 +79,7 @@ def test_deepseek_v4s_own_release(device, tmp_path, fp4_experts):
         ours = from_pretrained(tmp_path, device=device)
     said = " ".join(str(each.message) for each in caught)
     assert "model.layers.0.self_attn.o_a_proj" in said and "mtp.0.norm.weight" in said
-    assert assert_same_model(ours, theirs) == 19
+    assert assert_same_model(ours, with_16_bit_norms(theirs)) == 19
     assert isinstance(ours.model.layers[0].mlp.experts.down, gs.PackedWeight) == fp4_experts
     ours.save_pretrained(tmp_path / "again")
     assert_same_bits(logits(from_pretrained(tmp_path / "again", device=device)), logits(ours))

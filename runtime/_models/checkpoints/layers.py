@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from .packed import Build
 from .schemes import Scheme, refuse
 
 Stack = list[list[Matrix]]  # each expert's matrices, or one list of one whole stack
+Values = Callable[[torch.device], Tensor]  # reads a parameter
 
 SPLIT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
@@ -55,14 +57,14 @@ def _whole(found: Matrix, device: torch.device, dtype: torch.dtype | None) -> tu
     return *found.finish([copy(each, device) for each in found.rows(device)], dtype), copy(found.bias, device)
 
 
+def _joined_biases(stack: Stack, device: torch.device, interleaved: bool) -> Any:
+    return next(iter(_joined(stack, lambda each: () if each.bias is None else (each.bias,), device, interleaved)), None)
+
+
 def _split_up(stack: Stack, device: torch.device, dtype: torch.dtype | None, interleaved: bool) -> tuple[Any, Any, Any]:
-    """The same of experts that are stored one by one."""
-    first = stack[0][0]
-    weight, scale = first.finish(_joined(stack, lambda each: each.rows(device), device, interleaved), dtype)
-    if first.bias is None:
-        return weight, scale, None
-    biases: Callable[[Any], tuple[Tensor]] = lambda each: (each.bias,)  # noqa: E731
-    return weight, scale, _joined(stack, biases, device, interleaved)[0]
+    """As `_whole`, for experts that are stored one by one."""
+    rows = _joined(stack, lambda each: each.rows(device), device, interleaved)
+    return *stack[0][0].finish(rows, dtype), _joined_biases(stack, device, interleaved)
 
 
 def _activation_type(layer: Module) -> torch.dtype | None:
@@ -71,44 +73,41 @@ def _activation_type(layer: Module) -> torch.dtype | None:
     return weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else None
 
 
-def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | None:
-    if not readers.holds_codes(stored, weight := join(name, "weight")):
-        return None
-    transposed = is_conv1d(layer) and not scheme.own
-    found = readers.read(stored, scheme, Place(weight, linear_shape(layer), layer.bias is not None, transposed))
-    static, dtype = shared_input_scale([found]), _activation_type(layer)
+def _linear(found: Matrix, scheme: Scheme, name: str, dtype: torch.dtype | None) -> Callable[[torch.device], Linear]:
+    static = shared_input_scale([found])
     options: dict[str, Any] = {"scale_ub": scheme.scale_ub} | scheme.options.get(name, {})
     if static is not None and options["scale_ub"] is not None:
         raise ValueError(f"{found.name} has an input_scale, which fixes the scale, and also a bound on that scale")
 
-    def make(device: torch.device) -> Module:
+    def make(device: torch.device) -> Linear:
         weight, scale, bias = _whole(found, device, dtype)
         if found.input_order is not None:
             return PermutedLinear(weight, found.input_order.to(device), bias)
         # Moving it gives it the device's FP8 format.
         return Linear(weight, scale, bias, input_scale=copy(static, device), **options).to(device)
 
-    return Build(make, found.nbytes)
-
-
-def dequantized(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Callable[[torch.device], Tensor]:
-    """The weight of a module that must stay as it is, although the checkpoint has it quantized."""
-    dtype, shape = layer.weight.dtype, tuple(layer.weight.shape)
-    found = readers.read(stored, scheme, Place(join(name, "weight"), shape))
-
-    def make(device: torch.device) -> Tensor:
-        weight, scale, _ = _whole(found, device, _activation_type(layer))
-        if isinstance(weight, PackedWeight):
-            values = weight.dequantize()
-        elif found.blockwise:
-            values = (
-                weight.float() * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: shape[0], : shape[1]]
-            )
-        else:
-            values = weight.float() * scale[:, None]
-        return (values if found.input_order is None else values[:, found.input_order.argsort()]).to(dtype)
-
     return make
+
+
+def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | None:
+    if not readers.holds_codes(stored, weight := join(name, "weight")):
+        return None
+    transposed = is_conv1d(layer) and not scheme.own
+    found = readers.read(stored, scheme, Place(weight, linear_shape(layer), layer.bias is not None, transposed))
+    return Build(_linear(found, scheme, name, _activation_type(layer)), found.nbytes)
+
+
+def dequantized(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Values:
+    """The weight of a module that must stay as it is, although the checkpoint has it quantized."""
+    shape = linear_shape(layer) if is_linear(layer) else tuple(layer.weight.shape)
+    found = readers.read(stored, scheme, Place(join(name, "weight"), shape, transposed=is_conv1d(layer)))
+    make = _linear(found, scheme, name, _activation_type(layer))
+
+    def values(device: torch.device) -> Tensor:
+        (quantized := make(device))._stand_in_for(layer)
+        return quantized._dequantized()
+
+    return values
 
 
 def split_experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> dict[str, Stack] | None:
@@ -178,24 +177,23 @@ def _check_one_kind(matrices: list[Matrix], kind_of: Callable[[Matrix], str]) ->
         raise ValueError(f"a layer's experts must be of one type, but {found}")
 
 
-def unquantized_experts(layer: Any, stacks: dict[str, Stack]) -> dict[str, Callable[[torch.device], Tensor]]:
+def unquantized_experts(layer: Any, stacks: dict[str, Stack]) -> dict[str, Values]:
     """Joins split 16-bit experts into each parameter of transformers' own module."""
-    interleaved = not getattr(layer, "is_concatenated", True)
+    interleaved, dtype = not getattr(layer, "is_concatenated", True), layer.down_proj.dtype
 
-    def parameter(stack: Stack, key: str, is_bias: bool) -> Callable[[torch.device], Tensor]:
-        def make(device: torch.device) -> Tensor:
-            tensors: Callable[[Any], Any] = lambda each: (each.bias,) if is_bias else each.rows(device)  # noqa: E731
-            (whole,) = _joined(stack, tensors, device, interleaved)
-            whole = whole.mT if transformers_experts.is_transposed(layer) and not is_bias else whole
-            return whole.to(getattr(layer, key).dtype).contiguous()
+    def weights(stack: Stack, device: torch.device) -> Tensor:
+        (whole,) = _joined(stack, lambda each: each.rows(device), device, interleaved)
+        return (whole.mT if transformers_experts.is_transposed(layer) else whole).to(dtype).contiguous()
 
-        return make
+    def biases(stack: Stack, device: torch.device) -> Any:
+        return _joined_biases(stack, device, interleaved).to(dtype)
 
-    return {
-        theirs + suffix: parameter(stacks[ours], theirs + suffix, bool(suffix))
-        for ours, theirs in transformers_experts.projections(layer).items()
-        for suffix in ("", *([] if stacks[ours][0][0].bias is None else ["_bias"]))
-    }
+    found: dict[str, Values] = {}
+    for ours, theirs in transformers_experts.projections(layer).items():
+        found[theirs] = partial(weights, stacks[ours])
+        if stacks[ours][0][0].bias is not None:
+            found[f"{theirs}_bias"] = partial(biases, stacks[ours])
+    return found
 
 
 def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build | None:

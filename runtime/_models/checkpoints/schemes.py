@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any, Literal, NoReturn
 
 from ..._core.vocabulary import BLOCK
+from ..choice import matches
 
 BLOCKS = [BLOCK, BLOCK]
 CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
@@ -22,7 +22,7 @@ def covers(pattern: str, name: str) -> bool:
     """`pattern` is a regular expression after "re:", or names the module or one above it, with shell wildcards."""
     if pattern.startswith("re:"):
         return re.match(pattern.removeprefix("re:"), name) is not None
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    return matches(name, pattern)
 
 
 @dataclass(frozen=True)

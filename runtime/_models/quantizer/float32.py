@@ -1,5 +1,6 @@
 """Keeps the float32 tensors of a 16-bit checkpoint in float32. Rounding a router's bias would change its choices."""
 
+import inspect
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -55,7 +56,19 @@ def keep(model: Any, stored: Stored, dtype: torch.dtype, quantized: Collection[s
     return widened
 
 
-def adapt(module: Module, dtype: torch.dtype) -> None:
-    """Fits a module with a float32 weight into a model of this type."""
-    attribute = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # where accelerate's hook keeps it
-    setattr(module, attribute, partial(_forward_in_float32, module, dtype))
+def _widens_its_result(module: Any, dtype: torch.dtype) -> bool:
+    """transformers 5.17 keeps DeepSeek-V4's norms in float32, and the next linear layer then refuses their result."""
+    weight = module._parameters.get("weight")
+    if not type(module).__name__.endswith("RMSNorm") or weight is None or weight.dtype != torch.float32:
+        return False
+    if weight.dim() != 1 or len(inspect.signature(type(module).forward).parameters) != 2:
+        return False
+    return bool(type(module).forward(module, weight.new_ones(1, 1, len(weight), dtype=dtype)).dtype != dtype)
+
+
+def adapt(model: Module, widened: Collection[Module], dtype: torch.dtype) -> None:
+    """Fits the modules with a float32 weight into a model of this type."""
+    for module in model.modules():
+        if module in widened or _widens_its_result(module, dtype):
+            attribute = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # where accelerate keeps it
+            setattr(module, attribute, partial(_forward_in_float32, module, dtype))

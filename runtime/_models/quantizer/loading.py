@@ -104,8 +104,7 @@ class Loading:
                     each.to(self.dtype)  # or every call would convert the scales
             where.put_layer(model, places, layer)
             del layer  # before the next is built
-        for module in self.widened:
-            float32.adapt(module, self.dtype)
+        float32.adapt(model, self.widened, self.dtype)
         for key, patterns in self.ignored.items():
             setattr(model, key, patterns)
         for each in model._weight_conversions:

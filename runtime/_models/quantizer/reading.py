@@ -2,25 +2,23 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from .. import choice, transformers_experts, tree
 from ..checkpoints import layers, packed, readers
 from ..checkpoints.files import Stored, listed, read_tensors
+from ..checkpoints.layers import Values
 from ..checkpoints.packed import Build
 from ..checkpoints.schemes import Scheme
 from ..expert_modules import is_quantized
 from ..layers import is_linear
 from .names import Names, owners
-
-Values = Callable[[torch.device], Tensor]
 
 CACHE_SCALES = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point|bias|global_scale)$")
 OLD_BUFFERS = r"rotary_emb\.inv_freq$"  # once saved, and now computed
