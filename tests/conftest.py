@@ -97,11 +97,6 @@ def _fresh_state(request):
     """Give every test the same random numbers, and no stale result that could pass for a right one."""
     random.seed(0)
     torch.manual_seed(0)
-    if request.node.get_closest_marker("packed") and request.node.get_closest_marker("gpu"):
-        from target import TARGET
-
-        if TARGET.is_amd:
-            pytest.skip("AMD GPUs have no kernels for packed weights")
     with contextlib.ExitStack() as stack:
         if request.node.get_closest_marker("gpu") and (arch := request.config.getoption("emulate")):
             stack.enter_context(request.getfixturevalue("emulate")(arch))
