@@ -53,7 +53,6 @@ def test_deepseek_v4_in_bfloat16(tmp_path):
     assert assert_same_model(from_pretrained(tmp_path), with_16_bit_norms(theirs), WEIGHT_ONLY_LOGITS) == 0
 
 
-@pytest.mark.packed
 @pytest.mark.parametrize("fp4_experts", [True, False])
 def test_deepseek_v4s_own_release(device, tmp_path, fp4_experts):
     """Its names lack "model.", its scales are e8m0 under `scale`, and its grouped output projection is FP8 too."""

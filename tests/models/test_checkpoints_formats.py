@@ -40,7 +40,6 @@ def scheme(weights, inputs=None, targets=("Linear",)):
 
 
 @pytest.mark.slow
-@pytest.mark.packed
 @pytest.mark.parametrize(
     ("preset", "format", "exact"),
     [
@@ -66,7 +65,6 @@ def test_compressed_tensors(device, tmp_path, preset, format, exact):
 
 
 @pytest.mark.slow
-@pytest.mark.packed
 @pytest.mark.parametrize(
     "weights",
     [
@@ -86,7 +84,6 @@ def test_other_weight_only_schemes_of_compressed_tensors(device, tmp_path, weigh
 
 
 @pytest.mark.slow
-@pytest.mark.packed
 def test_each_layer_follows_its_own_config_group(device, tmp_path):
     pytest.importorskip("compressed_tensors")
     fp8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
@@ -103,7 +100,6 @@ def test_each_layer_follows_its_own_config_group(device, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.packed
 @pytest.mark.parametrize(("family", "preset"), [("gpt_oss", "MXFP4A16"), ("llama4_text", "NVFP4A16")])
 def test_split_experts_of_a_model_that_transposes_them(device, tmp_path, family, preset):
     """gpt-oss also interleaves gate and up, and has biases."""
@@ -134,7 +130,7 @@ def test_modelopts_fused_and_transposed_experts(tmp_path):
     assert_same_bits(logits(from_pretrained(tmp_path)), before)
 
 
-@pytest.mark.packed
+@pytest.mark.slow
 def test_gpt_oss(device, tmp_path):
     theirs = write.gpt_oss(tiny_model("gpt_oss", layers=1), tmp_path)
     ours = from_pretrained(tmp_path, device=device)
@@ -155,7 +151,6 @@ SAMPLES = {
 
 
 @pytest.mark.slow
-@pytest.mark.packed
 @pytest.mark.parametrize("name", SAMPLES)
 def test_what_autoawq_autogptq_and_modelopt_wrote(device, tmp_path, name):
     (theirs, own_logits), (expected, exact, dtype) = write.sample(name, tmp_path), SAMPLES[name]

@@ -58,7 +58,6 @@ def assert_computes(layer, device):
     assert_same_bits(layer(x.float()), layer(x).float())
 
 
-@pytest.mark.packed
 def test_a_permuted_layer_moves_casts_and_saves(device, tmp_path):
     pytest.importorskip("safetensors")
     layer = permuted().to(device)

@@ -24,7 +24,7 @@ accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 
 auto = transformers.AutoModelForCausalLM.from_pretrained
-SCHEMES = ["fp8", *(pytest.param(each, marks=pytest.mark.packed) for each in ("int4_weights", "nvfp4_weights"))]
+SCHEMES = ["fp8", "int4_weights", "nvfp4_weights"]
 
 
 def converted(model, scheme="fp8", **keywords):
