@@ -136,12 +136,12 @@ def test_deterministic_inference_ignores_the_batch(model, tmp_path):
     assert alone["logprobs"][0] == in_company["logprobs"][0]
 
 
-def test_compiled_decoding_runs_on_our_kernels(model, served, exact, tmp_path):
+def test_compiled_decoding_runs_on_our_kernels(model, exact, tmp_path):
     results = Engine(model("fp8_channel"), tmp_path, True, enable_torch_compile=True, torch_compile_max_bs=2).results()
     _, compiled = mean_errors(results, exact, batches=slice(1, None))  # the small batch
-    _, stock = mean_errors(served("fp8_channel")[0], exact)
-    print(f"\ngenerated against float32: stock {stock}, ours compiled {compiled}")
-    assert compiled <= MARGIN * stock
+    eager, _ = mean_errors(results, exact)  # the prompts
+    print(f"\nagainst float32: eager {eager}, compiled {compiled}")
+    assert compiled <= MARGIN * eager
     assert any("decode" in kernel for kernel in our_kernels(results)) and "fused_moe_kernel" not in results["kernels"]
 
 
