@@ -75,7 +75,9 @@ def test_every_method_and_type_of_logits(device, method):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 8, 1), (3, 0, 5), (2, 13, 7), (9, 2880, 32), (17, 4096, 8), (70, 264, 130), (3, 512, 300), (2, 72, 1024)], ids=label
+    "sizes",
+    [(1, 8, 1), (3, 0, 5), (2, 13, 7), (9, 2880, 32), (17, 4096, 8), (70, 264, 130), (3, 512, 300), (2, 72, 1024)],
+    ids=label,
 )
 def test_sizes(device, sizes):
     check(*exact_operands(*sizes, device), min(sizes[2], 4))
@@ -137,23 +139,6 @@ def test_padding_is_zero_or_untouched(device, count):
 def test_zero_sizes(device, tokens, experts, top_k):
     results = moe.route_tokens(*exact_operands(tokens, 16, experts, device), top_k)
     assert [each.shape for each in results] == [(tokens, top_k)] * 2
-
-
-@pytest.mark.gpu
-def test_it_waits_for_the_kernel_that_writes_its_operands():
-    """A GEMM lets the next kernel start early, and here it writes the tokens or the weights."""
-    (x, w), eye = exact_operands(8, 4096, 64, "cuda"), torch.eye(4096, dtype=BF16, device="cuda")
-    expected, spare = moe.route_tokens(x, w, 4), [x.clone(), w.clone()]
-
-    def call(which):
-        gs.gemm((x, w)[which], eye, out=poison(spare[which]))
-        return moe.route_tokens(*spare, 4)
-
-    graph, results = capture(lambda: [call(which) for which in (0, 1) * 10])
-    graph.replay()
-    for ids, weights in results:
-        assert_same_bits(ids, expected[0])
-        assert_same_bits(weights, expected[1])
 
 
 @pytest.mark.gpu

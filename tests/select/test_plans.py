@@ -204,3 +204,22 @@ def test_a_dense_product_drops_some_blocks_that_save_no_wave(launches, tiles, bl
     gs.gemm(x, w, instance="sm90_dense_bf16_nt_t128x128x64_pingpong")
     ((_, launch),) = launches[1]
     assert launch.grid == (blocks, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "experts", "fuses"),
+    [(1, 2048, 128, True), (64, 8192, 8, True), (4096, 2048, 128, False), (1, 16384, 256, False), (1, 2044, 8, False)],
+)
+def test_a_router_takes_one_launch_on_hopper_while_it_is_small(launches, tokens, hidden, experts, fuses):
+    target, found = launches
+    x, w = (torch.empty(rows, hidden, dtype=BF16) for rows in (tokens, experts))
+    gs.moe.route_tokens(x, w, 2)
+    assert found[-1][1].instance.family == ("router" if fuses and target.starts_early else "route")
+    found.clear()
+    for _ in range(40):
+        rows = (random.choice([1, 9, 100]), random.choice([3, 32, 100, 500]))
+        hidden = random.choice([8, 1032, 5120])
+        gs.moe.route_tokens(*(awkward((count, hidden), F16) for count in rows), 2)
+    for builder, launch in found:
+        assert_launchable(builder, launch)
+        assert launch.shared_bytes <= launch.instance.shared_bytes and launch.grid[0] % launch.cluster == 0
