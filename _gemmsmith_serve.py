@@ -11,3 +11,10 @@ def switched_on() -> bool:
     if text not in ("", "0", "1"):
         raise ValueError(f"GEMMSMITH_SERVE must be 0 or 1, not {text!r}")
     return text == "1"
+
+
+def vllm() -> None:
+    if switched_on():
+        from gemmsmith._serving.vllm import register
+
+        register()

@@ -1,0 +1,76 @@
+"""Moves a layer of routed experts to gemmsmith, by changing its quantization method."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from ..._core.vocabulary import TYPE_NAMES
+from .. import coverage
+from ..coverage import Declined
+from . import hooks
+from .modular_experts import Experts, PaddedExperts, Weights, activation_options
+
+# The methods whose weights gemmsmith reads as they are, each with the attribute that names its back end.
+PLAIN_METHODS = {
+    "UnquantizedFusedMoEMethod": ("unquantized_backend", None),
+    "Fp8MoEMethod": ("fp8_backend", "e4m3"),
+    "Fp8PerTensorOnlineMoEMethod": ("fp8_backend", "e4m3"),
+    "CompressedTensorsW8A8Fp8MoEMethod": ("fp8_backend", "e4m3"),
+    "ModelOptFp8MoEMethod": ("fp8_backend", "e4m3"),
+    "CompressedTensorsW8A8Int8MoEMethod": ("int8_backend", "i8"),
+}
+
+
+class ExpertsMethod:
+    """Mixed into a quantization method, which still creates the weights and builds the modular kernel."""
+
+    moe_kernel: Any
+    is_monolithic = skip_forward_padding = has_unpadded_output = False
+
+    def weights(self, layer: Any) -> tuple[Weights, Weights]:
+        return layer.w13_weight, layer.w2_weight
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared_experts: Any) -> Any:
+        kernel, weight_input = self.moe_kernel, layer.apply_router_weight_on_input
+        if isinstance(kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular):
+            # Nothing is exchanged. Going round vLLM's steps saves a copy, and lets a few tokens stay unquantized.
+            return kernel.fused_experts.run(
+                x, topk_ids, topk_weights, *self.weights(layer), expert_map=layer.expert_map, weight_input=weight_input
+            )
+        return kernel.apply(
+            x,
+            *self.weights(layer),
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=weight_input,
+            **shared_experts,
+        )
+
+
+def take_over(runner: Any) -> None:
+    layer, config = runner.routed_experts, runner.moe_config
+    method = layer.quant_method
+    name = type(method).__name__
+    if config.moe_backend != "auto":
+        raise Declined(f"--moe-backend is {config.moe_backend}")
+    if type(runner) is not MoERunner or hooks.wants_unsummed_rows(config):
+        raise Declined("the model runs its experts in a way of its own")
+    activation_options(config)
+
+    if name in PLAIN_METHODS:
+        backend, w_dtype = PLAIN_METHODS[name]
+        block = getattr(method, "weight_block_size", None)
+        if block and list(block) != [128, 128]:
+            raise Declined(f"their scales are for blocks of {block[0]} x {block[1]}")
+        coverage.require_gpu_kernels(w_dtype or TYPE_NAMES[config.in_dtype], bool(block))
+        # vLLM arranges the weights for its back end, and leaves them alone for Triton.
+        setattr(method, backend, type(getattr(method, backend)).TRITON)
+        hooks.mix_in(method, ExpertsMethod)
+    else:
+        raise Declined(f"gemmsmith does not read the weights of {name}")
+    method.experts_cls = PaddedExperts if config.moe_parallel_config.use_batched_activation_format else Experts

@@ -1,0 +1,116 @@
+"""Builds vLLM's real models from checkpoints on CPU tensors, as if on an H100, with the plug-in switched on.
+
+vLLM's own kernels cannot run here. So its norms, rotations and quantizers take their PyTorch forms, and attention is
+replaced by a plain one. Import this before any of vLLM's layers, which look at the platform when they are imported.
+"""
+
+import os
+import sys
+import tempfile
+from unittest import mock
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+
+import torch
+import vllm.platforms
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+
+
+class PretendedHopper(Platform):
+    _enum = PlatformEnum.CUDA
+    device_name = device_type = "cpu"
+    dispatch_key, dist_backend, simple_compile_backend = "CPU", "gloo", "eager"
+
+    get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
+    get_device_name = classmethod(lambda cls, device_id=0: "NVIDIA H100")
+    get_device_total_memory = classmethod(lambda cls, device_id=0: 80 * 2**30)
+    num_compute_units = classmethod(lambda cls, device_id=0: 132)
+    supports_fp8 = classmethod(lambda cls: True)
+    is_pin_memory_available = classmethod(lambda cls: False)
+    import_kernels = check_if_supports_dtype = classmethod(lambda cls, *_: None)
+    get_attn_backend_cls = classmethod(lambda cls, *_, **__: f"{__name__}.NO_BACKEND")
+
+
+NO_BACKEND = mock.MagicMock(**{"get_required_kv_cache_layout.return_value": None})
+vllm.platforms.current_platform = PretendedHopper()
+sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
+
+from vllm import _custom_ops  # noqa: E402
+
+for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8", "cutlass_group_gemm_supported"):
+    setattr(_custom_ops, name, lambda capability: True)
+_custom_ops.cutlass_scaled_mm_supports_fp4 = lambda capability: False
+torch.ops._C.silu_and_mul = None  # looked up, but never called
+torch.accelerator.max_memory_allocated = torch.accelerator.empty_cache = lambda *_: 0
+os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+
+import tiny_checkpoints  # noqa: E402
+from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.forward_context import set_forward_context  # noqa: E402
+from vllm.model_executor.layers.attention import Attention, MLAAttention, chunked_local_attention, mla_attention  # noqa: E402
+from vllm.model_executor.model_loader import get_model  # noqa: E402
+
+from gemmsmith._serving import coverage  # noqa: E402
+from gemmsmith._serving.vllm import register  # noqa: E402
+
+
+def _attend(q, k, v, scale, sinks=None):
+    q, k, v = (each.float().transpose(0, 1) for each in (q, k, v))
+    k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
+    scores = q @ k.mT * scale + torch.full((q.shape[1],) * 2, -torch.inf).triu(1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, q.shape[1], 1)], 2)
+    return (scores.softmax(2)[..., : k.shape[1]] @ v).transpose(0, 1).flatten(1)
+
+
+def _attention(self, q, k, v, **_):
+    heads = (each.reshape(len(q), -1, self.head_size) for each in (q, k, v))
+    return _attend(*heads, self.impl.scale, self.impl.sinks).to(q.dtype)
+
+
+def _latent_attention(self, q, latent, k_rope, **_):
+    k, v = self.kv_b_proj(latent)[0].view(len(q), self.num_heads, -1).split(self.qk_nope_head_dim, 2)
+    return _attend(q, torch.cat([k, k_rope.expand(-1, self.num_heads, -1)], 2), v, self.scale).to(q.dtype)
+
+
+def _implementation(num_heads=None, head_size=None, scale=None, *_, sinks=None, **__):
+    return mock.Mock(scale=scale, sinks=sinks, supports_quant_query_input=False, dcp_world_size=1)
+
+
+NO_BACKEND.get_impl_cls.return_value = _implementation
+NO_BACKEND.get_name.return_value = "CUSTOM"
+Attention.forward, MLAAttention.forward = _attention, _latent_attention
+mla_attention.get_mla_prefill_backend = mock.MagicMock()
+chunked_local_attention.create_chunked_local_attention_backend = lambda *_: NO_BACKEND
+coverage.require_gpu_kernels = lambda *_: None
+register()
+
+
+def configuration(folder, **options):
+    tiny_checkpoints.register_in_vllm(folder)
+    defaults = {"skip_tokenizer_init": True, "max_model_len": 128, "max_num_batched_tokens": 128, "max_num_seqs": 4}
+    defaults["compilation_config"] = {"mode": 0, "cudagraph_mode": "NONE", "custom_ops": ["none"]}
+    return EngineArgs(str(folder), **defaults | options).create_engine_config()
+
+
+def join(config, ranks=1, rank=0, store=None):
+    if not parallel_state.model_parallel_is_initialized():
+        with set_current_vllm_config(config):
+            init_distributed_environment(ranks, rank, f"file://{store or tempfile.mkdtemp()}/store", rank, "gloo")
+            initialize_model_parallel(config.parallel_config.tensor_parallel_size)
+
+
+def load(folder, **options):
+    """Returns the model and its VllmConfig."""
+    config = configuration(folder, **options)
+    join(config)
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config), config
+
+
+@torch.inference_mode()
+def logits(model, config, tokens):
+    with set_current_vllm_config(config), set_forward_context(None, config, num_tokens=len(tokens)):
+        return model.compute_logits(model(tokens, torch.arange(len(tokens)))).float()
