@@ -3,13 +3,16 @@
 from typing import Any
 
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ..._core.vocabulary import TYPE_NAMES
 from .. import coverage
 from ..coverage import Declined
-from . import hooks
+from . import hooks, weight_only
 from .modular_experts import Experts, PaddedExperts, Weights, activation_options
 
 # The methods whose weights gemmsmith reads as they are, each with the attribute that names its back end.
@@ -52,6 +55,35 @@ class ExpertsMethod:
         )
 
 
+class PackedExpertsMethod(ExpertsMethod):
+    """Mixed into a weight-only method, which then only creates the parameters that the checkpoint is loaded into."""
+
+    moe: Any
+    experts_cls: type[Experts]
+    read: weight_only.Reader
+
+    def weights(self, layer: Any) -> tuple[Weights, Weights]:
+        return self.packed
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """To vLLM the layer is unquantized, so that it exchanges tokens in 16 bits."""
+        biases = (getattr(layer, name, None) for name in ("w13_bias", "w2_bias"))
+        return FusedMoEQuantConfig.make(**dict(zip(("w1_bias", "w2_bias"), biases, strict=True)))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        sources = (weight_only.Projection(layer, prefix) for prefix in ("w13_", "w2_"))
+        gate_up, down = (source.replace_with(self.read(source, self.moe.in_dtype)) for source in sources)
+        self.packed = gate_up, down
+        if self.moe_kernel is not None:  # a reload, after which vLLM puts the first biases back
+            return
+        self.moe_quant_config = quant = self.get_fused_moe_quant_config(layer)
+        exchange = maybe_make_prepare_finalize(self.moe, quant, hooks.routing_tables(layer), allow_new_interface=True)
+        padding = {}
+        if self.experts_cls is PaddedExperts:
+            padding = {"max_num_tokens": exchange.max_num_tokens_per_rank(), "num_dispatchers": exchange.num_dispatchers()}
+        self.moe_kernel = FusedMoEKernel(exchange, self.experts_cls(self.moe, quant, **padding))
+
+
 def take_over(runner: Any) -> None:
     layer, config = runner.routed_experts, runner.moe_config
     method = layer.quant_method
@@ -72,5 +104,6 @@ def take_over(runner: Any) -> None:
         setattr(method, backend, type(getattr(method, backend)).TRITON)
         hooks.mix_in(method, ExpertsMethod)
     else:
-        raise Declined(f"gemmsmith does not read the weights of {name}")
+        method.read = weight_only.reader_for(method)
+        hooks.mix_in(method, PackedExpertsMethod)
     method.experts_cls = PaddedExperts if config.moe_parallel_config.use_batched_activation_format else Experts

@@ -88,3 +88,7 @@ def wants_unsummed_rows(moe_config: Any) -> bool:
 
 def routes_by_hash(router: Any) -> bool:
     return getattr(router, "_hash_indices_table", None) is not None
+
+
+def takes_quantized_inputs(layer: Any) -> bool:
+    return any(getattr(layer, name, None) is not None for name in ("input_quant_key", "_input_quant_key"))

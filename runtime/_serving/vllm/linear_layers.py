@@ -13,7 +13,7 @@ from ..._ops.gemm import gemm
 from ..._ops.gemm.linear import linear
 from .. import coverage
 from ..coverage import Declined
-from . import hooks
+from . import hooks, weight_only
 
 # The methods, or schemes of compressed-tensors, that leave FP8 weights to a kernel in their attribute `fp8_linear`.
 FP8_METHODS = {
@@ -69,6 +69,22 @@ class Int8Kernel:
         return linear(x, layer.weight, layer.weight_scale, bias=bias, input_scale=layer.input_scale)
 
 
+class PackedLinearMethod:
+    """Mixed into a weight-only method or scheme, which then only creates the parameters that the checkpoint fills."""
+
+    read: weight_only.Reader
+    activation_dtype: torch.dtype
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        source = weight_only.Projection(layer)
+        self.packed = source.replace_with(self.read(source, self.activation_dtype))
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, self.packed, bias=bias)
+
+    apply_weights = apply  # a scheme's name for it
+
+
 def _multiply_quantized(x: Any, w: Tensor, w_scale: Tensor, bias: Tensor | None) -> Tensor:
     """`x` is a QuantizedActivation, from a model that fuses the quantizing into its own kernels."""
     scale = x.scale.flatten(0, -2) if x.scale.ndim > 2 else x.scale
@@ -94,7 +110,10 @@ def take_over(layer: Any, config: Any) -> None:
         coverage.require_gpu_kernels("i8")
         method.kernel = Int8Kernel()
     else:
-        raise Declined(f"gemmsmith does not read the weights of {name}")
+        if hooks.takes_quantized_inputs(layer):
+            raise Declined("the model may quantize their inputs itself")
+        method.read, method.activation_dtype = weight_only.reader_for(method), config.model_config.dtype
+        hooks.mix_in(method, PackedLinearMethod)
 
 
 def _take_over_fp8(layer: Any, method: Any, config: Any) -> None:

@@ -1,0 +1,135 @@
+"""Packs weight-only checkpoints from the parameters that vLLM loads them into, in place of its own repacking.
+
+vLLM has by then cut each rank's slice. Checkpoints that ask for 4-bit activations run with 16-bit ones.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._formats import packed_integers
+from ..._formats.packed_weight import PackedWeight
+from ..._formats.weights import weight_only_named
+from .. import coverage
+from ..coverage import Declined
+
+
+class Projection(NamedTuple):
+    """A linear layer's matrix, or with the prefix "w13_" or "w2_" one of an expert layer's two stacks."""
+
+    layer: Any
+    prefix: str = ""
+
+    def tensor(self, *names: str) -> Any:
+        """The first of these parameters that the layer has, or None."""
+        found = (getattr(self.layer, self.prefix + name, None) for name in names)
+        return next((each.data for each in found if each is not None), None)
+
+    def replace_with(self, packed: PackedWeight) -> PackedWeight:
+        """Frees the loaded parameters. The packed ones take their place, so that vLLM can move experts among ranks."""
+        name = f"{self.prefix}gemmsmith"
+        # Not a submodule, whose buffers vLLM would take away during a reload.
+        held: PackedWeight = vars(self.layer).setdefault(name, packed)
+        for loaded, _ in list(self.layer.named_parameters(recurse=False)):
+            if loaded.startswith(self.prefix) and not loaded.endswith("bias"):
+                delattr(self.layer, loaded)
+        for index, (own, new) in enumerate(zip(held.buffers(), packed.buffers(), strict=True)):
+            if held is not packed:  # a reload, which captured graphs must see
+                own.copy_(new)
+            # vLLM looks for the name weight_packed when it wants a layer's device.
+            self.layer.register_parameter(f"{self.prefix}weight_packed{index or ''}", nn.Parameter(own, False))
+        return held
+
+
+Reader = Callable[[Projection, torch.dtype], PackedWeight]
+
+
+def _mxfp4(source: Projection, dtype: torch.dtype) -> PackedWeight:
+    return PackedWeight.from_mxfp4(source.tensor("weight_packed", "weight"), source.tensor("weight_scale"), dtype=dtype)
+
+
+def _nvfp4(source: Projection, dtype: torch.dtype) -> PackedWeight:
+    """Merged projections keep their own global scales."""
+    codes, factors = source.tensor("weight_packed", "weight"), source.tensor("weight_scale_2")
+    if factors is None:  # compressed-tensors divides
+        factors = 1 / source.tensor("weight_global_scale")
+    if source.prefix:
+        factors = factors.view(len(codes), -1)
+        by_row = factors.repeat_interleave(codes.shape[1] // factors.shape[1], 1)
+    else:
+        by_row = factors.repeat_interleave(torch.tensor(source.layer.logical_widths, device=codes.device))
+    return PackedWeight.from_nvfp4(codes, source.tensor("weight_scale"), by_row, dtype=dtype)
+
+
+def _integers(method: Any) -> tuple[int, int | None, bool, Callable[[Projection], packed_integers.Integers]]:
+    """The bits, the group size, whether the inputs are out of order, and the function that unpacks."""
+    name = type(method).__name__
+    if name.startswith("CompressedTensors"):
+        bits, size = method.num_bits, method.group_size
+        shuffled = getattr(method, "has_g_idx", False) or getattr(method, "actorder", None) in ("group", "dynamic")
+
+        def unpack(source: Projection) -> packed_integers.Integers:
+            words, scale, zero = map(source.tensor, ("weight_packed", "weight_scale", "weight_zero_point"))
+            if getattr(getattr(source.layer, f"{source.prefix}weight_packed"), "is_transposed", False):
+                words, scale, zero = (None if each is None else each.mT for each in (words, scale, zero))
+            return packed_integers.from_compressed_tensors(words, scale, zero, bits, words.shape[-1] * 32 // bits, size)
+
+        return bits, size, shuffled, unpack
+
+    config = method.quant_config
+    bits, size = config.weight_bits, config.group_size
+    if name.startswith("AutoAWQ"):
+        if not config.zero_point or bits != 4:
+            raise Declined("gemmsmith reads AWQ only in 4 bits with zero points")
+        return 4, size, False, lambda s: packed_integers.from_awq(*map(s.tensor, ("qweight", "scales", "qzeros")), size)
+    if not config.is_sym:
+        raise Declined("their GPTQ weights have zero points")
+    shuffled = getattr(config, "desc_act", False)
+    return bits, size, shuffled, lambda s: packed_integers.from_gptq(*map(s.tensor, ("qweight", "scales")), None, bits, size)
+
+
+MXFP4_METHODS = {
+    "GptOssMxfp4MoEMethod",
+    "Mxfp4MoEMethod",
+    "CompressedTensorsW4A4Mxfp4MoEMethod",
+    "CompressedTensorsW4A4Mxfp4",
+}
+NVFP4_METHODS = {
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "CompressedTensorsW4A4Fp4",
+    "ModelOptNvFp4FusedMoE",
+    "ModelOptNvFp4LinearMethod",
+    "ModelOptNvFp4W4A16LinearMethod",
+}
+INTEGER_METHODS = {
+    "CompressedTensorsWNA16MarlinMoEMethod",
+    "CompressedTensorsWNA16MoEMethod",
+    "CompressedTensorsWNA16",
+    "AutoGPTQMoEMethod",
+    "AutoGPTQLinearMethod",
+    "AutoAWQMoEMethod",
+    "AutoAWQMarlinLinearMethod",
+    "AutoAWQLinearMethod",
+}
+
+
+def reader_for(method: Any) -> Reader:
+    """Declines a method whose weights gemmsmith cannot pack, or cannot multiply on this GPU."""
+    name = type(method).__name__
+    if name in MXFP4_METHODS:
+        format, read = "mxfp4", _mxfp4
+    elif name in NVFP4_METHODS:
+        format, read = "nvfp4", _nvfp4
+    elif name in INTEGER_METHODS:
+        bits, size, shuffled, unpack = _integers(method)
+        if bits not in (4, 8) or (size not in (None, -1) and size % 32):  # type: ignore[operator]
+            raise Declined(f"gemmsmith lacks weights of {bits} bits in groups of {size}")
+        if shuffled:
+            raise Declined("their inputs are in activation order")
+        format, read = f"int{bits}", lambda source, dtype: unpack(source).pack(dtype)
+    else:
+        raise Declined(f"gemmsmith does not read the weights of {name}")
+    coverage.require_gpu_kernels(weight_only_named("format", format).w_dtype)
+    return read
