@@ -40,6 +40,7 @@ from vllm import _custom_ops  # noqa: E402
 for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8", "cutlass_group_gemm_supported"):
     setattr(_custom_ops, name, lambda capability: True)
 _custom_ops.cutlass_scaled_mm_supports_fp4 = lambda capability: False
+_custom_ops.scaled_fp8_quant = lambda x, scale: ((x.float() / scale).to(torch.float8_e4m3fn), scale)
 torch.ops._C.silu_and_mul = None  # looked up, but never called
 torch.accelerator.max_memory_allocated = torch.accelerator.empty_cache = lambda *_: 0
 os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
@@ -97,7 +98,8 @@ def configuration(folder, **options):
 
 def join(config, ranks=1, rank=0, store=None):
     if not parallel_state.model_parallel_is_initialized():
-        with set_current_vllm_config(config):
+        # The groups last, and only a model with experts would get one for them.
+        with set_current_vllm_config(config), mock.patch.object(type(config.model_config), "is_moe", True):
             init_distributed_environment(ranks, rank, f"file://{store or tempfile.mkdtemp()}/store", rank, "gloo")
             initialize_model_parallel(config.parallel_config.tensor_parallel_size)
 
