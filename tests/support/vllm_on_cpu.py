@@ -10,6 +10,7 @@ import tempfile
 from unittest import mock
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
 
 import torch
 import vllm.platforms
@@ -37,13 +38,22 @@ sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
 
 from vllm import _custom_ops  # noqa: E402
 
+
+def _quantize(x, scale):
+    return (x.float() / scale).to(torch.float8_e4m3fn), scale
+
+
+def _activate_and_quantize(out, x, scale):
+    gate, up = x.chunk(2, -1)
+    out.copy_(_quantize(torch.nn.functional.silu(gate) * up, scale)[0])
+
+
 for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8", "cutlass_group_gemm_supported"):
     setattr(_custom_ops, name, lambda capability: True)
 _custom_ops.cutlass_scaled_mm_supports_fp4 = lambda capability: False
-_custom_ops.scaled_fp8_quant = lambda x, scale: ((x.float() / scale).to(torch.float8_e4m3fn), scale)
+_custom_ops.scaled_fp8_quant, torch.ops._C.silu_and_mul_quant = _quantize, _activate_and_quantize
 torch.ops._C.silu_and_mul = None  # looked up, but never called
 torch.accelerator.max_memory_allocated = torch.accelerator.empty_cache = lambda *_: 0
-os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
 
 import tiny_checkpoints  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
@@ -77,7 +87,7 @@ def _latent_attention(self, q, latent, k_rope, **_):
 
 
 def _implementation(num_heads=None, head_size=None, scale=None, *_, sinks=None, **__):
-    return mock.Mock(scale=scale, sinks=sinks, supports_quant_query_input=False, dcp_world_size=1)
+    return mock.Mock(scale=scale, sinks=sinks, supports_quant_query_input=False, dcp_world_size=1, uses_amx_bmm=False)
 
 
 NO_BACKEND.get_impl_cls.return_value = _implementation

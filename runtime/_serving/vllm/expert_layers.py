@@ -93,6 +93,7 @@ def take_over(runner: Any) -> None:
     if type(runner) is not MoERunner or hooks.wants_unsummed_rows(config):
         raise Declined("the model runs its experts in a way of its own")
     activation_options(config)
+    experts_class = _experts_class(config)
 
     if name in PLAIN_METHODS:
         backend, w_dtype = PLAIN_METHODS[name]
@@ -106,4 +107,13 @@ def take_over(runner: Any) -> None:
     else:
         method.read = weight_only.reader_for(method)
         hooks.mix_in(method, PackedExpertsMethod)
-    method.experts_cls = PaddedExperts if config.moe_parallel_config.use_batched_activation_format else Experts
+    method.experts_cls = experts_class
+
+
+def _experts_class(config: Any) -> type[Experts]:
+    parallel = config.moe_parallel_config
+    if hasattr(config, "activation_format"):  # since 0.36, which has further formats
+        if config.activation_format.name == "PaddedStandard" or parallel.use_passthrough_all2all:
+            raise Declined(f"gemmsmith cannot take tokens from {parallel.all2all_backend}")
+        return PaddedExperts if config.use_batched_activation_format else Experts
+    return PaddedExperts if parallel.use_batched_activation_format else Experts

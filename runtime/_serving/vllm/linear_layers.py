@@ -15,7 +15,7 @@ from .. import coverage
 from ..coverage import Declined
 from . import hooks, weight_only
 
-# The methods, or schemes of compressed-tensors, that leave FP8 weights to a kernel in their attribute `fp8_linear`.
+# The methods, or schemes of compressed-tensors, that leave FP8 weights to a kernel object.
 FP8_METHODS = {
     "Fp8LinearMethod",
     "Fp8PerTensorOnlineLinearMethod",
@@ -100,7 +100,7 @@ def take_over(layer: Any, config: Any) -> None:
     if getattr(layer, "is_bmm", False):
         raise Declined("the model multiplies their weights itself")
     method = getattr(layer, "scheme", None) or layer.quant_method
-    name = type(method).__name__
+    name = weight_only.method_name(method)
 
     if name in FP8_METHODS:
         _take_over_fp8(layer, method, config)
@@ -122,7 +122,8 @@ def _take_over_fp8(layer: Any, method: Any, config: Any) -> None:
         raise Declined(f"their scales are for blocks of {block[0]} x {block[1]}")
     coverage.require_gpu_kernels("e4m3", bool(block))
     compiled = config.compilation_config.mode == CompilationMode.VLLM_COMPILE
-    method.fp8_linear = Fp8Kernel(method.fp8_linear.config, keep_fusion=compiled and follows_a_fusable_step(layer))
+    holder = "fp8_linear" if hasattr(method, "fp8_linear") else "kernel"
+    setattr(method, holder, Fp8Kernel(getattr(method, holder).config, compiled and follows_a_fusable_step(layer)))
     method.use_marlin = False
 
 

@@ -22,7 +22,7 @@ def take_over(model: nn.Module, config: Any) -> str:
 
     def attempt(kind: str, take: Callable[..., None], *arguments: Any) -> bool:
         try:
-            _check_engine(config)
+            _check_engine(model, config)
             take(*arguments)
         except Declined as reason:
             coverage.add(kind, str(reason))
@@ -45,7 +45,10 @@ def take_over(model: nn.Module, config: Any) -> str:
     return line
 
 
-def _check_engine(config: Any) -> None:
+def _check_engine(model: nn.Module, config: Any) -> None:
+    # Unlike vLLM's common models, these bring kernels that may read a layer's weights in the layout of vLLM's back end.
+    if (home := type(model).__module__).startswith("vllm.models.") and not home.startswith("vllm.models.deepseek_v4."):
+        raise Declined(f"{type(model).__name__} has kernels of its own")
     if config.lora_config is not None:
         raise Declined("LoRA is enabled")
     if torch.version.hip:

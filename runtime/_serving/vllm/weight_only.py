@@ -93,6 +93,7 @@ def _integers(method: Any) -> tuple[int, int | None, bool, Callable[[Projection]
 MXFP4_METHODS = {
     "GptOssMxfp4MoEMethod",
     "Mxfp4MoEMethod",
+    "PackedMxfp4MoEMethod",
     "CompressedTensorsW4A4Mxfp4MoEMethod",
     "CompressedTensorsW4A4Mxfp4",
 }
@@ -115,9 +116,21 @@ INTEGER_METHODS = {
 }
 
 
+def method_name(method: Any) -> str:
+    """The name of its class. 0.36 merged ModelOpt's linear methods, which here get their earlier names."""
+    name = type(method).__name__
+    if name == "ModelOptLinearMethod" and type(method.fmt).__name__ in ("FormatScheme", "_DropInputScale"):
+        weights = type(method.wkey).__name__
+        if weights == "KNvfp4Static":
+            return "ModelOptNvFp4LinearMethod"
+        if weights in ("KFp8StaticTensor", "KFp8StaticChannel") and method.akey is not None:
+            return "ModelOptFp8LinearMethod"
+    return name
+
+
 def reader_for(method: Any) -> Reader:
     """Declines a method whose weights gemmsmith cannot pack, or cannot multiply on this GPU."""
-    name = type(method).__name__
+    name = method_name(method)
     if name in MXFP4_METHODS:
         format, read = "mxfp4", _mxfp4
     elif name in NVFP4_METHODS:
