@@ -4,8 +4,10 @@ Every weight is a power of two times 0, 1, 2, 3, 4 or 6, which every format hold
 have the same weights, and one 16-bit or float32 run is the reference for them all.
 """
 
+import functools
 import json
 import math
+import tempfile
 from pathlib import Path
 
 import torch
@@ -68,6 +70,7 @@ def _spread(blocks, n):
     return blocks.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
 
 
+@functools.cache
 def draw(model):
     """Returns the projections, `[N, K]` by their modules' names, and the tensors that no format quantizes."""
     generator = torch.Generator().manual_seed(0)
@@ -103,7 +106,12 @@ def draw(model):
             norm(f"{attention}.q_a_layernorm", 256)
             norm(f"{attention}.kv_a_layernorm", 512)
         else:
-            shapes = {"q_proj": (512, HIDDEN), "k_proj": (128, HIDDEN), "v_proj": (128, HIDDEN), "o_proj": (HIDDEN, 512)}
+            shapes = {
+                "q_proj": (512, HIDDEN),
+                "k_proj": (128, HIDDEN),
+                "v_proj": (128, HIDDEN),
+                "o_proj": (HIDDEN, 512),
+            }
         for name, shape in shapes.items():
             project(f"{attention}.{name}", *shape, bias=MODELS[model].get("attention_bias", False))
         if model == "qwen3_moe":
@@ -293,7 +301,7 @@ def _stack_experts(model, tensors):
 def write(folder, model, format):
     """Writes config.json and model.safetensors, and returns the folder."""
     quantization, store = FORMATS[format]
-    projections, tensors = draw(model)
+    projections, tensors = map(dict, draw(model))
     only_experts = (model, format) == ("gpt_oss", "mxfp4")
     if only_experts:
         quantization = _native("mxfp4")
@@ -313,9 +321,15 @@ def write(folder, model, format):
     return folder
 
 
-def register_in_vllm(folder):
-    """Hands vLLM the model's class. Given only its name, vLLM would start another process to inspect it."""
-    from vllm import ModelRegistry
+@functools.cache
+def _reference(model):
+    from transformers import AutoModelForCausalLM
 
-    [name] = json.loads((Path(folder) / "config.json").read_text())["architectures"]
-    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    with tempfile.TemporaryDirectory() as folder:
+        return AutoModelForCausalLM.from_pretrained(write(Path(folder), model, "bf16"), dtype=torch.float32)
+
+
+@torch.no_grad()
+def reference_logits(model, tokens):
+    """From transformers in float32, for `[batch, length]` tokens."""
+    return _reference(model)(tokens).logits

@@ -2,8 +2,8 @@
 
     python vllm_engine.py RESULTS MODEL:FORMAT[:MODE] ...
 
-MODE is `eager` (the default), `compiled`, `reloaded`, or `served` for `vllm serve` on the loopback. GEMMSMITH_SERVE
-decides whose kernels run. Each case writes a JSON file to the folder RESULTS.
+MODE is `eager` (the default), `compiled`, `reloaded`, `exchanged`, `padded`, or `served` for `vllm serve` on the
+loopback. GEMMSMITH_SERVE decides whose kernels run. Each case writes a JSON file to the folder RESULTS.
 """
 
 import gc
@@ -22,6 +22,7 @@ from pathlib import Path
 
 import tiny_checkpoints
 import torch
+import vllm_support
 
 OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo",
@@ -42,7 +43,7 @@ LONG, SHORT = prompts(16, 256), prompts(16, 8)  # scored in one pass, and contin
 def options(mode):
     graphs = {"cudagraph_capture_sizes": [1, 4]}
     if mode != "compiled":
-        graphs |= {"mode": 0, "cudagraph_mode": "NONE" if mode == "eager" else "FULL_DECODE_ONLY"}
+        graphs |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY" if mode in ("served", "reloaded") else "NONE"}
     return {
         "skip_tokenizer_init": True, "enable_prefix_caching": False, "max_model_len": 512, "max_num_seqs": 4,
         "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.01,
@@ -54,7 +55,7 @@ def run_in_process(folder, mode):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the profiler reaches the model
     from vllm import LLM, SamplingParams
 
-    tiny_checkpoints.register_in_vllm(folder)
+    vllm_support.register_model(folder)
     llm = LLM(str(folder), **options(mode))
 
     def generate(rows, tokens, **wanted):
@@ -66,8 +67,10 @@ def run_in_process(folder, mode):
 
     try:
         if mode == "reloaded":  # captured graphs must see the weights that return
-            llm.apply_model(_erase_projections)
+            llm.apply_model(vllm_support.erase_projections)
             llm.collective_rpc("reload_weights")
+        elif mode in ("exchanged", "padded"):
+            llm.apply_model(lambda model: vllm_support.pretend_an_exchange(model, mode, 1024))
         scored = generate(LONG, 1, prompt_logprobs=0)
         continued = [each.outputs[0] for each in generate(SHORT, STEPS, logprobs=0)]
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -82,12 +85,6 @@ def run_in_process(folder, mode):
         }
     finally:
         llm.llm_engine.engine_core.shutdown()
-
-
-def _erase_projections(model):
-    for name, parameter in model.named_parameters():
-        if "proj" in name or "experts.w" in name or "packed" in name:
-            parameter.data.zero_()
 
 
 def run_served(folder):

@@ -4,6 +4,9 @@ vLLM's own kernels cannot run here. So its norms, rotations and quantizers take 
 replaced by a plain one. Import this before any of vLLM's layers, which look at the platform when they are imported.
 """
 
+# ruff: noqa: E402
+
+import contextlib
 import os
 import sys
 import tempfile
@@ -29,6 +32,8 @@ class PretendedHopper(Platform):
     supports_fp8 = classmethod(lambda cls: True)
     is_pin_memory_available = classmethod(lambda cls: False)
     import_kernels = check_if_supports_dtype = classmethod(lambda cls, *_: None)
+    get_device_communicator_cls = classmethod(lambda cls: f"{__name__}.Communicator")
+    use_custom_op_collectives = classmethod(lambda cls: False)
     get_attn_backend_cls = classmethod(lambda cls, *_, **__: f"{__name__}.NO_BACKEND")
 
 
@@ -36,11 +41,24 @@ NO_BACKEND = mock.MagicMock(**{"get_required_kv_cache_layout.return_value": None
 vllm.platforms.current_platform = PretendedHopper()
 sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
 
-from vllm import _custom_ops  # noqa: E402
+from vllm import _custom_ops
 
 
-def _quantize(x, scale):
+def _quantize(x, scale=None, **_):
+    if scale is None:
+        scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448
     return (x.float() / scale).to(torch.float8_e4m3fn), scale
+
+
+def _quantize_groups(x, size, **_):
+    q, scale = _quantize(x.unflatten(-1, (-1, size)))
+    return q.flatten(-2), scale[..., 0]
+
+
+def _topk_softmax(weights, ids, _, logits, renormalize, **__):
+    best, chosen = logits.float().softmax(1).topk(ids.shape[1])
+    weights.copy_(best / best.sum(1, keepdim=True) if renormalize else best)
+    ids.copy_(chosen)
 
 
 def _activate_and_quantize(out, x, scale):
@@ -52,19 +70,40 @@ for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block
     setattr(_custom_ops, name, lambda capability: True)
 _custom_ops.cutlass_scaled_mm_supports_fp4 = lambda capability: False
 _custom_ops.scaled_fp8_quant, torch.ops._C.silu_and_mul_quant = _quantize, _activate_and_quantize
+_custom_ops.topk_softmax = _topk_softmax
 torch.ops._C.silu_and_mul = None  # looked up, but never called
 torch.accelerator.max_memory_allocated = torch.accelerator.empty_cache = lambda *_: 0
 
-import tiny_checkpoints  # noqa: E402
-from vllm.config import set_current_vllm_config  # noqa: E402
-from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state  # noqa: E402
-from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.forward_context import set_forward_context  # noqa: E402
-from vllm.model_executor.layers.attention import Attention, MLAAttention, chunked_local_attention, mla_attention  # noqa: E402
-from vllm.model_executor.model_loader import get_model  # noqa: E402
+import vllm_support
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
+from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention, MLAAttention, chunked_local_attention, mla_attention
+from vllm.model_executor.layers.fused_moe import utils as moe_utils
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.worker.workspace import init_workspace_manager
 
-from gemmsmith._serving import coverage  # noqa: E402
-from gemmsmith._serving.vllm import register  # noqa: E402
+from gemmsmith._serving import coverage
+from gemmsmith._serving.vllm import register
+
+
+class Communicator(DeviceCommunicatorBase):
+    """vLLM's default exchange of tokens, over gloo, for ranks that have equally many tokens."""
+
+    def __init__(self, cpu_group, *arguments, **options):
+        super().__init__(cpu_group, *arguments, **options)
+        if self.use_all2all:
+            self.all2all_manager = manager = AgRsAll2AllManager(cpu_group)
+            self.dispatch, self.combine = manager.dispatch, manager.combine
+
+    def all_gatherv(self, tensors, dim=0, sizes=None):
+        return [self.all_gather(each.contiguous().view(torch.uint8), 0).view(each.dtype) for each in tensors]
+
+    def reduce_scatterv(self, tensor, dim=0, sizes=None):
+        return self.all_reduce(tensor.clone()).chunk(self.world_size)[self.rank_in_group]
 
 
 def _attend(q, k, v, scale, sinks=None):
@@ -95,34 +134,43 @@ NO_BACKEND.get_name.return_value = "CUSTOM"
 Attention.forward, MLAAttention.forward = _attention, _latent_attention
 mla_attention.get_mla_prefill_backend = mock.MagicMock()
 chunked_local_attention.create_chunked_local_attention_backend = lambda *_: NO_BACKEND
+moe_utils.per_token_group_quant_fp8 = _quantize_groups
+init_workspace_manager(torch.device("cpu"))
 coverage.require_gpu_kernels = lambda *_: None
 register()
+_RENDEZVOUS = tempfile.TemporaryDirectory()
 
 
 def configuration(folder, **options):
-    tiny_checkpoints.register_in_vllm(folder)
+    vllm_support.register_model(folder)
     defaults = {"skip_tokenizer_init": True, "max_model_len": 128, "max_num_batched_tokens": 128, "max_num_seqs": 4}
     defaults["compilation_config"] = {"mode": 0, "cudagraph_mode": "NONE", "custom_ops": ["none"]}
     return EngineArgs(str(folder), **defaults | options).create_engine_config()
 
 
-def join(config, ranks=1, rank=0, store=None):
-    if not parallel_state.model_parallel_is_initialized():
-        # The groups last, and only a model with experts would get one for them.
-        with set_current_vllm_config(config), mock.patch.object(type(config.model_config), "is_moe", True):
-            init_distributed_environment(ranks, rank, f"file://{store or tempfile.mkdtemp()}/store", rank, "gloo")
-            initialize_model_parallel(config.parallel_config.tensor_parallel_size)
-
-
 def load(folder, **options):
-    """Returns the model and its VllmConfig."""
+    """Returns the model and its VllmConfig. RANK, WORLD_SIZE and the folder RENDEZVOUS join several processes."""
     config = configuration(folder, **options)
-    join(config)
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     with set_current_vllm_config(config):
+        store = os.environ.get("RENDEZVOUS") or _RENDEZVOUS.name
+        init_distributed_environment(ranks, rank, f"file://{store}/store", rank, "gloo")
+        parallel_state.destroy_model_parallel()
+        initialize_model_parallel(config.parallel_config.tensor_parallel_size)
         return get_model(vllm_config=config), config
 
 
-@torch.inference_mode()
+@contextlib.contextmanager
+def running(config, tokens):
+    counts = torch.full((config.parallel_config.data_parallel_size,), tokens, dtype=torch.int32)
+    with (
+        torch.inference_mode(),
+        set_current_vllm_config(config),
+        set_forward_context(None, config, num_tokens=tokens, num_tokens_across_dp=counts),
+    ):
+        yield
+
+
 def logits(model, config, tokens):
-    with set_current_vllm_config(config), set_forward_context(None, config, num_tokens=len(tokens)):
+    with running(config, len(tokens)):
         return model.compute_logits(model(tokens, torch.arange(len(tokens)))).float()

@@ -37,7 +37,7 @@ class ExpertsMethod:
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared_experts: Any) -> Any:
         kernel, weight_input = self.moe_kernel, layer.apply_router_weight_on_input
-        if isinstance(kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular):
+        if type(kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular:
             # Nothing is exchanged. Going round vLLM's steps saves a copy, and lets a few tokens stay unquantized.
             return kernel.fused_experts.run(
                 x, topk_ids, topk_weights, *self.weights(layer), expert_map=layer.expert_map, weight_input=weight_input
@@ -80,7 +80,10 @@ class PackedExpertsMethod(ExpertsMethod):
         exchange = maybe_make_prepare_finalize(self.moe, quant, hooks.routing_tables(layer), allow_new_interface=True)
         padding = {}
         if self.experts_cls is PaddedExperts:
-            padding = {"max_num_tokens": exchange.max_num_tokens_per_rank(), "num_dispatchers": exchange.num_dispatchers()}
+            padding = {
+                "max_num_tokens": exchange.max_num_tokens_per_rank(),
+                "num_dispatchers": exchange.num_dispatchers(),
+            }
         self.moe_kernel = FusedMoEKernel(exchange, self.experts_cls(self.moe, quant, **padding))
 
 

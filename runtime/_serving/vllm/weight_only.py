@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._formats import packed_integers
 from ..._formats.packed_weight import PackedWeight
@@ -87,7 +87,12 @@ def _integers(method: Any) -> tuple[int, int | None, bool, Callable[[Projection]
     if not config.is_sym:
         raise Declined("their GPTQ weights have zero points")
     shuffled = getattr(config, "desc_act", False)
-    return bits, size, shuffled, lambda s: packed_integers.from_gptq(*map(s.tensor, ("qweight", "scales")), None, bits, size)
+    return (
+        bits,
+        size,
+        shuffled,
+        lambda s: packed_integers.from_gptq(*map(s.tensor, ("qweight", "scales")), None, bits, size),
+    )
 
 
 MXFP4_METHODS = {

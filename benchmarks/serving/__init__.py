@@ -1,0 +1,1 @@
+"""Times the real vLLM engine, with its own kernels and with gemmsmith's plug-in."""

@@ -1,0 +1,284 @@
+"""The plug-in in an installed vLLM's own models and loaders, on CPU tensors. .ci/vllm runs these for each version."""
+
+import functools
+import importlib.util
+import logging.handlers
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+if importlib.util.find_spec("vllm") is None:
+    pytest.skip("needs vLLM; .ci/vllm installs it", allow_module_level=True)
+if torch.cuda.is_available():
+    pytest.skip("pretends to have a GPU; test_vllm_engine.py uses the real one", allow_module_level=True)
+
+import tiny_checkpoints
+import vllm_on_cpu
+import vllm_support
+
+from gemmsmith import moe
+from gemmsmith._core import settings
+from gemmsmith._serving import coverage
+from gemmsmith._serving.coverage import Declined
+
+pytestmark = pytest.mark.slow
+
+TOKENS = torch.randint(3, tiny_checkpoints.VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda model, format: tiny_checkpoints.write(tmp_path_factory.mktemp(model), model, format))
+
+
+@pytest.fixture
+def lines():
+    """The plug-in's lines in vLLM's log."""
+    logger, handler = logging.getLogger("vllm.gemmsmith"), logging.handlers.BufferingHandler(100)
+    logger.addHandler(handler)
+    yield lambda: [record.getMessage() for record in handler.buffer]
+    logger.removeHandler(handler)
+
+
+def error(logits, expected):
+    """Of the median token, since rounding sends a few tokens to other experts."""
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+
+def bound(format):
+    """The weights are exact, so only the activations' rounding counts: to 8 bits, or to 16."""
+    return 0.06 if format.startswith("fp8") or format in ("int8", "int8_static") else 0.012
+
+
+def assert_right(model, config, name, format):
+    expected = tiny_checkpoints.reference_logits(name, TOKENS[:1])[0]
+    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), expected) < bound(format)
+
+
+def cases(text):
+    return [tuple(each.split(":")) for each in text.split()]
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("qwen3_moe", format) for format in tiny_checkpoints.FORMATS if format != "int8_static"]
+    + cases("deepseek_v3:bf16 deepseek_v3:fp8_block deepseek_v3:awq gpt_oss:bf16 gpt_oss:mxfp4")
+    + cases("llama4:bf16 llama4:fp8_channel llama4:fp8_modelopt llama4:nvfp4_modelopt")
+    + cases("llama:fp8_static llama:fp8_block llama:int8_static llama:gptq"),
+)
+def test_a_model_agrees_with_transformers(checkpoint, lines, name, format):
+    model, config = vllm_on_cpu.load(checkpoint(name, format))
+    assert_right(model, config, name, format)
+    [line] = lines()
+    reasons = line.split("; ")[1:]
+    if format in ("bf16", "f16") or name == "gpt_oss":
+        assert [reason.partition(": ")[2] for reason in reasons] == ["16-bit weights are left to cuBLAS"]
+    else:
+        assert not reasons
+
+
+def test_weights_quantized_while_loading(checkpoint, lines):
+    model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", "bf16"), quantization="fp8")
+    assert "2 of 2 expert" in lines()[0] and "4 of 4 linear" in lines()[0]
+    expected = tiny_checkpoints.reference_logits("qwen3_moe", TOKENS[:1])[0]
+    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), expected) < 2 * bound("fp8")  # the weights round too
+
+
+@pytest.mark.parametrize("mode", ["exchanged", "padded"])
+@pytest.mark.parametrize(
+    ("name", "format"),
+    cases("gpt_oss:bf16 llama4:fp8_channel qwen3_moe:fp8_block qwen3_moe:fp8_static qwen3_moe:int8 qwen3_moe:gptq"),
+)
+def test_tokens_from_an_exchange(checkpoint, name, format, mode):
+    model, config = vllm_on_cpu.load(checkpoint(name, format))
+    vllm_support.pretend_an_exchange(model, mode, tokens=32)
+    assert_right(model, config, name, format)
+
+
+def test_two_ranks_equal_one(checkpoint, tmp_path):
+    runs = {
+        f"{parallelism}:{checkpoint(name, format)}": (parallelism, name, format)
+        for parallelism, name, format in cases(
+            "tensor:gpt_oss:mxfp4 tensor:deepseek_v3:fp8_block tensor:qwen3_moe:awq tensor:llama4:bf16 "
+            "expert:gpt_oss:bf16 expert:qwen3_moe:fp8_channel expert:qwen3_moe:nvfp4 "
+            "data:qwen3_moe:fp8_block data:llama4:fp8_channel data:qwen3_moe:gptq"
+        )
+    }
+    torch.save(TOKENS, tmp_path / "tokens.pt")
+    command = [sys.executable, "-m", "vllm_rank", tmp_path, *runs]
+    variables = os.environ | {"WORLD_SIZE": "2", "RENDEZVOUS": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks = [subprocess.Popen(command, env=variables | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    for case, (parallelism, name, format) in runs.items():
+        model, config = vllm_on_cpu.load(checkpoint(name, format))
+        for rank, result in enumerate(results):
+            alone = vllm_on_cpu.logits(model, config, TOKENS[rank if parallelism == "data" else 0])
+            assert error(result[case], alone) < bound(format), (parallelism, name, format, rank)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), cases("qwen3_moe:fp8_static gpt_oss:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8")
+)
+def test_weights_reload_in_place(checkpoint, name, format):
+    from safetensors.torch import load_file
+    from vllm.model_executor.model_loader import reload
+
+    model, config = vllm_on_cpu.load(checkpoint(name, format))
+    before = vllm_on_cpu.logits(model, config, TOKENS[0])
+    addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+    vllm_support.erase_projections(model)
+    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), before) > 0.2
+    with vllm_on_cpu.set_current_vllm_config(config):
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(load_file(checkpoint(name, format) / "model.safetensors").items())
+        reload.finalize_layerwise_reload(model, config.model_config)
+    assert torch.equal(vllm_on_cpu.logits(model, config, TOKENS[0]), before)
+    assert {name: parameter.data_ptr() for name, parameter in model.named_parameters()} == addresses
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "int8"])
+def test_experts_run_on_the_loaded_tensors(checkpoint, monkeypatch, format):
+    model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", format))
+    seen, experts = [], moe.experts
+    monkeypatch.setattr(moe, "experts", lambda *given, **options: seen.extend(given[3:5]) or experts(*given, **options))
+    vllm_on_cpu.logits(model, config, TOKENS[0])
+    held = [w for layer in vllm_support.expert_layers(model) for w in (layer.w13_weight, layer.w2_weight)]
+    assert len(seen) == 4 and all(given is own for given, own in zip(seen, held, strict=True))
+
+
+def test_packing_frees_the_loaded_tensors(checkpoint):
+    model, _ = vllm_on_cpu.load(checkpoint("qwen3_moe", "gptq"))
+    for layer in vllm_support.expert_layers(model):
+        packed = {each.data_ptr() for weight in layer.quant_method.packed for each in weight.buffers()}
+        assert {each.data_ptr() for each in layer.parameters()} == packed
+
+
+@pytest.mark.parametrize(("name", "format"), cases("llama:fp8_channel llama:int8 llama:gptq gpt_oss:bf16"))
+def test_a_block_traces_once_for_every_number_of_tokens(checkpoint, monkeypatch, name, format):
+    """vLLM compiles without guards, so nothing may depend on the number of tokens."""
+    monkeypatch.setattr("vllm.config.CompilationConfig.init_backend", lambda *_, **__: "eager")  # its own needs CUDA
+    compilation = {"mode": 3, "backend": "eager", "cudagraph_mode": "NONE", "custom_ops": ["none"]}
+    model, config = vllm_on_cpu.load(checkpoint(name, format), compilation_config=compilation)
+    block, graphs = model.model.layers[0].mlp, []
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for tokens in (9, 2, 70):
+        x = torch.randn(tokens, tiny_checkpoints.HIDDEN).to(config.model_config.dtype)
+        torch._dynamo.mark_dynamic(x, 0)
+        with vllm_on_cpu.running(config, tokens):
+            traced = compiled(x)
+        with vllm_on_cpu.running(config, tokens):
+            assert torch.equal(traced, block(x))
+    assert len(graphs) == 1
+    if format == "fp8_channel":  # vLLM's quantizer stays in the graph, where its compiler can fuse it
+        assert "gemmsmith.gemm" in graphs[0].code and "gemmsmith.linear" not in graphs[0].code
+
+
+def test_the_compile_cache_tells_which_layers_are_ours(checkpoint):
+    from vllm import envs
+
+    keys = []
+    for backend in ("auto", "triton"):
+        vllm_on_cpu.load(checkpoint("qwen3_moe", "bf16"), moe_backend=backend)
+        keys.append(envs.compile_factors()["GEMMSMITH_SERVE"])
+    assert keys[0] != keys[1]
+
+
+def test_the_batch_invariant_switch_is_ours_too(checkpoint, monkeypatch, unconfigured):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model, config = vllm_on_cpu.load(checkpoint("llama", "fp8_tensor"))
+    assert settings.current().batch_invariant
+    layer, x = model.model.layers[0].mlp.down_proj, torch.randn(3, tiny_checkpoints.INNER).bfloat16()
+    with vllm_on_cpu.running(config, 3):  # and vLLM keeps our kernel, instead of dequantizing the weights
+        assert torch.equal(layer(x)[0], layer.quant_method.fp8_linear.apply_weights(layer, x))
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds", "reason"),
+    [
+        ({"enable_lora": True}, ["expert", "linear"], "LoRA is enabled"),
+        ({"moe_backend": "triton"}, ["expert"], "--moe-backend is triton"),
+        ({"linear_backend": "cutlass"}, ["linear"], "--linear-backend is cutlass"),
+        ({}, ["expert", "linear"], "there are no kernels for this GPU"),
+    ],
+)
+def test_what_is_not_covered_stays_with_vllm(checkpoint, lines, monkeypatch, options, kinds, reason):
+    def refuse(*_):
+        raise Declined(reason)
+
+    if not options:
+        monkeypatch.setattr(coverage, "require_gpu_kernels", refuse)
+    model, _ = vllm_on_cpu.load(checkpoint("qwen3_moe", "fp8_channel"), **options)
+    layer = model.model.layers[0]
+    kernels = {
+        "expert": layer.mlp.experts.routed_experts.quant_method.moe_kernel.fused_experts,
+        "linear": layer.self_attn.o_proj.scheme.fp8_linear,
+    }
+    [line] = lines()
+    for kind, kernel in kernels.items():
+        assert type(kernel).__module__.startswith("vllm." if kind in kinds else "gemmsmith.")
+        assert (f"{kind} layers stay on vLLM's kernels: {reason}" in line) == (kind in kinds)
+
+
+def clamped(gate, up, limit, alpha=1.0, beta=0.0):
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+F = torch.nn.functional
+ACTIVATIONS = [
+    ("silu", {}, lambda h: F.silu(h[:, :64]) * h[:, 64:]),
+    ("silu", {"swiglu_limit": 0.5}, lambda h: clamped(h[:, :64], h[:, 64:], 0.5)),
+    ("gelu", {}, lambda h: F.gelu(h[:, :64]) * h[:, 64:]),
+    ("gelu_tanh", {}, lambda h: F.gelu(h[:, :64], approximate="tanh") * h[:, 64:]),
+    ("relu2_no_mul", {}, lambda h: h.relu() ** 2),
+    ("silu_no_mul", {}, F.silu),
+    ("swigluoai", {}, lambda h: clamped(h[:, 0::2], h[:, 1::2], 7, 1.702, 1)),
+    (
+        "swigluoai_uninterleave",
+        {"swiglu_limit": 0.5, "swiglu_alpha": 1.5, "swiglu_beta": 1.0},
+        lambda h: clamped(h[:, :64], h[:, 64:], 0.5, 1.5, 1),
+    ),
+    ("swiglustep", {}, None),
+    ("swigluoai_uninterleave", {"swiglu_limit": 0.5, "swiglu_alpha": 1.5, "swiglu_beta": 0.5}, None),
+]
+
+
+@pytest.mark.parametrize(("activation", "constants", "formula"), ACTIVATIONS)
+def test_activations(checkpoint, activation, constants, formula):
+    from vllm.model_executor.layers import fused_moe
+
+    from gemmsmith._serving.vllm.model import take_over
+
+    _, config = vllm_on_cpu.load(checkpoint("gpt_oss", "bf16"))
+    build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+    if activation.endswith("no_mul") and hasattr(fused_moe, "FusedMoEFactory"):
+        constants = {"ckpt_names": ("up_proj", "down_proj", None)}
+    with vllm_on_cpu.set_current_vllm_config(config):
+        runner = build(2, 1, 128, 64, params_dtype=torch.bfloat16, activation=activation, prefix="extra", **constants)
+        line = take_over(torch.nn.Sequential(runner), config)
+    if formula is None:
+        assert f"1 expert layer stays on vLLM's kernels: gemmsmith lacks the activation {activation}" in line
+        return
+    layer, x = runner.routed_experts, torch.randn(5, 128).bfloat16()
+    gate_up, down = (w.data.normal_(std=0.1).float()[1] for w in (layer.w13_weight, layer.w2_weight))
+    layer.quant_method.process_weights_after_loading(layer)
+    y = layer.forward_modular(x, torch.ones(5, 1), torch.ones(5, 1, dtype=torch.int32))
+    assert error(y.float(), formula(x.float() @ gate_up.T) @ down.T) < 0.01
+
+
+def test_a_missing_hook_is_found_at_start_up(lines, monkeypatch):
+    from gemmsmith._serving.vllm import hooks, register
+
+    monkeypatch.delattr(hooks.BaseRouter, "_compute_routing")
+    register()
+    [line] = lines()
+    assert line.startswith("gemmsmith runs no layers") and "_compute_routing" in line
