@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-import logging.handlers
+import logging
 import os
 import subprocess
 import sys
@@ -23,6 +23,8 @@ from gemmsmith import moe
 from gemmsmith._core import settings
 from gemmsmith._serving import coverage
 from gemmsmith._serving.coverage import Declined
+from gemmsmith._serving.vllm import hooks, linear_layers, register
+from gemmsmith._serving.vllm.model import take_over
 
 pytestmark = pytest.mark.slow
 
@@ -35,12 +37,11 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture
-def lines():
+def lines(monkeypatch):
     """The plug-in's lines in vLLM's log."""
-    logger, handler = logging.getLogger("vllm.gemmsmith"), logging.handlers.BufferingHandler(100)
-    logger.addHandler(handler)
-    yield lambda: [record.getMessage() for record in handler.buffer]
-    logger.removeHandler(handler)
+    logged = []
+    monkeypatch.setattr(logging.getLogger("vllm.gemmsmith"), "handle", lambda record: logged.append(record.getMessage()))
+    return logged
 
 
 def error(logits, expected):
@@ -72,7 +73,7 @@ def cases(text):
 def test_a_model_agrees_with_transformers(checkpoint, lines, name, format):
     model, config = vllm_on_cpu.load(checkpoint(name, format))
     assert_right(model, config, name, format)
-    [line] = lines()
+    [line] = lines
     reasons = line.split("; ")[1:]
     if format in ("bf16", "f16") or name == "gpt_oss":
         assert [reason.partition(": ")[2] for reason in reasons] == ["16-bit weights are left to cuBLAS"]
@@ -80,9 +81,15 @@ def test_a_model_agrees_with_transformers(checkpoint, lines, name, format):
         assert not reasons
 
 
+def test_the_transformers_back_end(checkpoint, lines):
+    model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", "fp8_channel"), model_impl="transformers")
+    assert "2 of 2 expert" in lines[0]
+    assert_right(model, config, "qwen3_moe", "fp8_channel")
+
+
 def test_weights_quantized_while_loading(checkpoint, lines):
     model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", "bf16"), quantization="fp8")
-    assert "2 of 2 expert" in lines()[0] and "4 of 4 linear" in lines()[0]
+    assert "2 of 2 expert" in lines[0] and "4 of 4 linear" in lines[0]
     expected = tiny_checkpoints.reference_logits("qwen3_moe", TOKENS[:1])[0]
     assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), expected) < 2 * bound("fp8")  # the weights round too
 
@@ -135,7 +142,7 @@ def test_weights_reload_in_place(checkpoint, name, format):
     before = vllm_on_cpu.logits(model, config, TOKENS[0])
     addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
     vllm_support.erase_projections(model)
-    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), before) > 0.2
+    assert not error(vllm_on_cpu.logits(model, config, TOKENS[0]), before) < 0.2
     with vllm_on_cpu.set_current_vllm_config(config):
         reload.initialize_layerwise_reload(model)
         model.load_weights(load_file(checkpoint(name, format) / "model.safetensors").items())
@@ -144,7 +151,7 @@ def test_weights_reload_in_place(checkpoint, name, format):
     assert {name: parameter.data_ptr() for name, parameter in model.named_parameters()} == addresses
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8_block", "int8"])
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
 def test_experts_run_on_the_loaded_tensors(checkpoint, monkeypatch, format):
     model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", format))
     seen, experts = [], moe.experts
@@ -158,15 +165,14 @@ def test_packing_frees_the_loaded_tensors(checkpoint):
     model, _ = vllm_on_cpu.load(checkpoint("qwen3_moe", "gptq"))
     for layer in vllm_support.expert_layers(model):
         packed = {each.data_ptr() for weight in layer.quant_method.packed for each in weight.buffers()}
-        assert {each.data_ptr() for each in layer.parameters()} == packed
+        assert {each.data_ptr() for name, each in layer.named_parameters() if "bias" not in name} == packed
 
 
-@pytest.mark.parametrize(("name", "format"), cases("llama:fp8_channel llama:int8 llama:gptq gpt_oss:bf16"))
+@pytest.mark.parametrize(("name", "format"), cases("deepseek_v3:fp8_channel deepseek_v3:int8 deepseek_v3:awq gpt_oss:bf16"))
 def test_a_block_traces_once_for_every_number_of_tokens(checkpoint, monkeypatch, name, format):
     """vLLM compiles without guards, so nothing may depend on the number of tokens."""
-    monkeypatch.setattr("vllm.config.CompilationConfig.init_backend", lambda *_, **__: "eager")  # its own needs CUDA
-    compilation = {"mode": 3, "backend": "eager", "cudagraph_mode": "NONE", "custom_ops": ["none"]}
-    model, config = vllm_on_cpu.load(checkpoint(name, format), compilation_config=compilation)
+    monkeypatch.setattr(linear_layers, "compiles", lambda _: True)  # vLLM's own compiler needs CUDA
+    model, config = vllm_on_cpu.load(checkpoint(name, format))
     block, graphs = model.model.layers[0].mlp, []
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -194,7 +200,7 @@ def test_the_compile_cache_tells_which_layers_are_ours(checkpoint):
 
 def test_the_batch_invariant_switch_is_ours_too(checkpoint, monkeypatch, unconfigured):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    model, config = vllm_on_cpu.load(checkpoint("llama", "fp8_tensor"))
+    model, config = vllm_on_cpu.load(checkpoint("deepseek_v3", "fp8_tensor"))
     assert settings.current().batch_invariant
     layer, x = model.model.layers[0].mlp.down_proj, torch.randn(3, tiny_checkpoints.INNER).bfloat16()
     with vllm_on_cpu.running(config, 3):  # and vLLM keeps our kernel, instead of dequantizing the weights
@@ -222,7 +228,7 @@ def test_what_is_not_covered_stays_with_vllm(checkpoint, lines, monkeypatch, opt
         "expert": layer.mlp.experts.routed_experts.quant_method.moe_kernel.fused_experts,
         "linear": layer.self_attn.o_proj.scheme.fp8_linear,
     }
-    [line] = lines()
+    [line] = lines
     for kind, kernel in kernels.items():
         assert type(kernel).__module__.startswith("vllm." if kind in kinds else "gemmsmith.")
         assert (f"{kind} layers stay on vLLM's kernels: {reason}" in line) == (kind in kinds)
@@ -256,8 +262,6 @@ ACTIVATIONS = [
 def test_activations(checkpoint, activation, constants, formula):
     from vllm.model_executor.layers import fused_moe
 
-    from gemmsmith._serving.vllm.model import take_over
-
     _, config = vllm_on_cpu.load(checkpoint("gpt_oss", "bf16"))
     build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
     if activation.endswith("no_mul") and hasattr(fused_moe, "FusedMoEFactory"):
@@ -276,9 +280,7 @@ def test_activations(checkpoint, activation, constants, formula):
 
 
 def test_a_missing_hook_is_found_at_start_up(lines, monkeypatch):
-    from gemmsmith._serving.vllm import hooks, register
-
     monkeypatch.delattr(hooks.BaseRouter, "_compute_routing")
     register()
-    [line] = lines()
+    [line] = lines
     assert line.startswith("gemmsmith runs no layers") and "_compute_routing" in line

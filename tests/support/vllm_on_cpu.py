@@ -55,6 +55,11 @@ def _quantize_groups(x, size, **_):
     return q.flatten(-2), scale[..., 0]
 
 
+def _quantize_to_int8(x):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-6) / 127
+    return (x / scale).round().to(torch.int8), scale
+
+
 def _topk_softmax(weights, ids, _, logits, renormalize, **__):
     best, chosen = logits.float().softmax(1).topk(ids.shape[1])
     weights.copy_(best / best.sum(1, keepdim=True) if renormalize else best)
@@ -134,7 +139,7 @@ NO_BACKEND.get_name.return_value = "CUSTOM"
 Attention.forward, MLAAttention.forward = _attention, _latent_attention
 mla_attention.get_mla_prefill_backend = mock.MagicMock()
 chunked_local_attention.create_chunked_local_attention_backend = lambda *_: NO_BACKEND
-moe_utils.per_token_group_quant_fp8 = _quantize_groups
+moe_utils.per_token_group_quant_fp8, moe_utils.per_token_quant_int8 = _quantize_groups, _quantize_to_int8
 init_workspace_manager(torch.device("cpu"))
 coverage.require_gpu_kernels = lambda *_: None
 register()

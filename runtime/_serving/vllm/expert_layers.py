@@ -7,7 +7,6 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ..._core.vocabulary import TYPE_NAMES
 from .. import coverage
@@ -93,12 +92,14 @@ def take_over(runner: Any) -> None:
     name = type(method).__name__
     if config.moe_backend != "auto":
         raise Declined(f"--moe-backend is {config.moe_backend}")
-    if type(runner) is not MoERunner or hooks.wants_unsummed_rows(config):
+    if type(runner).__name__ not in ("MoERunner", "TransformersMoERunner") or hooks.wants_unsummed_rows(config):
         raise Declined("the model runs its experts in a way of its own")
     activation_options(config)
     experts_class = _experts_class(config)
 
-    if name in PLAIN_METHODS:
+    # 0.26 leaves the activations of int8 experts in 16 bits, and the plug-in is to be no less accurate.
+    widened = name == "CompressedTensorsW8A8Int8MoEMethod" and not method.get_fused_moe_quant_config(layer).quant_dtype
+    if name in PLAIN_METHODS and not widened:
         backend, w_dtype = PLAIN_METHODS[name]
         block = getattr(method, "weight_block_size", None)
         if block and list(block) != [128, 128]:

@@ -121,10 +121,14 @@ def _take_over_fp8(layer: Any, method: Any, config: Any) -> None:
     if block and list(block) != [128, 128]:
         raise Declined(f"their scales are for blocks of {block[0]} x {block[1]}")
     coverage.require_gpu_kernels("e4m3", bool(block))
-    compiled = config.compilation_config.mode == CompilationMode.VLLM_COMPILE
+    keep_fusion = compiles(config) and follows_a_fusable_step(layer)
     holder = "fp8_linear" if hasattr(method, "fp8_linear") else "kernel"
-    setattr(method, holder, Fp8Kernel(getattr(method, holder).config, compiled and follows_a_fusable_step(layer)))
+    setattr(method, holder, Fp8Kernel(getattr(method, holder).config, keep_fusion))
     method.use_marlin = False
+
+
+def compiles(config: Any) -> bool:
+    return bool(config.compilation_config.mode == CompilationMode.VLLM_COMPILE)
 
 
 def follows_a_fusable_step(layer: Any) -> bool:

@@ -63,6 +63,10 @@ def _nvfp4(source: Projection, dtype: torch.dtype) -> PackedWeight:
     return PackedWeight.from_nvfp4(codes, source.tensor("weight_scale"), by_row, dtype=dtype)
 
 
+def _int8(source: Projection, dtype: torch.dtype) -> PackedWeight:
+    return PackedWeight(source.tensor("weight"), source.tensor("weight_scale")[..., 0], format="int8", dtype=dtype)
+
+
 def _integers(method: Any) -> tuple[int, int | None, bool, Callable[[Projection], packed_integers.Integers]]:
     """The bits, the group size, whether the inputs are out of order, and the function that unpacks."""
     name = type(method).__name__
@@ -140,6 +144,8 @@ def reader_for(method: Any) -> Reader:
         format, read = "mxfp4", _mxfp4
     elif name in NVFP4_METHODS:
         format, read = "nvfp4", _nvfp4
+    elif name == "CompressedTensorsW8A8Int8MoEMethod":
+        format, read = "int8", _int8
     elif name in INTEGER_METHODS:
         bits, size, shuffled, unpack = _integers(method)
         if bits not in (4, 8) or (size not in (None, -1) and size % 32):  # type: ignore[operator]
