@@ -18,3 +18,10 @@ def vllm() -> None:
         from gemmsmith._serving.vllm import register
 
         register()
+
+
+def sglang() -> None:
+    if switched_on():
+        from gemmsmith._serving.sglang import register
+
+        register()
