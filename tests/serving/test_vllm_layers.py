@@ -132,7 +132,7 @@ def test_two_ranks_equal_one(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), cases("qwen3_moe:fp8_static gpt_oss:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8")
+    ("name", "format"), cases("qwen3_moe:fp8_static qwen3_moe:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8")
 )
 def test_weights_reload_in_place(checkpoint, name, format):
     from safetensors.torch import load_file
@@ -168,7 +168,7 @@ def test_packing_frees_the_loaded_tensors(checkpoint):
         assert {each.data_ptr() for name, each in layer.named_parameters() if "bias" not in name} == packed
 
 
-@pytest.mark.parametrize(("name", "format"), cases("deepseek_v3:fp8_channel deepseek_v3:int8 deepseek_v3:awq gpt_oss:bf16"))
+@pytest.mark.parametrize(("name", "format"), cases("deepseek_v3:fp8_static deepseek_v3:int8 deepseek_v3:awq gpt_oss:bf16"))
 def test_a_block_traces_once_for_every_number_of_tokens(checkpoint, monkeypatch, name, format):
     """vLLM compiles without guards, so nothing may depend on the number of tokens."""
     monkeypatch.setattr(linear_layers, "compiles", lambda _: True)  # vLLM's own compiler needs CUDA
@@ -184,7 +184,7 @@ def test_a_block_traces_once_for_every_number_of_tokens(checkpoint, monkeypatch,
         with vllm_on_cpu.running(config, tokens):
             assert torch.equal(traced, block(x))
     assert len(graphs) == 1
-    if format == "fp8_channel":  # vLLM's quantizer stays in the graph, where its compiler can fuse it
+    if format == "fp8_static":  # vLLM's quantizer stays in the graph, where its compiler can fuse it
         assert "gemmsmith.gemm" in graphs[0].code and "gemmsmith.linear" not in graphs[0].code
 
 

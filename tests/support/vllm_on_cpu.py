@@ -162,7 +162,11 @@ def load(folder, **options):
         init_distributed_environment(ranks, rank, f"file://{store}/store", rank, "gloo")
         parallel_state.destroy_model_parallel()
         initialize_model_parallel(config.parallel_config.tensor_parallel_size)
-        return get_model(vllm_config=config), config
+        model = get_model(vllm_config=config)
+    for module in model.modules():
+        if getattr(module, "use_fused_embedding", False):
+            module.use_fused_embedding = False
+    return model, config
 
 
 @contextlib.contextmanager

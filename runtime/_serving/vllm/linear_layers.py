@@ -32,9 +32,8 @@ class Fp8Kernel(hooks.CutlassFp8Kernel):  # type: ignore[misc]
         self.config = config
         scale = config.activation_quant_key.scale
         self.blockwise = scale.group_shape.is_per_group()
-        if scale.group_shape.is_per_tensor() and not scale.static:  # a scale for each token is finer, and costs less
-            keep_fusion = False
-        self.quantizer = QuantFP8(scale.static, scale.group_shape, use_ue8m0=False) if keep_fusion else None
+        # A norm that also finds a dynamic scale slows by as much as our quantizer takes, and a few rows need neither.
+        self.quantizer = QuantFP8(True, scale.group_shape, use_ue8m0=False) if keep_fusion and scale.static else None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         name = self._scale_name(layer)
