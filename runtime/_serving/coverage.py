@@ -51,4 +51,5 @@ class Coverage:
             for (kind, reason), count in self._layers.items()
             if reason is not None
         ]
-        return "; ".join([f"gemmsmith runs {' and '.join(shares) or 'no layers'}", *reasons])
+        listed = " and ".join(filter(None, [", ".join(shares[:-1]), *shares[-1:]]))
+        return "; ".join([f"gemmsmith runs {listed or 'no layers'}", *reasons])

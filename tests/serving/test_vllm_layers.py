@@ -89,7 +89,7 @@ def test_the_transformers_back_end(checkpoint, lines):
 
 def test_weights_quantized_while_loading(checkpoint, lines):
     model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", "bf16"), quantization="fp8")
-    assert "2 of 2 expert" in lines[0] and "4 of 4 linear" in lines[0]
+    assert "2 of 2 expert" in lines[0] and "6 of 6 linear" in lines[0]  # vLLM quantizes the gates too
     expected = tiny_checkpoints.reference_logits("qwen3_moe", TOKENS[:1])[0]
     assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), expected) < 2 * bound("fp8")  # the weights round too
 

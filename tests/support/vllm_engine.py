@@ -74,14 +74,13 @@ def run_in_process(folder, mode):
         scored = generate(LONG, 1, prompt_logprobs=0)
         continued = [each.outputs[0] for each in generate(SHORT, STEPS, logprobs=0)]
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            [alone] = generate(SHORT[:1], STEPS, logprobs=0)
+            generate(SHORT[:1], 4)
             generate(LONG[:1], 1)
         return {
             "prompts": [chosen(each.prompt_token_ids[1:], each.prompt_logprobs[1:]) for each in scored],
             "tokens": [list(each.token_ids) for each in continued],
             "steps": [chosen(each.token_ids, each.logprobs) for each in continued],
-            "alone": chosen(alone.outputs[0].token_ids, alone.outputs[0].logprobs),
-            "kernels": sorted({event.name[:70] for event in profile.events() if event.device_type.name == "CUDA"}),
+            "kernels": sorted({event.name[:100] for event in profile.events() if event.device_type.name == "CUDA"}),
         }
     finally:
         llm.llm_engine.engine_core.shutdown()

@@ -30,12 +30,13 @@ def take_over(model: nn.Module, config: Any) -> str:
         coverage.add(kind)
         return True
 
-    gates = set()
+    gates = set()  # those that now run as part of a router
     for block in model.modules():
         for runner in block.children():
-            if isinstance(runner, MoERunner) and attempt("expert", expert_layers.take_over, runner):
+            if not isinstance(runner, MoERunner) or not attempt("expert", expert_layers.take_over, runner):
+                continue
+            if attempt("router", routers.take_over, block, runner, config.model_config.dtype):
                 gates.add(routers.gate_of(block, runner))
-                attempt("router", routers.take_over, block, runner, config.model_config.dtype)
     for layer in model.modules():
         if isinstance(layer, LinearBase) and layer not in gates:
             attempt("linear", linear_layers.take_over, layer, config)
