@@ -87,4 +87,4 @@ def _quantize(values: Tensor, scale: Tensor) -> Tensor:
     blocks = values.unflatten(-1, (scale.shape[-1], -1)).unflatten(-3, (scale.shape[-2], -1))
     largest = torch.finfo(torch.float8_e4m3fn).max
     scale.copy_(blocks.abs().amax((-3, -1)) / largest)
-    return (blocks / scale[..., :, None, :, None]).clamp(-largest, largest).view(values.shape)
+    return torch.clamp(blocks / scale[..., :, None, :, None], -largest, largest).view(values.shape)

@@ -23,7 +23,7 @@ from gemmsmith import moe
 from gemmsmith._core import settings
 from gemmsmith._serving import coverage
 from gemmsmith._serving.coverage import Declined
-from gemmsmith._serving.vllm import hooks, linear_layers, register
+from gemmsmith._serving.vllm import hooks, linear_layers, register, weight_only
 from gemmsmith._serving.vllm.model import take_over
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,9 @@ def checkpoint(tmp_path_factory):
 def lines(monkeypatch):
     """The plug-in's lines in vLLM's log."""
     logged = []
-    monkeypatch.setattr(logging.getLogger("vllm.gemmsmith"), "handle", lambda record: logged.append(record.getMessage()))
+    monkeypatch.setattr(
+        logging.getLogger("vllm.gemmsmith"), "handle", lambda record: logged.append(record.getMessage())
+    )
     return logged
 
 
@@ -168,7 +170,9 @@ def test_packing_frees_the_loaded_tensors(checkpoint):
         assert {each.data_ptr() for name, each in layer.named_parameters() if "bias" not in name} == packed
 
 
-@pytest.mark.parametrize(("name", "format"), cases("deepseek_v3:fp8_static deepseek_v3:int8 deepseek_v3:awq gpt_oss:bf16"))
+@pytest.mark.parametrize(
+    ("name", "format"), cases("deepseek_v3:fp8_static deepseek_v3:int8 deepseek_v3:awq gpt_oss:bf16")
+)
 def test_a_block_traces_once_for_every_number_of_tokens(checkpoint, monkeypatch, name, format):
     """vLLM compiles without guards, so nothing may depend on the number of tokens."""
     monkeypatch.setattr(linear_layers, "compiles", lambda _: True)  # vLLM's own compiler needs CUDA
@@ -232,6 +236,14 @@ def test_what_is_not_covered_stays_with_vllm(checkpoint, lines, monkeypatch, opt
     for kind, kernel in kernels.items():
         assert type(kernel).__module__.startswith("vllm." if kind in kinds else "gemmsmith.")
         assert (f"{kind} layers stay on vLLM's kernels: {reason}" in line) == (kind in kinds)
+
+
+def test_weights_in_activation_order_stay_with_vllm(checkpoint):
+    model, _ = vllm_on_cpu.load(checkpoint("qwen3_moe", "int4_weights"))
+    scheme = model.model.layers[0].self_attn.o_proj.scheme
+    scheme.has_g_idx = True  # vLLM's kernels for them cannot load on the CPU
+    with pytest.raises(Declined, match="activation order"):
+        weight_only.reader_for(scheme)
 
 
 def clamped(gate, up, limit, alpha=1.0, beta=0.0):

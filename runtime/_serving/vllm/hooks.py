@@ -57,7 +57,7 @@ def key_compile_cache(text: str) -> None:
 
 def mix_in(instance: Any, mixin: type) -> None:
     """Overrides methods of one object. Its class keeps its name, which vLLM's weight loaders go by."""
-    instance.__class__ = _mixed(type(instance), mixin)
+    instance.__class__ = _mixed(instance.__class__, mixin)
 
 
 @functools.cache

@@ -110,7 +110,7 @@ class PaddedExperts(Experts):
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceDelegate()
 
-    def workspace_shapes(  # type: ignore[override]
+    def workspace_shapes(
         self, M: int, N: int, K: int, topk: int, global_num_experts: int, local_num_experts: int, *_: Any
     ) -> tuple[tuple[int, ...], ...]:
         return (0,), (local_num_experts, M, N), (local_num_experts, M, K)

@@ -63,7 +63,7 @@ def take_over(block: nn.Module, runner: Any, dtype: torch.dtype) -> None:
 def _options(router: Any) -> dict[str, Any]:
     """The keywords of `route`, apart from the bias."""
     kind, scoring = type(router).__name__, getattr(router, "scoring_func", None)
-    if getattr(router, "bias_vl", None) is not None or getattr(router, "num_fused_shared_experts", 0):
+    if getattr(router, "bias_vl", None) is not None or getattr(router, "num_fused_shared_experts", None):
         raise Declined("the router treats some tokens or experts apart")
     if kind == "FusedTopKRouter" and scoring in ("softmax", "sigmoid"):
         return {"method": scoring, "renormalize": bool(router.renormalize)}

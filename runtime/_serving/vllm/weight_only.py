@@ -3,6 +3,7 @@
 vLLM has by then cut each rank's slice. Checkpoints that ask for 4-bit activations run with 16-bit ones.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,36 +68,41 @@ def _int8(source: Projection, dtype: torch.dtype) -> PackedWeight:
     return PackedWeight(source.tensor("weight"), source.tensor("weight_scale")[..., 0], format="int8", dtype=dtype)
 
 
-def _integers(method: Any) -> tuple[int, int | None, bool, Callable[[Projection], packed_integers.Integers]]:
-    """The bits, the group size, whether the inputs are out of order, and the function that unpacks."""
+def _compressed_integers(source: Projection, dtype: torch.dtype, bits: int, size: int | None) -> PackedWeight:
+    tensors = [source.tensor(name) for name in ("weight_packed", "weight_scale", "weight_zero_point")]
+    if getattr(getattr(source.layer, f"{source.prefix}weight_packed"), "is_transposed", False):
+        tensors = [None if each is None else each.mT for each in tensors]
+    words, scale, zero_point = tensors
+    k = words.shape[-1] * 32 // bits
+    return packed_integers.from_compressed_tensors(words, scale, zero_point, bits, k, size).pack(dtype)
+
+
+def _awq(source: Projection, dtype: torch.dtype, bits: int, size: int | None) -> PackedWeight:
+    words, scales, zero_points = map(source.tensor, ("qweight", "scales", "qzeros"))
+    return packed_integers.from_awq(words, scales, zero_points, size).pack(dtype)
+
+
+def _gptq(source: Projection, dtype: torch.dtype, bits: int, size: int | None) -> PackedWeight:
+    return packed_integers.from_gptq(source.tensor("qweight"), source.tensor("scales"), None, bits, size).pack(dtype)
+
+
+def _integer_reader(method: Any) -> tuple[str, Reader]:
+    """Returns the format's name too."""
     name = type(method).__name__
     if name.startswith("CompressedTensors"):
-        bits, size = method.num_bits, method.group_size
+        read, bits, size = _compressed_integers, method.num_bits, method.group_size
         shuffled = getattr(method, "has_g_idx", False) or getattr(method, "actorder", None) in ("group", "dynamic")
-
-        def unpack(source: Projection) -> packed_integers.Integers:
-            words, scale, zero = map(source.tensor, ("weight_packed", "weight_scale", "weight_zero_point"))
-            if getattr(getattr(source.layer, f"{source.prefix}weight_packed"), "is_transposed", False):
-                words, scale, zero = (None if each is None else each.mT for each in (words, scale, zero))
-            return packed_integers.from_compressed_tensors(words, scale, zero, bits, words.shape[-1] * 32 // bits, size)
-
-        return bits, size, shuffled, unpack
-
-    config = method.quant_config
-    bits, size = config.weight_bits, config.group_size
-    if name.startswith("AutoAWQ"):
-        if not config.zero_point or bits != 4:
-            raise Declined("gemmsmith reads AWQ only in 4 bits with zero points")
-        return 4, size, False, lambda s: packed_integers.from_awq(*map(s.tensor, ("qweight", "scales", "qzeros")), size)
-    if not config.is_sym:
-        raise Declined("their GPTQ weights have zero points")
-    shuffled = getattr(config, "desc_act", False)
-    return (
-        bits,
-        size,
-        shuffled,
-        lambda s: packed_integers.from_gptq(*map(s.tensor, ("qweight", "scales")), None, bits, size),
-    )
+    else:
+        config = method.quant_config
+        read, bits, size = _awq if name.startswith("AutoAWQ") else _gptq, config.weight_bits, config.group_size
+        shuffled = getattr(config, "desc_act", False)
+        if not (config.zero_point and bits == 4 if read is _awq else config.is_sym):
+            raise Declined("gemmsmith reads AWQ only in 4 bits with zero points, and GPTQ only without them")
+    if bits not in (4, 8) or (size not in (None, -1) and size % 32):
+        raise Declined(f"gemmsmith lacks weights of {bits} bits in groups of {size}")
+    if shuffled:
+        raise Declined("their inputs are in activation order")
+    return f"int{bits}", functools.partial(read, bits=bits, size=size)
 
 
 MXFP4_METHODS = {
@@ -140,6 +146,7 @@ def method_name(method: Any) -> str:
 def reader_for(method: Any) -> Reader:
     """Declines a method whose weights gemmsmith cannot pack, or cannot multiply on this GPU."""
     name = method_name(method)
+    read: Reader
     if name in MXFP4_METHODS:
         format, read = "mxfp4", _mxfp4
     elif name in NVFP4_METHODS:
@@ -147,12 +154,7 @@ def reader_for(method: Any) -> Reader:
     elif name == "CompressedTensorsW8A8Int8MoEMethod":
         format, read = "int8", _int8
     elif name in INTEGER_METHODS:
-        bits, size, shuffled, unpack = _integers(method)
-        if bits not in (4, 8) or (size not in (None, -1) and size % 32):  # type: ignore[operator]
-            raise Declined(f"gemmsmith lacks weights of {bits} bits in groups of {size}")
-        if shuffled:
-            raise Declined("their inputs are in activation order")
-        format, read = f"int{bits}", lambda source, dtype: unpack(source).pack(dtype)
+        format, read = _integer_reader(method)
     else:
         raise Declined(f"gemmsmith does not read the weights of {name}")
     coverage.require_gpu_kernels(weight_only_named("format", format).w_dtype)
