@@ -22,6 +22,12 @@ def is_experts(module: Module) -> bool:
     return is_llama4(module) or all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
 
 
+def overrides_forward(module: Module) -> bool:
+    """Whether a subclass has replaced the forward of transformers' decorator, which wraps `__init__` with it."""
+    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
+    return not is_llama4(module) and not hasattr(vars(owner).get("__init__"), "__wrapped__")
+
+
 def is_transposed(module: Any) -> bool:
     return is_llama4(module) or bool(module.is_transposed)
 
@@ -47,8 +53,9 @@ def options(module: Any) -> dict[str, Any] | None:
     """None if the module computes something between or after its projections that our layer does not."""
     if getattr(module, "has_post_expert_norm", False):
         return None
-    inner = module.down_proj.shape[-2 if is_transposed(module) else -1]
-    if llama4 := is_llama4(module):  # its forward multiplies the activation by the up projection
+    llama4 = is_llama4(module)
+    inner = module.down_proj.shape[-2 if llama4 or module.is_transposed else -1]
+    if llama4:  # its forward multiplies the activation by the up projection
         gate = gate_of(module, "act_fn", False, inner)
         gate = gate if gate is not None and gate.limit is None else None
     else:

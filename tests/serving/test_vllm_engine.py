@@ -21,11 +21,11 @@ pytestmark = [
 ]
 
 FORMATS = {
-    "qwen3_moe": "bf16 f16 fp8_tensor fp8_static fp8_channel fp8_block int8 gptq awq int4_weights int8_weights mxfp4 nvfp4",
+    "qwen3_moe": "bf16 f16 fp8_tensor fp8_static fp8_channel fp8_block int8 gptq awq int4_weights mxfp4 nvfp4",
     "deepseek_v3": "bf16 fp8_block fp8_channel awq",
     "gpt_oss": "bf16 mxfp4",
     "llama4": "bf16 fp8_channel fp8_modelopt nvfp4_modelopt",
-    "llama": "fp8_tensor fp8_static fp8_channel fp8_block int8 int8_static gptq awq",
+    "llama": "fp8_tensor fp8_static fp8_channel fp8_block int8 int8_static gptq awq int8_weights",
 }
 MODES = {
     "served": "qwen3_moe:fp8_channel deepseek_v3:fp8_block gpt_oss:mxfp4 llama4:fp8_channel llama:fp8_channel",

@@ -35,8 +35,9 @@ def take_over(model: nn.Module, config: Any) -> str:
         for runner in block.children():
             if not isinstance(runner, MoERunner) or not attempt("expert", expert_layers.take_over, runner):
                 continue
+            gate = routers.gate_of(block, runner)
             if attempt("router", routers.take_over, block, runner, config.model_config.dtype):
-                gates.add(routers.gate_of(block, runner))
+                gates.add(gate)
     for layer in model.modules():
         if isinstance(layer, LinearBase) and layer not in gates:
             attempt("linear", linear_layers.take_over, layer, config)
