@@ -29,6 +29,8 @@ from gemmsmith._serving.vllm.model import take_over
 pytestmark = pytest.mark.slow
 
 TOKENS = torch.randint(3, tiny_checkpoints.VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
+# At once, because vLLM's transformers back end changes transformers' classes for good.
+EXPECTED = {name: tiny_checkpoints.reference_logits(name, TOKENS[:1])[0] for name in tiny_checkpoints.MODELS}
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +59,7 @@ def bound(format):
 
 
 def assert_right(model, config, name, format):
-    expected = tiny_checkpoints.reference_logits(name, TOKENS[:1])[0]
-    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), expected) < bound(format)
+    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), EXPECTED[name]) < bound(format)
 
 
 def cases(text):
@@ -92,8 +93,8 @@ def test_the_transformers_back_end(checkpoint, lines):
 def test_weights_quantized_while_loading(checkpoint, lines):
     model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", "bf16"), quantization="fp8")
     assert "2 of 2 expert" in lines[0] and "6 of 6 linear" in lines[0]  # vLLM quantizes the gates too
-    expected = tiny_checkpoints.reference_logits("qwen3_moe", TOKENS[:1])[0]
-    assert error(vllm_on_cpu.logits(model, config, TOKENS[0]), expected) < 2 * bound("fp8")  # the weights round too
+    logits = vllm_on_cpu.logits(model, config, TOKENS[0])
+    assert error(logits, EXPECTED["qwen3_moe"]) < 2 * bound("fp8")  # the weights round too
 
 
 @pytest.mark.parametrize("mode", ["exchanged", "padded"])

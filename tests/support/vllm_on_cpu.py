@@ -66,15 +66,25 @@ def _topk_softmax(weights, ids, _, logits, renormalize, **__):
     ids.copy_(chosen)
 
 
-def _activate_and_quantize(out, x, scale):
+def _activate(x):
     gate, up = x.chunk(2, -1)
-    out.copy_(_quantize(torch.nn.functional.silu(gate) * up, scale)[0])
+    return torch.nn.functional.silu(gate) * up
+
+
+def _activate_and_quantize(out, x, scale):
+    out.copy_(_quantize(_activate(x), scale)[0])
+
+
+def _activate_and_quantize_groups(out, input, scales, group_size, **_):
+    for target, values in zip((out, scales), _quantize_groups(_activate(input), group_size), strict=True):
+        target.copy_(values)
 
 
 for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8", "cutlass_group_gemm_supported"):
     setattr(_custom_ops, name, lambda capability: True)
 _custom_ops.cutlass_scaled_mm_supports_fp4 = lambda capability: False
 _custom_ops.scaled_fp8_quant, torch.ops._C.silu_and_mul_quant = _quantize, _activate_and_quantize
+torch.ops._C.silu_and_mul_per_block_quant = _activate_and_quantize_groups
 _custom_ops.topk_softmax = _topk_softmax
 torch.ops._C.silu_and_mul = None  # looked up, but never called
 torch.accelerator.max_memory_allocated = torch.accelerator.empty_cache = lambda *_: 0
