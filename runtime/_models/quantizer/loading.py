@@ -1,5 +1,6 @@
 """What the quantizer does to one model, before and after transformers loads its unquantized tensors."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Loading:
                 if isinstance(each, WeightConverter) and len(each.target_patterns) > 1:
                     each.quantization_operation = self.converting
         self._hold_places(stored)
-        float32.keep(model, stored, self.dtype, self.sizes)
+        self.widened = float32.keep(model, stored, self.dtype, self.sizes)
         self.shapes = {name: each.shape for name, each in model.state_dict().items()}
         self.ignored = {key: getattr(model, key) for key in IGNORED_KEYS}
         for key, patterns in self.ignored.items():  # a set or a list, by transformers' version
@@ -86,6 +87,10 @@ class Loading:
                 raise ValueError(f"{self.stored.spelled(name)} must be shaped {list(shape)}, not {list(tensor.shape)}")
         if (self.reading.layers or self.converting) and getattr(model, "_device_mesh", None) is not None:
             raise ValueError("transformers' tensor parallelism cannot split gemmsmith's layers; use a device_map")
+        if isinstance(self.config, Request) and self.config.device.type == "cpu":
+            for tensor in chain(model.parameters(), model.buffers()):
+                if tensor.is_cpu:  # transformers leaves it mapped to the file, which the caller may overwrite
+                    tensor.data = tensor.data.clone()
         if self.converting:
             self.converting.check_complete()
             for places, layer in self.converting.done:
@@ -99,6 +104,8 @@ class Loading:
                     each.to(self.dtype)  # or every call would convert the scales
             where.put_layer(model, places, layer)
             del layer  # before the next is built
+        for module in self.widened:
+            float32.adapt(module, self.dtype)
         for key, patterns in self.ignored.items():
             setattr(model, key, patterns)
         for each in model._weight_conversions:
