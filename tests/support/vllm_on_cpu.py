@@ -44,14 +44,15 @@ sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
 from vllm import _custom_ops
 
 
-def _quantize(x, scale=None, **_):
+def _quantize(x, scale=None, use_per_token_if_dynamic=False, **_):
     if scale is None:
-        scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448
+        amax = x.abs().amax(-1, keepdim=True) if use_per_token_if_dynamic else x.abs().amax()[None]
+        scale = amax.float().clamp(min=1e-6) / 448
     return (x.float() / scale).to(torch.float8_e4m3fn), scale
 
 
 def _quantize_groups(x, size, **_):
-    q, scale = _quantize(x.unflatten(-1, (-1, size)))
+    q, scale = _quantize(x.unflatten(-1, (-1, size)), use_per_token_if_dynamic=True)
     return q.flatten(-2), scale[..., 0]
 
 
