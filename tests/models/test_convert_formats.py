@@ -13,7 +13,7 @@ import gemmsmith as gs
 from gemmsmith.transformers import from_pretrained
 
 ERRORS = {"int8": 0.02, "int8_weights": 0.012, "fp8_weights": 0.05, "int4_weights": 0.16}  # of two layers
-SCHEMES = [pytest.param(name, marks=[pytest.mark.packed] * (name != "int8")) for name in ERRORS]
+SCHEMES = list(ERRORS)
 
 
 def network(dtype=BF16):

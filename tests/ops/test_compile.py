@@ -12,7 +12,6 @@ import torch
 from moe_support import expert_weights, routed_tokens
 from packed_support import I8, int8_operand, packed
 from support import BF16, E4M3, E5M2, F32, assert_same_bits, counts, operand, relative_error
-from target import TARGET
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -28,15 +27,12 @@ def calls(device):
     w, bias = w8.to(BF16), torch.randn(3, 16, device=device)
     sizes, valid, index = counts([5, 0, 4], device), counts([9], device), ids[:, 0].long()
     routed, integers = {"x": x, "ids": ids, "weights": weights}, int8_operand((16, 32), device)
-    packed_calls = {}
-    if device == "cpu" or not TARGET.is_amd:
-        gate_up, down = packed((3, 16, 32), "int4", BF16, device, 32), packed((3, 32, 8), "fp8", BF16, device)
-        packed_calls = {
-            "packed gemm": (gs.gemm, {"x": x, "bias": bias[0]}, {"w": packed((16, 32), "int8", BF16, device)}),
-            "packed stacked": (gs.grouped_gemm, {"x": x, "group_sizes": sizes}, {"w": gate_up}),
-            "packed layer": (moe.experts, routed, {"gate_up": gate_up, "down": down}),
-        }
-    return packed_calls | {
+    gate_up, down = packed((3, 16, 32), "int4", BF16, device, 32), packed((3, 32, 8), "fp8", BF16, device)
+    return {
+        "packed gemm": (gs.gemm, {"x": x, "bias": bias[0]}, {"w": packed((16, 32), "int8", BF16, device)}),
+        "packed stacked": (gs.grouped_gemm, {"x": x, "group_sizes": sizes}, {"w": gate_up}),
+        "packed layer": (moe.experts, routed, {"gate_up": gate_up, "down": down}),
+        "packed fp4": (gs.gemm, {"x": x}, {"w": packed((16, 32), "nvfp4", BF16, device)}),
         "quantize int8": (gs.quantize_rowwise, {"x": x}, {"dtype": I8}),
         "gemm int8": (gs.gemm, {"x": integers[0], "w": integers[0], "w_scale": integers[1]}, {}),
         "quantize": (gs.quantize_rowwise, {"x": x.view(3, 4, 32)}, {"dtype": E5M2, "scale_ub": 2.0}),
@@ -68,7 +64,6 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
-MARKED_CASES = [pytest.param(case, marks=[pytest.mark.packed] * ("packed" in case)) for case in CASES]
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +105,7 @@ def registered_calls(case, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_opcheck(device, case, monkeypatch):
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
@@ -124,7 +119,7 @@ def test_opcheck(device, case, monkeypatch):
         assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_a_call_that_skips_the_dispatcher_gives_the_same(device, case):
     """Inductor passes optional tensors by name."""
     for op, arguments, keywords in registered_calls(case, device):
@@ -159,7 +154,7 @@ def test_the_cases_cover_every_operator():
     assert operators == {function for function, *_ in calls("cpu").values()}
 
 
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_registered_arguments_have_the_public_names(case):
     """A schema is written apart from its planner, and two optional tensors could change places unnoticed."""
     _, tensors, options = calls("cpu")[case]
@@ -228,7 +223,7 @@ def test_every_operator_compiles_into_one_graph(device):
         assert_same_results(out, expected[f"{case} out"])
 
 
-@pytest.mark.parametrize("case", MARKED_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_tensors_without_memory(device, case):
     function, tensors, options = calls(device)[case]
     mode = FakeTensorMode(allow_non_fake_inputs="packed" in case)

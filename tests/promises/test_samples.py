@@ -41,8 +41,7 @@ def _no_gradients():
 
 
 def each_of(kind):
-    marks = {name: [pytest.mark.packed] * ("packed" in name or "_weights" in name) for name in EXPECTED[kind]}
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=own) for name, own in marks.items()])
+    return pytest.mark.parametrize("name", EXPECTED[kind])
 
 
 def moved(tensors, device):
@@ -140,7 +139,6 @@ def test_pickles_open_in_a_process_that_has_not_imported_gemmsmith():
 # Packed weights
 
 
-@pytest.mark.packed
 @each_of("packed")
 @pytest.mark.parametrize("way", ["pickle", "from_state_dict", "load_state_dict"])
 def test_packed_weight(device, name, way):

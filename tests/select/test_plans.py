@@ -3,20 +3,21 @@
 import dataclasses
 import random
 import sys
-from unittest import mock
 
 import pytest
 import torch
-from packed_support import GROUP_SIZES, I8, RANGES
+from packed_support import FP4_GROUPS, GROUP_SIZES, I8, RANGES
 from support import BF16, E4M3, E5M2, F16, F32
 
 import gemmsmith as gs
 from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
 from gemmsmith._families import wgmma
-from gemmsmith._formats import layout
+from gemmsmith._formats import availability
 from gemmsmith._ops.gemm.linear import plan as plan_linear
 from gemmsmith._ops.gemm.plan import plan_dense
+
+PACKED = [*RANGES, *FP4_GROUPS]
 
 
 @pytest.fixture(params=["h100", "a10", "mi355x"])
@@ -73,10 +74,10 @@ def scale_of(w, blocks):
 
 def weights_of(format, shape, dtype):
     """w and w_scale. `dtype` is that of the activations."""
-    if format in RANGES:
-        with mock.patch.object(layout, "fill"):  # plans read no values
-            w = torch.empty(shape, dtype=dtype)
-            return gs.PackedWeight.quantize(w, format, group_size=random.choice(GROUP_SIZES)), None
+    if format in PACKED:
+        group_size = FP4_GROUPS.get(format) or random.choice(GROUP_SIZES)
+        w = gs.PackedWeight.quantize(torch.empty(shape, dtype=dtype, device="meta"), format, group_size=group_size)
+        return w.to_empty(device="cpu"), None  # plans read no values
     w = awkward(shape, {"blocks": E4M3, "rowwise": E4M3, "integers": I8, "halves": dtype}[format])
     return w, scale_of(w, format == "blocks")
 
@@ -90,7 +91,7 @@ def product(format):
     dtype = random.choice({"blocks": [E4M3], "rowwise": [E4M3, E5M2], "integers": [I8]}.get(format, [BF16, F16]))
     rows = random.choice([(m,), (*groups, m)])
     x, (w, w_scale) = awkward((*rows, k), dtype), weights_of(format, (*groups, n, k), dtype)
-    scales = () if format in RANGES else (awkward((*rows, -(-k // 128)) if format == "blocks" else rows, F32), w_scale)
+    scales = () if format in PACKED else (awkward((*rows, -(-k // 128)) if format == "blocks" else rows, F32), w_scale)
     keywords = {"out": maybe_out(*rows, n), "fast_accum": random.random() < 0.5, "max_sms": random.choice([None, 3])}
     if groups:
         return gs.grouped_gemm(x, w, *scales, group_sizes=awkward(groups, torch.int32), **keywords)
@@ -129,20 +130,20 @@ def layer(format):
 
 @pytest.mark.parametrize("operator", [product, weight_gradient, linear, layer])
 def test_every_call_has_a_launchable_plan(launches, operator):
-    target, found = launches
-    for format in ["halves", "rowwise", "blocks", "integers", *(() if target.is_amd else RANGES)] * 40:
+    _, found = launches
+    for format in ["halves", "rowwise", "blocks", "integers", *PACKED] * 40:
         operator(format)
     assert len(found) > 50
     for each in found:
         assert_launchable(*each)
 
 
-@pytest.mark.parametrize("launches", ["mi300x", "mi355x"], indirect=True)
+@pytest.mark.parametrize("launches", ["mi300x"], indirect=True)
 @pytest.mark.parametrize("operator", [product, linear, layer])
-@pytest.mark.parametrize("format", RANGES)
-def test_a_format_that_the_gpu_lacks_is_named(launches, operator, format):
-    with pytest.raises(RuntimeError, match=rf"format {format}_weights, which .*\(gfx9..\) lacks; .* sm_80"):
-        operator(format)
+def test_a_format_that_the_gpu_lacks_is_named(monkeypatch, launches, operator):
+    monkeypatch.setattr(availability, "_archs", lambda *_: ["sm_80"])
+    with pytest.raises(RuntimeError, match=r"format int4_weights, which .*\(gfx942\) lacks; .* sm_80"):
+        operator("int4")
 
 
 def test_rows_too_far_apart_for_tma_are_stored_by_threads(launches):
