@@ -1,6 +1,5 @@
 """The plug-in in the real vLLM engine on a GPU, beside vLLM's own kernels. `-s` prints the errors."""
 
-import functools
 import importlib.util
 import json
 import os
@@ -48,23 +47,27 @@ def stock_case(case):
     return f"{model}:{format}:eager"
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """Each side runs all its cases in one process, since importing vLLM takes longer than a case."""
+def run(folder, cases, **variables):
+    """In one process, since importing vLLM takes longer than a case. Returns a function that reads a case's record."""
+    variables |= {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-m", "vllm_engine", folder, *cases], env=os.environ | variables, check=True)
 
-    @functools.cache
-    def run(switch):
-        folder, cases = tmp_path_factory.mktemp("results"), CASES if switch else sorted(set(map(stock_case, CASES)))
-        variables = os.environ | {"GEMMSMITH_SERVE": str(switch), "PYTHONPATH": os.pathsep.join(sys.path)}
-        subprocess.run([sys.executable, "-m", "vllm_engine", folder, *cases], env=variables, check=True)
-        return folder
-
-    def read(case, switch):
-        record = json.loads((run(switch) / f"{case.replace(':', '-')}.json").read_text())
+    def read(case):
+        record = json.loads((folder / f"{case.replace(':', '-')}.json").read_text())
         assert "error" not in record, record["error"]
         return record
 
     return read
+
+
+@pytest.fixture(scope="module")
+def with_gemmsmith(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("gemmsmith"), CASES, GEMMSMITH_SERVE="1")
+
+
+@pytest.fixture(scope="module")
+def without(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("stock"), sorted(set(map(stock_case, CASES))), GEMMSMITH_SERVE="0")
 
 
 def mean_error(model, rows, logprobs):
@@ -80,9 +83,9 @@ def errors(model, record):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_error_is_no_larger_than_vllms(results, case):
+def test_the_error_is_no_larger_than_vllms(with_gemmsmith, without, case):
     model = case.partition(":")[0]
-    ours, stock = results(case, 1), results(stock_case(case), 0)
+    ours, stock = with_gemmsmith(case), without(stock_case(case))
     (prompts, steps), (stock_prompts, stock_steps) = errors(model, ours), errors(model, stock)
     print(f"{case}: prompts {prompts:.4f} against {stock_prompts:.4f}, steps {steps:.4f} against {stock_steps:.4f}")
     assert prompts <= 1.1 * stock_prompts
@@ -90,3 +93,9 @@ def test_the_error_is_no_larger_than_vllms(results, case):
     assert shipped().instances.keys().isdisjoint(stock["kernels"])
     if not case.endswith("served"):  # the profiler cannot see into the server
         assert shipped().instances.keys() & ours["kernels"]
+
+
+def test_a_request_gets_the_same_bits_alone_and_in_a_batch(tmp_path):
+    cases = ["qwen3_moe:fp8_tensor:eager", "qwen3_moe:fp8_block:eager", "qwen3_moe:bf16:eager"]
+    for record in map(run(tmp_path, cases, GEMMSMITH_SERVE="1", VLLM_BATCH_INVARIANT="1"), cases):
+        assert record["alone"] == record["steps"][0][: len(record["alone"])]

@@ -135,21 +135,29 @@ def test_two_ranks_equal_one(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), cases("qwen3_moe:fp8_static qwen3_moe:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8")
+    ("name", "format"), cases("qwen3_moe:fp8_static qwen3_moe:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8_static")
 )
 def test_weights_reload_in_place(checkpoint, name, format):
     from safetensors.torch import load_file
+    from vllm import envs
     from vllm.model_executor.model_loader import reload
 
+    vars(envs).pop("VLLM_RELOAD_MODE", None)  # which the packed layers of an earlier test have set
     model, config = vllm_on_cpu.load(checkpoint(name, format))
     before = vllm_on_cpu.logits(model, config, TOKENS[0])
     addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
     vllm_support.erase_projections(model)
     assert not error(vllm_on_cpu.logits(model, config, TOKENS[0]), before) < 0.2
+    weights = load_file(checkpoint(name, format) / "model.safetensors").items()
     with vllm_on_cpu.set_current_vllm_config(config):
-        reload.initialize_layerwise_reload(model)
-        model.load_weights(load_file(checkpoint(name, format) / "model.safetensors").items())
-        reload.finalize_layerwise_reload(model, config.model_config)
+        if hasattr(reload, "start_reload"):  # 0.36 has two ways, and chooses
+            reload.start_reload(model)
+            model.load_weights(weights)
+            reload.finish_reload(model, config.model_config, torch.device("cpu"))
+        else:
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(weights)
+            reload.finalize_layerwise_reload(model, config.model_config)
     assert torch.equal(vllm_on_cpu.logits(model, config, TOKENS[0]), before)
     assert {name: parameter.data_ptr() for name, parameter in model.named_parameters()} == addresses
 
@@ -216,6 +224,7 @@ def test_the_batch_invariant_switch_is_ours_too(checkpoint, monkeypatch, unconfi
     ("options", "kinds", "reason"),
     [
         ({"enable_lora": True}, ["expert", "linear"], "LoRA is enabled"),
+        ({"cpu_offload_gb": 1}, ["expert", "linear"], "weights are offloaded to the host"),
         ({"moe_backend": "triton"}, ["expert"], "--moe-backend is triton"),
         ({"linear_backend": "cutlass"}, ["linear"], "--linear-backend is cutlass"),
         ({}, ["expert", "linear"], "there are no kernels for this GPU"),

@@ -74,12 +74,13 @@ def run_in_process(folder, mode):
         scored = generate(LONG, 1, prompt_logprobs=0)
         continued = [each.outputs[0] for each in generate(SHORT, STEPS, logprobs=0)]
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            generate(SHORT[:1], 4)
+            alone = generate(SHORT[:1], 8, logprobs=0)[0].outputs[0]
             generate(LONG[:1], 1)
         return {
             "prompts": [chosen(each.prompt_token_ids[1:], each.prompt_logprobs[1:]) for each in scored],
             "tokens": [list(each.token_ids) for each in continued],
             "steps": [chosen(each.token_ids, each.logprobs) for each in continued],
+            "alone": chosen(alone.token_ids, alone.logprobs),
             "kernels": sorted({event.name[:100] for event in profile.events() if event.device_type.name == "CUDA"}),
         }
     finally:

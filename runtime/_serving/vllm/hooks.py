@@ -55,6 +55,12 @@ def key_compile_cache(text: str) -> None:
     envs.environment_variables["GEMMSMITH_SERVE"] = lambda: text
 
 
+def reload_through_new_tensors() -> None:
+    """0.36 prefers to reload into the tensors that it first loaded into, which packing frees."""
+    if hasattr(envs, "VLLM_RELOAD_MODE"):
+        envs.VLLM_RELOAD_MODE = "layerwise"
+
+
 def mix_in(instance: Any, mixin: type) -> None:
     """Overrides methods of one object. Its class keeps its name, which vLLM's weight loaders go by."""
     instance.__class__ = _mixed(instance.__class__, mixin)

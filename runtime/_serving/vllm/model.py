@@ -13,6 +13,8 @@ from ..._tools.configure import configure
 from ..coverage import Coverage, Declined
 from . import expert_layers, hooks, linear_layers, routers
 
+SHARING_LOADERS = {"ipc_cache", "model_share", "modelexpress"}
+
 
 def take_over(model: nn.Module, config: Any) -> str:
     """Returns the line for the log."""
@@ -53,6 +55,10 @@ def _check_engine(model: nn.Module, config: Any) -> None:
         raise Declined(f"{type(model).__name__} has kernels of its own")
     if config.lora_config is not None:
         raise Declined("LoRA is enabled")
+    if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
+        raise Declined("weights are offloaded to the host")
+    if config.load_config.load_format in SHARING_LOADERS:
+        raise Declined("another process has arranged the weights")
     if torch.version.hip:
         raise Declined("the plug-in has not been tested on AMD GPUs")
     if config.model_config.dtype not in (torch.bfloat16, torch.float16):

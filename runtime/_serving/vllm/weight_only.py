@@ -15,6 +15,7 @@ from ..._formats.packed_weight import PackedWeight
 from ..._formats.weights import weight_only_named
 from .. import coverage
 from ..coverage import Declined
+from . import hooks
 
 
 class Projection(NamedTuple):
@@ -158,4 +159,5 @@ def reader_for(method: Any) -> Reader:
     else:
         raise Declined(f"gemmsmith does not read the weights of {name}")
     coverage.require_gpu_kernels(weight_only_named("format", format).w_dtype)
+    hooks.reload_through_new_tensors()
     return read
