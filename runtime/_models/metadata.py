@@ -1,6 +1,7 @@
 """What a saved model states beside its tensors. docs/checkpoints.md describes the format."""
 
 import copy
+import sys
 from typing import Any
 
 from torch.nn import Module
@@ -48,6 +49,8 @@ def mark_config(root: Module) -> None:
 
 def _spare_when_saving(model: Any, layers: list[str]) -> None:
     """`save_pretrained` restores a family's original layout, which must not cut into the tensors of these layers."""
+    if not hasattr(sys.modules["transformers"], "WeightConverter"):  # before version 5 it only renamed
+        return
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     from .quantizer.names import sparing

@@ -1,6 +1,8 @@
 """Releases and families whose tensors are named, laid out or typed in a way of their own."""
 
 import copy
+import json
+import sys
 
 import checkpoint_writers as write
 import pytest
@@ -8,7 +10,7 @@ import torch
 from checkpoint_support import WEIGHT_ONLY_LOGITS, assert_same_model
 from checkpoint_writers import change_config, change_tensors
 from family_support import output_of, tiny_family
-from model_support import VOCABULARY, logits, tiny_model, token_errors, transformers
+from model_support import VOCABULARY, logits, tiny_config, tiny_model, token_errors, transformers
 from safetensors.torch import load_file
 from support import BF16, F16, assert_same_bits
 
@@ -201,3 +203,43 @@ def test_a_routers_float32_selection_bias_chooses_the_experts(tmp_path):
 def test_a_float32_checkpoint_is_cast(tmp_path):
     tiny_model("llama", dtype=torch.float32, layers=1).save_pretrained(tmp_path)
     assert {each.dtype for each in from_pretrained(tmp_path).parameters()} == {BF16}
+
+
+def test_kimi_k25s_release(tmp_path):
+    """Its config names the class in an older spelling, and keeps the quantization_config in its text_config."""
+    text = tiny_config("deepseek_v3", 1, moe_intermediate_size=64).to_dict()
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = built("Kimi_K25ForConditionalGeneration", text_config=text, vision_config=vision)
+    int4 = write.config_group(
+        {"num_bits": 4, "strategy": "group", "group_size": 32}, targets=[r"re:.*\.experts\..*_proj$"]
+    )
+    theirs = write.compressed_tensors(model, tmp_path, {"group_0": int4})
+    stated = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    change_config(tmp_path, "quantization_config", None)
+    change_config(tmp_path, "text_config.quantization_config", stated)
+    change_config(tmp_path, "architectures", ["KimiK25ForConditionalGeneration"])
+    assert assert_same_model(from_pretrained(tmp_path), theirs, WEIGHT_ONLY_LOGITS) == 2
+
+
+def test_a_quantized_output_head(tmp_path):
+    """ModelOpt's mixed precision has one."""
+    (model := tiny_model("llama", layers=1)).save_pretrained(tmp_path)
+    codes = (8 * model.lm_head.weight.detach()).to(torch.float8_e4m3fn)
+    model.lm_head.weight.data = codes.to(BF16) / 8
+    change_tensors(tmp_path, {"lm_head.weight": codes, "lm_head.weight_scale": torch.tensor(1 / 8)})
+    assert assert_same_model(from_pretrained(tmp_path), model) == 1
+
+
+def test_a_class_that_comes_with_the_checkpoint_needs_trust(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    model = gs.convert(tiny_model("llama", layers=1), progress=False)
+    model.save_pretrained(folder := tmp_path / "model")
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n")
+    change_config(folder, "architectures", ["Own"])
+    change_config(folder, "auto_map", {"AutoModelForCausalLM": "own.Own"})
+    with pytest.raises(ValueError, match="must name a model class"):
+        from_pretrained(folder)
+    loaded = from_pretrained(folder, trust_remote_code=True)
+    assert type(loaded).__name__ == "Own"
+    assert_same_bits(logits(loaded), logits(model))

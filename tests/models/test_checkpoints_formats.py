@@ -33,12 +33,6 @@ def assert_saves_and_reloads(model, folder):
     assert_same_bits(logits(from_pretrained(folder / "again", device=model.device)), logits(model))
 
 
-def scheme(weights, inputs=None, targets=("Linear",)):
-    from compressed_tensors.quantization import QuantizationScheme
-
-    return QuantizationScheme(targets=list(targets), weights=weights, input_activations=inputs)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "format", "exact"),
@@ -77,20 +71,22 @@ def test_compressed_tensors(device, tmp_path, preset, format, exact):
     ids=lambda weights: "-".join(map(str, weights.values())),
 )
 def test_other_weight_only_schemes_of_compressed_tensors(device, tmp_path, weights):
-    pytest.importorskip("compressed_tensors")
-    theirs = write.compressed_tensors(tiny_model("qwen3_moe", **WIDE), tmp_path, {"group_0": scheme(weights)})
+    theirs = write.compressed_tensors(
+        tiny_model("qwen3_moe", **WIDE), tmp_path, {"group_0": write.config_group(weights)}
+    )
     ours = from_pretrained(tmp_path, device=device)
     assert assert_same_model(ours, theirs, WEIGHT_ONLY_LOGITS, weights.get("symmetric", True)) == 6
 
 
 @pytest.mark.slow
 def test_each_layer_follows_its_own_config_group(device, tmp_path):
-    pytest.importorskip("compressed_tensors")
     fp8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
     groups = {
-        "group_0": scheme(fp8, fp8 | {"strategy": "token", "dynamic": True}, ["re:.*[qk]_proj$"]),
-        "group_1": scheme(fp8, targets=["re:.*[vo]_proj$"]),
-        "group_2": scheme({"num_bits": 4, "strategy": "group", "group_size": 64}, targets=["re:.*experts.*_proj$"]),
+        "group_0": write.config_group(fp8, fp8 | {"strategy": "token", "dynamic": True}, ["re:.*[qk]_proj$"]),
+        "group_1": write.config_group(fp8, targets=["re:.*[vo]_proj$"]),
+        "group_2": write.config_group(
+            {"num_bits": 4, "strategy": "group", "group_size": 64}, targets=["re:.*experts.*_proj$"]
+        ),
     }
     theirs = write.compressed_tensors(tiny_model("qwen3_moe", **WIDE), tmp_path, groups)
     ours = from_pretrained(tmp_path, device=device)

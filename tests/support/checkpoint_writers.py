@@ -62,6 +62,11 @@ def _reloaded(model, state, folder):
     return type(model).from_pretrained(folder, experts_implementation="eager")
 
 
+def config_group(weights, inputs=None, targets=("Linear",)):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    return library.QuantizationScheme(targets=list(targets), weights=weights, input_activations=inputs)
+
+
 def _calibrate(layer, arguments):
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 

@@ -76,7 +76,10 @@ def sparing(transforms: Iterable[Any], layers: Collection[str]) -> list[Any]:
     """The transforms less those that would split, join or permute the saved tensors of a quantized layer."""
 
     def rearranges(converter: Any) -> bool:
-        reverse = converter.reverse_transform()
+        try:
+            reverse = converter.reverse_transform()
+        except NotImplementedError:  # then saving does not apply it
+            return False
         keys = (join(layer, key) for layer in layers for key in ("weight", "bias", "gate_up", "down"))
         return any(reverse.rename_source_key(key)[1] is not None for key in keys)
 

@@ -124,11 +124,9 @@ def _model_class(source: str, settings: dict[str, Any], trusted: bool, hub: dict
     remote = [each for each in (settings.get("auto_map") or {}).values() if str(each).endswith(f".{name}")]
     if trusted and remote:
         return get_class_from_dynamic_module(remote[0], source, **hub)
-    # A release may be older than its class in transformers, which is then spelled a little differently.
-    spellings = {each.replace("_", "").lower(): each for each in dir(transformers)} | {name: name}
-    kind = getattr(transformers, name, None) or getattr(
-        transformers, spellings.get(name.replace("_", "").lower(), ""), None
-    )
+    if not hasattr(transformers, name):  # a release may be older than the class, as KimiK25 is than Kimi_K25
+        name = next((each for each in dir(transformers) if each.replace("_", "").lower() == name.lower()), name)
+    kind = getattr(transformers, name, None)
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
         raise ValueError(
             f"the architectures in {source}/config.json must name a model class of transformers, not {names!r}"
