@@ -209,7 +209,7 @@ def quantizers() -> Iterator[Instance]:
 
 def moe_stages() -> Iterator[Instance]:
     yield from each(Route, experts=[32, 128, 256, 512, 1024])
-    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512, 1024])
+    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512])
     yield Codes()
     yield from each(Sort, step=["count", "place"])
     yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))
@@ -224,4 +224,5 @@ def moe_stages() -> Iterator[Instance]:
 def shipped() -> list[Instance]:
     products = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, block_scaled, int8, weight_only)
     hopper = [instance for part in (*products, quantizers, moe_stages) for instance in part()]
-    return [*hopper, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]
+    uninherited = [Decode(stage="down", fp8_weights=True, unroll=3)]  # for grids of one block an SM
+    return [*hopper, *uninherited, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]
