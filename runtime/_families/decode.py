@@ -13,7 +13,7 @@ from .params import counts, operand, output, vector
 ROWS = 16
 MAX_WARPS = 16
 MAX_GRID_ROWS = 65535
-PREFETCH_BYTES = 3_000_000  # of plain weights; more would delay the second kernel's own loads
+PREFETCH_BYTES = 3_000_000  # of FP8 or int8 weights; more would delay the second kernel's own loads
 MAX_TRIPS, MAX_PACKED_TRIPS = 4, 14
 
 
@@ -94,7 +94,7 @@ def add_launches(builder: Builder, layer: Layer) -> None:
         }
         warps = _parts(device, instance, grid[0] * grid[1], layer.hidden, MAX_WARPS)
         last_wave = min(max(device.sms * instance.resident_warps // (warps * grid[0]), 1), grid[1])
-        ahead = params.PREFETCH_BYTES if layer.down.packing else PREFETCH_BYTES
+        ahead = PREFETCH_BYTES if layer.down.input_dtype.itemsize == 1 else params.PREFETCH_BYTES
         fields["prefetch"] = params.prefetch(layer.down.w, ahead // grid[0], last_wave)
         builder.launches.append(Launch(instance, grid, device.warp * warps, 0, fields, waits_first=True))
 

@@ -14,6 +14,7 @@ from . import params, route
 MAX_PARTS = 64  # of K in a cluster, since one thread adds them up
 MAX_ROW_BYTES = 2**30
 MAX_PARTITIONS = 8  # of a chip; a cluster lies within one
+MAX_LARGE_CLUSTERS = 4  # of 16 blocks; not every partition has room for one
 MAX_GRID_ROWS = 65535
 
 
@@ -32,6 +33,12 @@ class Split(NamedTuple):
     parts: int  # in each block; a power of two
 
 
+def _is_readable(product: Product) -> bool:
+    row_bytes = product.k * product.x.dtype.itemsize
+    longest = max(row_bytes, product.x.byte_stride(1), product.w.byte_stride(1))
+    return product.layout == "nt" and row_bytes > 0 and row_bytes % ALIGNMENT == 0 and longest <= MAX_ROW_BYTES
+
+
 def split(product: Product, device: Device) -> Split | None:
     """None if no instance can read these operands."""
     wanted = TYPE_NAMES[product.x.dtype]
@@ -40,22 +47,15 @@ def split(product: Product, device: Device) -> Split | None:
         for each in device.instances
         if isinstance(each, Router) and each.dtype == wanted and each.experts >= product.n
     ]
-    if (
-        not found
-        or not device.clusters[8]
-        or product.layout != "nt"
-        or not product.k
-        or product.k * product.x.dtype.itemsize % ALIGNMENT
-    ):
+    if not (found and device.clusters[8] and _is_readable(product)):
         return None
-    instance = min(found, key=lambda each: (each.experts, abs(each.tile_k - 128)))
-    pitches = (product.x.byte_stride(1), product.w.byte_stride(1))
-    if product.m > instance.tile[0] * MAX_GRID_ROWS or max(2 * product.k, *pitches) > MAX_ROW_BYTES:
+    instance = min(found, key=lambda each: each.experts)
+    if product.m > instance.tile[0] * MAX_GRID_ROWS:
         return None
-    steps, workers = ceil_div(product.k, instance.tile_k), instance.threads // device.warp
+    steps, warps = ceil_div(product.k, instance.tile_k), instance.threads // device.warp
     has_room = device.clusters[8] > MAX_PARTITIONS  # then one of them holds two clusters of 8
-    blocks = 16 if has_room and steps > 8 and product.m <= 32 else 8
-    spare = workers // ceil_div(product.n, instance.tile[1])
+    blocks = 16 if has_room and steps > 8 and product.m <= instance.tile[0] * MAX_LARGE_CLUSTERS else 8
+    spare = warps // ceil_div(product.n, instance.tile[1])
     parts = 1
     while blocks * parts < min(steps, MAX_PARTS) and 2 * parts <= spare:
         parts *= 2
@@ -69,6 +69,7 @@ def launch(
     instance, blocks, parts = how
     clusters, tiles = ceil_div(product.m, instance.tile[0]), ceil_div(product.n, instance.tile[1])
     threads = min(max(tiles * parts * device.warp, instance.experts), instance.threads)
+    logits = {"type": product.out.dtype}
     fields = {
         "x": params.operand(product.x),
         "w": params.operand(product.w),
@@ -76,9 +77,7 @@ def launch(
         "row_bytes": product.k * product.x.dtype.itemsize,
         "part_shift": parts.bit_length() - 1,
         "tiles": tiles,
-        "route": route.fields(device, product.n, ids, weights, method)
-        | routing
-        | {"logits": {"type": product.out.dtype}},
+        "route": {"logits": logits, **route.fields(device, product.n, ids, weights, method), **routing},
     }
     inbox_bytes = 4 * blocks * parts * tiles * instance.tile[1]
     return Launch(instance, (blocks, clusters, 1), threads, inbox_bytes, fields, cluster=blocks, waits_first=True)
