@@ -48,7 +48,7 @@ def _threads(device: Device, instance: Rows, width: int) -> int:
     return min(round_up(ceil_div(max(width, 1), PACK * instance.packs), device.warp), instance.threads)
 
 
-def choose(device: Device, count: int, width: int, loops: bool = False, **axes: Any) -> Rows:
+def choose(device: Device, count: int, width: int, *, loops: bool = False, **axes: Any) -> Rows:
     """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight.
 
     Where a block `loops` over rows, a team of one warp also spares it a barrier for each.
@@ -94,7 +94,7 @@ def quantize(
         "blockwise": len(scale.shape) == 2,
     }
     loops = bool(params.get("valid")) and not params.get("zero_rest")
-    instance = choose(device, x.shape[0], x.shape[1], loops, **axes | ({"name": name} if name else {}))
+    instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes | ({"name": name} if name else {}))
     params = {"in": matrix(x), **_scales(scale), **params}
     return launch(device, instance, q, params, follows)
 
