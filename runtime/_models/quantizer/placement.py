@@ -13,6 +13,7 @@ from torch.nn import Module
 from transformers.integrations.accelerate import get_device, offload_weight
 
 from .. import tree
+from ..checkpoints.files import read_tensors
 
 MARKER = "gemmsmith_placeholder"
 CPU = torch.device("cpu")
@@ -89,8 +90,7 @@ class Placement:
             if folder.save_folder is None:
                 raise ValueError("the device_map offloads quantized layers to the disk, so give an offload_folder")
             offload_weight(tensor.to(CPU).contiguous(), key, folder.save_folder, folder.index)
-        mapped: Tensor = folder[key]
-        return mapped
+        return read_tensors(folder.index[key]["safetensors_file"])[0][key]  # accelerate would copy it to the GPU
 
 
 def _offloading_hook(module: Module) -> Any:
