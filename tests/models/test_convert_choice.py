@@ -22,9 +22,7 @@ def convert(model, **keywords):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "scheme", [pytest.param(name, marks=[pytest.mark.packed] * ("fp4" in name)) for name in NEW_SCHEMES]
-)
+@pytest.mark.parametrize("scheme", NEW_SCHEMES)
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_a_model_in_blocks_or_fp4(device, family, scheme, tmp_path, recwarn):
     """With sizes that are no multiples of a block."""
@@ -129,7 +127,7 @@ def test_experts_that_are_ignored_give_no_warning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["fp8", pytest.param("int8_weights", marks=pytest.mark.packed)])
+@pytest.mark.parametrize("scheme", ["fp8", "int8_weights"])
 def test_gpt2s_conv1d(device, scheme, tmp_path):
     config = transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=1, n_head=2)
     original = randomize(transformers.GPT2LMHeadModel(config).to(BF16)).to(device)

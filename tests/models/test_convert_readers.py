@@ -16,7 +16,6 @@ import gemmsmith as gs
 from gemmsmith._models.recipe import SCHEMES
 
 ERROR = 0.16  # of 4 bits, and far below that of a weight without its scales
-ALL_SCHEMES = [pytest.param(each.name, marks=[pytest.mark.packed] * ("weights" in each.name)) for each in SCHEMES]
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +61,7 @@ def tokens(device):
     return torch.randn(9, 160, device=device).to(BF16)
 
 
-@pytest.mark.parametrize("scheme", ALL_SCHEMES)
+@pytest.mark.parametrize("scheme", [each.name for each in SCHEMES])
 def test_every_way_of_reading_gives_the_real_weights(device, scheme):
     original, x = Reader().to(device), tokens(device)
     model = convert(copy.deepcopy(original), scheme=scheme)
@@ -75,7 +74,7 @@ def test_every_way_of_reading_gives_the_real_weights(device, scheme):
         assert 0 < relative_error(model.another_method(x), original.another_method(x)) < ERROR
 
 
-@pytest.mark.parametrize("scheme", ["fp8", pytest.param("int4_weights", marks=pytest.mark.packed)])
+@pytest.mark.parametrize("scheme", ["fp8", "int4_weights"])
 def test_copies_casts_and_saves_still_read_rightly(device, scheme, tmp_path):
     model, x = convert(Reader("as it is").to(device), scheme=scheme), tokens(device)
     expected = model(x)
@@ -97,7 +96,8 @@ def test_copies_casts_and_saves_still_read_rightly(device, scheme, tmp_path):
     [
         ("int8", "its type"),
         ("fp8_block", "in float32"),
-        *(pytest.param(name, "in float32", marks=pytest.mark.packed) for name in ("int4_weights", "nvfp4_weights")),
+        ("int4_weights", "in float32"),
+        ("nvfp4_weights", "in float32"),
     ],
 )
 def test_a_reader_compiles_and_exports(device, scheme, read):

@@ -147,7 +147,7 @@ def test_nvfp4_experts_come_with_a_warning(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["fp8_block", pytest.param("int4_weights", marks=pytest.mark.packed)])
+@pytest.mark.parametrize("scheme", ["fp8_block", "int4_weights"])
 def test_a_model_on_the_gpu_gives_the_same_file(tmp_path, scheme):
     save_compressed_tensors(model := converted("mixtral", scheme), tmp_path / "cpu")
     save_compressed_tensors(copy.deepcopy(model).cuda(), tmp_path / "cuda")
