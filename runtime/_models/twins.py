@@ -22,7 +22,8 @@ def constant_when_compiled(function: Function) -> Function:
 
 def describe(module: Module) -> Description:
     """Under `torch.compile` this is a constant, with a guard on each setting."""
-    compiling, settings = torch.compiler.is_dynamo_compiling(), []
+    compiling = torch.compiler.is_dynamo_compiling()
+    settings: list[tuple[str, Any]] = []
     # The dynamo of torch 2.11 cannot walk a module's __dict__.
     for name in _names_in_code(type(module)) if compiling else vars(module):
         if name not in module.__dict__:

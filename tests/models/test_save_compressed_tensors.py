@@ -14,6 +14,7 @@ from support import BF16, assert_same_bits, relative_error
 import gemmsmith as gs
 from gemmsmith.transformers import from_pretrained, save_compressed_tensors
 
+pytest.importorskip("compressed_tensors", minversion="0.20")
 compressors = pytest.importorskip("compressed_tensors.compressors")
 quantization = pytest.importorskip("compressed_tensors.quantization")
 

@@ -30,7 +30,7 @@ Stored = tuple[str, Matrix, dict[str, Tensor]]  # a linear layer's stored name, 
 def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
     """Writes a converted transformers model to the folder `path` in the compressed-tensors format.
 
-    vLLM, SGLang and transformers read that without gemmsmith. The codes are copied, and the model is not changed. A
+    vLLM and transformers read that without gemmsmith. The codes are copied, and the model is not changed. A
     layer that the format cannot hold is named in a ValueError before anything is written.
     """
     from huggingface_hub import save_torch_state_dict
@@ -49,7 +49,7 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
     if any(len(parts) > 1 and "global_scale" in parts[0][1].rows for parts in stored.values()):
         warnings.warn(
             "transformers 5.27 drops the global scale of NVFP4 experts without a word when it reads this format, so "
-            "load this folder with vLLM or with gemmsmith.transformers.from_pretrained",
+            "load this folder with another reader, such as gemmsmith.transformers.from_pretrained",
             stacklevel=2,
         )
 
@@ -157,5 +157,5 @@ def _quantization_config(model: Any, stored: dict[str, list[Stored]], names: dic
 def _patterns(layer: torch.nn.Module, name: str, names: dict[str, str]) -> list[str]:
     spellings = list(dict.fromkeys((names.get(name, name), name)))
     if isinstance(layer, QuantizedExperts) or transformers_experts.is_experts(layer):
-        return [f"re:{re.escape(each)}(\\..*)?$" for each in spellings]
+        return [f"re:{re.escape(each)}\\..*" for each in spellings]  # the linear layers that they are stored as
     return spellings
