@@ -198,6 +198,7 @@ def weight_only() -> Iterator[Instance]:
     first = partial(fp4, groups="stacked", **FIRST_GEMM)
     yield from first(tile=(96, 256), activation=[each for each in ACTIVATIONS if each != "silu"])
     yield from first(tile=(32, 256), activation=["swiglu_clamped", "silu_clamped"])
+    yield from first(tile=(128, 256), activation=["silu", "swiglu_clamped"])
 
 
 def quantizers() -> Iterator[Instance]:

@@ -67,7 +67,6 @@ class Wgmma(Instance):
     activation: str = "none"  # that the epilogue applies
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
     max_stages: int = MAX_STAGES
-    blocks: int = 1  # that share an SM, so that more warps widen, and one block's epilogue hides behind the other
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> Self:
@@ -81,7 +80,6 @@ class Wgmma(Instance):
         yield from one_of("schedule", self.schedule, ("cooperative", "pingpong", "split_k"))
         yield from one_of("cluster", self.cluster, ((1, 1), (2, 1), (1, 2), (2, 2)))
         yield from one_of("activation", self.activation, ("none", *ACTIVATIONS))
-        yield from one_of("blocks", self.blocks, (1, 2))
         yield from self._tile_objections()
         yield from self._layout_objections()
         yield from self._gather_objections()
@@ -150,7 +148,6 @@ class Wgmma(Instance):
             self.activates and self.activation,
             gather_tag(self.groups, self.activation, self.gather),
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
-            self.blocks > 1 and f"b{self.blocks}",
         ]
         return "_".join(part for part in parts if part)
 
@@ -252,7 +249,7 @@ class Wgmma(Instance):
 
     @property
     def min_blocks(self) -> int:
-        return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else self.blocks
+        return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
 
     def _storage_bytes(self, plan: SharedPlan) -> int:
         """The size of SharedStorage in templates/wgmma/storage.cuh."""
@@ -267,7 +264,7 @@ class Wgmma(Instance):
         """Stages come first, and the epilogue takes what is left."""
 
         def fits(plan: SharedPlan) -> bool:
-            return self.blocks * (self._storage_bytes(plan) + 1024) <= SHARED_LIMIT + 1024
+            return self._storage_bytes(plan) <= SHARED_LIMIT
 
         split_k = self.schedule == "split_k"
         plan = SharedPlan(
@@ -297,7 +294,7 @@ class Wgmma(Instance):
     @property
     def row_step(self) -> int:
         """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
-        if not self.swap or (self.blocks > 1 and self.atoms > 1):
+        if not self.swap:
             return self.tile[0]
         if self.widens and self.tile[0] > 64 and self.tile[0] % 32 == 0:
             return self.tile[0] // 2 if self.atoms > 1 else 32  # ptxas gives each loop's fragments their own registers
@@ -342,10 +339,7 @@ class Wgmma(Instance):
         producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
             producer_registers = 80 if self.weights in MICROSCALED else 72
-        rebalance = self.consumers == 2 and (self.accumulator_registers > 96 or self.blocks > 1)
-        launch_registers = LAUNCH_REGISTERS // self.blocks // 8 * 8
-        if self.blocks > 1:
-            producer_registers = 48
+        rebalance = self.consumers == 2 and self.accumulator_registers > 96
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
@@ -372,7 +366,7 @@ class Wgmma(Instance):
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
-            "consumer_registers": (3 * launch_registers - producer_registers) // 16 * 8 if rebalance else 0,
+            "consumer_registers": (3 * LAUNCH_REGISTERS - producer_registers) // 16 * 8 if rebalance else 0,
             **dict(zip(("mma_types", "mma_flags"), self._instruction_text(), strict=True)),
         }
 

@@ -84,7 +84,6 @@ class Wgmma(GemmInstance, family="wgmma"):
     swap: bool  # w takes the instruction's 64-row side
     promote: bool  # FP8 products are added up in float32
     stages: int
-    blocks: int = 1  # that share an SM
     consumers: int  # warp groups that multiply
     row_step: int
     x_box: int  # rows in one TMA load
@@ -148,8 +147,7 @@ class Wgmma(GemmInstance, family="wgmma"):
         strip_rows = self.tile[0] * self.cluster[0]
         units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
         cluster = choice.splits if split_k else self.cluster[0] * self.cluster[1]
-        per_sm = 1 if query.limits_sms(device) else self.blocks
-        clusters = units if split_k else min(units, per_sm * query.resident_clusters(device, cluster))
+        clusters = units if split_k else min(units, query.resident_clusters(device, cluster))
         if query.groups == "dense":
             # Blocks that save no wave only crowd L2, but it takes most of the SMs to keep memory busy.
             clusters = max(ceil_div(units, ceil_div(units, clusters)), clusters * 5 // 6)

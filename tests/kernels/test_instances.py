@@ -21,7 +21,7 @@ from instance_support import (
     size_patterns,
     variants,
 )
-from packed_support import FP4_GROUPS, every_fp4_value, packed, plain
+from packed_support import FP4_GROUPS, GROUP_SIZES, every_fp4_value, packed, plain
 from support import (
     ACCURATE,
     BF16,

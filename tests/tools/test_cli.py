@@ -78,7 +78,10 @@ def test_explain_knows_every_format(keywords, spelled):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--weights int8 --dtype e4m3", "dtype must be int8 or bf16"), ("--weights mxfp4 --dtype e4m3", "dtype must be bf16")],
+    [
+        ("--weights int8 --dtype e4m3", "dtype must be int8 or bf16"),
+        ("--weights mxfp4 --dtype e4m3", "dtype must be bf16"),
+    ],
 )
 def test_explain_refuses_types_that_no_kernel_takes(flags, message):
     with pytest.raises(SystemExit, match=f"error: .*{message}"):
