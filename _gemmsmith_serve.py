@@ -13,6 +13,13 @@ def switched_on() -> bool:
     return text == "1"
 
 
+def vllm() -> None:
+    if switched_on():
+        from gemmsmith._serving.vllm import register
+
+        register()
+
+
 def sglang() -> None:
     if switched_on():
         from gemmsmith._serving.sglang import register
