@@ -245,3 +245,24 @@ def test_layers_compile_whole(device, inplace):
         return linear(forward(experts, *routed))[0]
 
     assert_same_bits(torch.compile(call, backend="aot_eager", fullgraph=True)(*routed), call(*routed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "compressed_channel", "fp8_block"])
+def test_deterministic_inference_ignores_the_batch(quantization, unconfigured):
+    from sglang.srt.batch_invariant_ops import disable_batch_invariant_mode, enable_batch_invariant_mode
+
+    (experts, _), (linear, _) = expert_layer("cuda", quantization), linear_layer("cuda", quantization or "w8a8_fp8")
+    routed = routed_tokens(2000, HIDDEN, EXPERTS, 2, "cuda")
+
+    def first(count):
+        return linear(forward(experts, *(each[:count] for each in routed)))[0]
+
+    enable_batch_invariant_mode()  # as the engine does for --enable-deterministic-inference
+    try:
+        assert line_for(experts, linear) == f"{ONE_EXPERT_LAYER} and 1 of 1 linear layers"
+        whole = first(2000)
+        for count in (1, 3, 64, 300):
+            assert_same_bits(first(count), whole[:count])
+    finally:
+        disable_batch_invariant_mode()

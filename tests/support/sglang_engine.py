@@ -26,8 +26,8 @@ def offline_environment(folder):
     }
 
 
-def generate(engine, prompts, count, temperature):
-    sampling = {"temperature": temperature, "max_new_tokens": count, "ignore_eos": True}
+def generate(engine, prompts, count):
+    sampling = {"temperature": 1, "max_new_tokens": count, "ignore_eos": True}
     answers = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
     scored = [
         each["meta_info"]["input_token_logprobs"] + each["meta_info"]["output_token_logprobs"] for each in answers
@@ -71,8 +71,7 @@ def main(model, folder, options):
     )
     try:
         results = {
-            "sampled": [generate(engine, prompts[:size], count, 1) for size, count in BATCHES.items()],
-            "greedy": [generate(engine, prompts[:size], 8, 0) for size in (1, max(BATCHES))],
+            "sampled": [generate(engine, prompts[:size], count) for size, count in BATCHES.items()],
             "kernels": kernels_of(engine, prompts[:2], folder),
         }
         (folder / "results.json").write_text(json.dumps(results))
