@@ -1,10 +1,13 @@
 """The plug-in in the real vLLM engine on a GPU, beside vLLM's own kernels. `-s` prints the errors."""
 
+import contextlib
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tiny_checkpoints
@@ -27,14 +30,17 @@ FORMATS = {
     "llama": "fp8_tensor fp8_static fp8_channel fp8_block int8 int8_static gptq awq int8_weights",
 }
 MODES = {
-    "served": "qwen3_moe:fp8_channel deepseek_v3:fp8_block gpt_oss:mxfp4 llama4:fp8_channel llama:fp8_channel",
+    "served": "qwen3_moe:bf16 qwen3_moe:fp8_block deepseek_v3:fp8_block gpt_oss:mxfp4 llama4:bf16 llama4:fp8_channel "
+    "llama:fp8_channel llama:int8",
     "compiled": "gpt_oss:bf16 llama:fp8_static llama:gptq",
     "reloaded": "qwen3_moe:fp8_channel qwen3_moe:awq",
     "exchanged": "qwen3_moe:fp8_block llama4:fp8_channel",
     "padded": "qwen3_moe:fp8_channel qwen3_moe:fp8_block gpt_oss:bf16",
 }
-CASES = [f"{model}:{format}:eager" for model, formats in FORMATS.items() for format in formats.split()]
-CASES += [f"{case}:{mode}" for mode, cases in MODES.items() for case in cases.split()]
+CASES = [f"{case}:{mode}" for mode, cases in MODES.items() for case in cases.split()]
+CASES += [f"{model}:{format}:eager" for model, formats in FORMATS.items() for format in formats.split()]
+INVARIANT_CASES = ["qwen3_moe:fp8_tensor:eager", "qwen3_moe:fp8_block:eager", "qwen3_moe:bf16:eager"]
+CASES_PER_PROCESS = 7  # importing vLLM takes longer than a case
 
 
 def stock_case(case):
@@ -47,27 +53,33 @@ def stock_case(case):
     return f"{model}:{format}:eager"
 
 
-def run(folder, cases, **variables):
-    """In one process, since importing vLLM takes longer than a case. Returns a function that reads a case's record."""
-    variables |= {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-m", "vllm_engine", folder, *cases], env=os.environ | variables, check=True)
+@contextlib.contextmanager
+def engines(folder, cases, **variables):
+    """Starts the cases in several processes, and gives a function that waits for a case's record."""
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    count = math.ceil(len(cases) / CASES_PER_PROCESS)
+    with contextlib.ExitStack() as stack:
+        commands = ([sys.executable, "-m", "vllm_engine", folder, *cases[first::count]] for first in range(count))
+        processes = [stack.enter_context(subprocess.Popen(command, env=environment)) for command in commands]
 
-    def read(case):
-        record = json.loads((folder / f"{case.replace(':', '-')}.json").read_text())
-        assert "error" not in record, record["error"]
-        return record
+        def read(case):
+            processes[cases.index(case) % count].wait()
+            record = json.loads((folder / f"{case.replace(':', '-')}.json").read_text())
+            assert "error" not in record, record["error"]
+            return record
 
-    return read
+        yield read
 
 
 @pytest.fixture(scope="module")
-def with_gemmsmith(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("gemmsmith"), CASES, GEMMSMITH_SERVE="1")
-
-
-@pytest.fixture(scope="module")
-def without(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("stock"), sorted(set(map(stock_case, CASES))), GEMMSMITH_SERVE="0")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp
+    with (
+        engines(folder("gemmsmith"), CASES, GEMMSMITH_SERVE="1") as ours,
+        engines(folder("stock"), sorted(set(map(stock_case, CASES))), GEMMSMITH_SERVE="0") as stock,
+        engines(folder("invariant"), INVARIANT_CASES, GEMMSMITH_SERVE="1", VLLM_BATCH_INVARIANT="1") as invariant,
+    ):
+        yield SimpleNamespace(ours=ours, stock=stock, invariant=invariant)
 
 
 def mean_error(model, rows, logprobs):
@@ -83,9 +95,9 @@ def errors(model, record):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_error_is_no_larger_than_vllms(with_gemmsmith, without, case):
+def test_the_error_is_no_larger_than_vllms(runs, case):
     model = case.partition(":")[0]
-    ours, stock = with_gemmsmith(case), without(stock_case(case))
+    ours, stock = runs.ours(case), runs.stock(stock_case(case))
     (prompts, steps), (stock_prompts, stock_steps) = errors(model, ours), errors(model, stock)
     print(f"{case}: prompts {prompts:.4f} against {stock_prompts:.4f}, steps {steps:.4f} against {stock_steps:.4f}")
     assert prompts <= 1.1 * stock_prompts
@@ -95,7 +107,7 @@ def test_the_error_is_no_larger_than_vllms(with_gemmsmith, without, case):
         assert shipped().instances.keys() & ours["kernels"]
 
 
-def test_a_request_gets_the_same_bits_alone_and_in_a_batch(tmp_path):
-    cases = ["qwen3_moe:fp8_tensor:eager", "qwen3_moe:fp8_block:eager", "qwen3_moe:bf16:eager"]
-    for record in map(run(tmp_path, cases, GEMMSMITH_SERVE="1", VLLM_BATCH_INVARIANT="1"), cases):
-        assert record["alone"] == record["steps"][0][: len(record["alone"])]
+@pytest.mark.parametrize("case", INVARIANT_CASES)
+def test_a_request_gets_the_same_bits_alone_and_in_a_batch(runs, case):
+    record = runs.invariant(case)
+    assert record["alone"] == record["steps"][0][: len(record["alone"])]
