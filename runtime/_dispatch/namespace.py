@@ -4,7 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    is_grad_enabled,
+)
 from torch.autograd import forward_ad, profiler
 
 _LIBRARY = torch.library.Library("gemmsmith", "DEF")
@@ -29,6 +35,7 @@ def _skip_dispatcher(op: Any, direct: Direct) -> None:
             _len_torch_dispatch_stack()
             or _len_torch_function_stack()
             or _is_tracing()
+            or _are_functorch_transforms_active()  # a functionalized tensor looks plain, but its address is null
             or profiler._is_profiler_enabled
             or forward_ad._current_level >= 0
         )

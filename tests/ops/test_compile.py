@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemmsmith as gs
 from gemmsmith import moe
+from gemmsmith._dispatch import operator
 
 
 def calls(device):
@@ -143,6 +144,20 @@ def test_the_dispatcher_still_serves_what_only_it_can():
     with torch.profiler.profile() as profile:
         op(x, x)
     assert "gemmsmith::gemm" in [event.name for event in profile.events()]
+
+
+def test_functionalized_tensors_are_unwrapped_before_a_launch(device, monkeypatch):
+    """Their own address is null."""
+    addresses, call = [], operator.call
+
+    def record(planner, tensors, options):
+        addresses.append(tensors[0].data_ptr())
+        return call(planner, tensors, options)
+
+    monkeypatch.setattr(operator, "call", record)
+    x = torch.ones(2, 8, dtype=BF16, device=device)
+    assert torch.func.functionalize(torch.ops.gemmsmith.gemm.default)(x, x).eq(8).all()
+    assert addresses == [x.data_ptr()]
 
 
 def test_the_cases_cover_every_operator():
