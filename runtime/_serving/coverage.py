@@ -1,11 +1,13 @@
 """Which layers of a served model run on gemmsmith, and why the others stay on the engine's own kernels."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 
 from .._core.device import card
+from .._core.vocabulary import BLOCK
 from .._formats.availability import require_kernels
 
 
@@ -18,6 +20,16 @@ def require_tested(engine: str, version: str, tested: Collection[str]) -> None:
     parts = version.partition("+")[0].split(".")
     if not any(parts[: each.count(".") + 1] == each.split(".") for each in tested):
         raise Declined(f"{engine} {version} is untested, unlike {' and '.join(tested)}")
+
+
+def scheme_of(layer: Any) -> Any:
+    """The object that runs a layer. The methods of compressed-tensors and Quark pass each call on to a scheme."""
+    return getattr(layer, "scheme", None) or layer.quant_method
+
+
+def require_known_blocks(shape: Sequence[int] | None) -> None:
+    if shape and tuple(shape) != (BLOCK, BLOCK):
+        raise Declined(f"the scales are for blocks of {' x '.join(map(str, shape))}")
 
 
 def require_gpu_kernels(w_dtype: str, blockwise: bool = False) -> None:
@@ -37,9 +49,15 @@ class Coverage:
         self.engine = engine
         self._layers: Counter[tuple[str, str | None]] = Counter()
 
-    def add(self, kind: str, declined: str | None = None) -> None:
-        """`kind` is a word such as "expert" or "linear", and `declined` the reason if the layer is not ours."""
+    def attempt(self, kind: str, take_over: Callable[..., None], *arguments: Any) -> bool:
+        """Counts a layer of a `kind` such as "expert". It is ours unless `take_over` declines it."""
+        declined = None
+        try:
+            take_over(*arguments)
+        except Declined as reason:
+            declined = str(reason)
         self._layers[kind, declined] += 1
+        return declined is None
 
     def line(self) -> str:
         totals: Counter[str] = Counter()

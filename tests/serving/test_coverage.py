@@ -5,10 +5,15 @@ import pytest
 from gemmsmith._serving.coverage import Coverage, Declined, require_tested
 
 
+def take_over(reason):
+    if reason:
+        raise Declined(reason)
+
+
 def test_the_line_counts_layers_and_gives_each_reason_once():
     coverage = Coverage("vLLM")
     for kind, reason in [("linear", None), ("expert", None), ("expert", "LoRA"), *[("linear", "16 bits")] * 2]:
-        coverage.add(kind, reason)
+        assert coverage.attempt(kind, take_over, reason) == (reason is None)
     assert coverage.line() == (
         "gemmsmith runs 1 of 2 expert layers and 1 of 3 linear layers; 1 expert layer stays on vLLM's kernels: LoRA; "
         "2 linear layers stay on vLLM's kernels: 16 bits"

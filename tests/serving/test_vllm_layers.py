@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import typing
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ if torch.cuda.is_available():
 import tiny_checkpoints
 import vllm_on_cpu
 import vllm_support
+from vllm.config.parallel import All2AllBackend
+from vllm.model_executor.layers import fused_moe
 
 from gemmsmith import moe
 from gemmsmith._core import settings
@@ -28,6 +31,7 @@ from gemmsmith._serving.vllm.model import take_over
 
 pytestmark = pytest.mark.slow
 
+build_experts = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE  # 0.36 renamed it
 TOKENS = torch.randint(3, tiny_checkpoints.VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
 # At once, because vLLM's transformers back end changes transformers' classes for good.
 EXPECTED = {name: tiny_checkpoints.reference_logits(name, TOKENS[:1])[0] for name in tiny_checkpoints.MODELS}
@@ -135,7 +139,8 @@ def test_two_ranks_equal_one(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), cases("qwen3_moe:fp8_static qwen3_moe:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8_static")
+    ("name", "format"),
+    cases("qwen3_moe:fp8_static qwen3_moe:bf16 gpt_oss:mxfp4 qwen3_moe:awq llama:int8_static llama:nvfp4_modelopt"),
 )
 def test_weights_reload_in_place(checkpoint, name, format):
     from safetensors.torch import load_file
@@ -177,6 +182,14 @@ def test_packing_frees_the_loaded_tensors(checkpoint):
     for layer in vllm_support.expert_layers(model):
         packed = {each.data_ptr() for weight in layer.quant_method.packed for each in weight.buffers()}
         assert {each.data_ptr() for name, each in layer.named_parameters() if "bias" not in name} == packed
+
+
+def test_latent_attention_still_finds_the_type_of_packed_weights(checkpoint):
+    """vLLM reads it for each prompt that continues from the cache, and leaves the tokens alone if it is uint8."""
+    model, config = vllm_on_cpu.load(checkpoint("deepseek_v3", "nvfp4_modelopt"))
+    weight = model.model.layers[0].self_attn.kv_b_proj.weight
+    assert (weight.dtype, weight.untyped_storage().nbytes()) == (torch.uint8, 0)
+    assert_right(model, config, "deepseek_v3", "nvfp4_modelopt")
 
 
 @pytest.mark.parametrize(
@@ -256,6 +269,71 @@ def test_weights_in_activation_order_stay_with_vllm(checkpoint):
         weight_only.reader_for(scheme)
 
 
+def extra_experts(config, inner=64, **options):
+    """Two experts that the plug-in has not seen."""
+    with vllm_on_cpu.set_current_vllm_config(config):
+        return build_experts(2, 1, 128, inner, params_dtype=torch.bfloat16, prefix="extra", **options)
+
+
+def line_for(config, *modules):
+    with vllm_on_cpu.set_current_vllm_config(config):
+        return take_over(torch.nn.Sequential(*modules), config)
+
+
+def assert_declined(config, runner, reason, *beside):
+    method = runner.routed_experts.quant_method
+    before = type(method), dict(vars(method))
+    assert f"1 expert layer stays on vLLM's kernels: {reason}" in line_for(config, runner, *beside)
+    assert (type(method), vars(method)) == before
+
+
+@pytest.fixture(scope="module")
+def loaded_config(checkpoint):
+    return vllm_on_cpu.load(checkpoint("llama", "fp8_block"))[1]
+
+
+@pytest.fixture
+def config(loaded_config):
+    loaded_config.compilation_config.static_forward_context.pop("extra", None)  # vLLM refuses a name twice
+    return loaded_config
+
+
+def test_blocks_that_vllm_has_divided_stay_with_it(config):
+    if not hasattr(fused_moe, "FusedMoEFactory"):
+        pytest.skip("0.26 refuses a slice that ends inside a block")
+    runner = extra_experts(config, inner=192, quant_config=config.quant_config)
+    assert_declined(config, runner, "the scales are for blocks of 64 x 64")
+
+
+def test_uninitialized_padding_stays_with_vllm(config, monkeypatch):
+    """0.36 pads 16-bit experts for FlashInfer, and clears the padding only while it converts them for that."""
+    monkeypatch.setattr(fused_moe.UnquantizedFusedMoEMethod, "maybe_roundup_sizes", lambda *_: (128, 64))
+    assert_declined(config, extra_experts(config, inner=48), "the weights have padding")
+
+
+@pytest.mark.parametrize("backend", typing.get_args(All2AllBackend))
+def test_only_known_exchanges_reach_our_experts(config, backend):
+    runner = extra_experts(config)
+    vars(runner.moe_config.moe_parallel_config).update(use_ep=True, dp_size=2, all2all_backend=backend)
+    layouts = dict.fromkeys(["allgather_reducescatter", "deepep_high_throughput"], "Standard")
+    layouts |= dict.fromkeys(["deepep_low_latency", "nixl_ep"], "BatchedExperts")
+    if backend not in layouts:
+        return assert_declined(config, runner, f"gemmsmith cannot take tokens from {backend}")
+    assert "1 of 1 expert" in line_for(config, runner)
+    assert runner.routed_experts.quant_method.experts_cls.activation_format().name == layouts[backend]
+
+
+def test_elastic_expert_parallelism_stays_with_vllm(config, monkeypatch):
+    runner = extra_experts(config)
+    monkeypatch.setattr(config.parallel_config, "enable_elastic_ep", True)
+    assert_declined(config, runner, "expert parallelism is elastic")
+
+
+def test_a_wrapped_model_with_kernels_of_its_own_stays_with_vllm(config):
+    inner = type("LanguageModel", (torch.nn.Module,), {"__module__": "vllm.models.nemotron_h.nvidia.model"})
+    assert_declined(config, extra_experts(config), "LanguageModel has kernels of its own", inner())
+
+
 def clamped(gate, up, limit, alpha=1.0, beta=0.0):
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
@@ -281,19 +359,13 @@ ACTIVATIONS = [
 
 
 @pytest.mark.parametrize(("activation", "constants", "formula"), ACTIVATIONS)
-def test_activations(checkpoint, activation, constants, formula):
-    from vllm.model_executor.layers import fused_moe
-
-    _, config = vllm_on_cpu.load(checkpoint("gpt_oss", "bf16"))
-    build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+def test_activations(config, activation, constants, formula):
     if activation.endswith("no_mul") and hasattr(fused_moe, "FusedMoEFactory"):
         constants = {"ckpt_names": ("up_proj", "down_proj", None)}
-    with vllm_on_cpu.set_current_vllm_config(config):
-        runner = build(2, 1, 128, 64, params_dtype=torch.bfloat16, activation=activation, prefix="extra", **constants)
-        line = take_over(torch.nn.Sequential(runner), config)
+    runner = extra_experts(config, activation=activation, **constants)
     if formula is None:
-        assert f"1 expert layer stays on vLLM's kernels: gemmsmith lacks the activation {activation}" in line
-        return
+        return assert_declined(config, runner, f"gemmsmith lacks the activation {activation}")
+    assert "1 of 1 expert" in line_for(config, runner)
     layer, x = runner.routed_experts, torch.randn(5, 128).bfloat16()
     gate_up, down = (w.data.normal_(std=0.1).float()[1] for w in (layer.w13_weight, layer.w2_weight))
     layer.quant_method.process_weights_after_loading(layer)

@@ -312,9 +312,9 @@ def write(folder, model, format):
         _stack_experts(model, tensors)
     config = COMMON | MODELS[model] | {"dtype": "float16" if format in ("f16", "gptq", "awq") else "bfloat16"}
     folder.mkdir(parents=True, exist_ok=True)
-    if quantization and "modules_to_not_convert" in quantization:  # AWQ would take mlp.gate to mean mlp.gate_proj too
-        names = [name for name in UNQUANTIZED_NAMES if f"{name}.weight" in tensors]
-        quantization = quantization | {"modules_to_not_convert": names}
+    for key, names in dict(quantization or {}).items():
+        if names is UNQUANTIZED_NAMES:  # AWQ and ModelOpt would take mlp.gate to mean a dense layer's mlp.gate_proj too
+            quantization = quantization | {key: [name for name in names if f"{name}.weight" in tensors]}
     config |= {"quantization_config": quantization} if quantization else {}
     (folder / "config.json").write_text(json.dumps(config))
     save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")

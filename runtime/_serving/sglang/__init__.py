@@ -52,13 +52,9 @@ def take_over(model: nn.Module) -> Coverage:
     if is_batch_invariant_mode_enabled():
         configure(batch_invariant=True)
     coverage = Coverage("SGLang")
-    for kind, base, adopt in (("expert", FusedMoE, experts.adopt), ("linear", LinearBase, linear.adopt)):
-        for layer in model.modules():
-            if isinstance(layer, base):
-                try:
-                    adopt(layer)
-                except Declined as reason:
-                    coverage.add(kind, str(reason))
-                else:
-                    coverage.add(kind)
+    for layer in model.modules():
+        if isinstance(layer, FusedMoE):
+            coverage.attempt("expert", experts.take_over, layer)
+        elif isinstance(layer, LinearBase):
+            coverage.attempt("linear", linear.take_over, layer)
     return coverage

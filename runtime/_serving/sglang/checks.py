@@ -1,26 +1,14 @@
 """What expert layers and linear layers are both checked for before gemmsmith takes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.vocabulary import BLOCK
 from ..coverage import Declined
 
 ROW_ALIGNMENT = 16  # bytes
-
-
-def scheme_of(layer: Any) -> Any:
-    """The object that runs a layer. The methods of compressed-tensors and Quark pass each call on to a scheme."""
-    return getattr(layer, "scheme", None) or layer.quant_method
-
-
-def require_known_blocks(shape: Sequence[int] | None) -> None:
-    if shape is not None and tuple(shape) != (BLOCK, BLOCK):
-        raise Declined(f"the scales are for blocks of {' x '.join(map(str, shape))}")
 
 
 def require_readable_in_place(w: Tensor) -> None:

@@ -15,8 +15,8 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from ... import moe
-from ..coverage import Declined
-from .checks import require_known_blocks, require_readable_in_place, scheme_of, trial
+from ..coverage import Declined, require_known_blocks, scheme_of
+from .checks import require_readable_in_place, trial
 
 # The fields of MoeRunnerConfig and of TritonMoeQuantInfo that `run` honours, or that have no bearing on the result.
 # Any other must have its default.
@@ -33,7 +33,7 @@ WEIGHT_FIELDS = {
 PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")  # whose names mean the same to both
 
 
-def adopt(layer: Any) -> None:
+def take_over(layer: Any) -> None:
     """Takes a `FusedMoE`. SGLang still routes, maps the ids to this rank's experts, and reduces the result."""
     scheme = scheme_of(layer)
     if (runner := vars(scheme).get("runner")) is None:

@@ -10,14 +10,14 @@ from ..._core.checks import HALVES
 from ..._core.vocabulary import BLOCK
 from ..._ops.gemm.functions import gemm
 from ..._ops.gemm.linear import linear
-from ..coverage import Declined
-from .checks import require_known_blocks, require_readable_in_place, scheme_of, trial
+from ..coverage import Declined, require_known_blocks, scheme_of
+from .checks import require_readable_in_place, trial
 
 # They hold block-scaled weights as [N, K], and the others as [K, N] views. A subclass might not, so names must match.
 SCHEMES = ("Fp8LinearMethod", "W8A8Fp8LinearMethod", "ModelOptFp8LinearMethod", "CompressedTensorsW8A8Fp8")
 
 
-def adopt(layer: Any) -> None:
+def take_over(layer: Any) -> None:
     """Takes a `LinearBase`. Its method keeps its class, because models ask for that."""
     scheme = scheme_of(layer)
     name = type(scheme).__name__

@@ -24,6 +24,14 @@ PLAIN_METHODS = {
     "CompressedTensorsW8A8Int8MoEMethod": ("int8_backend", "i8"),
 }
 
+# By --all2all-backend. The others pad the tokens or arrange the weights in ways of their own.
+EXCHANGES = {
+    "allgather_reducescatter": Experts,
+    "deepep_high_throughput": Experts,
+    "deepep_low_latency": PaddedExperts,
+    "nixl_ep": PaddedExperts,
+}
+
 
 class ExpertsMethod:
     """Mixed into a quantization method, which still creates the weights and builds the modular kernel."""
@@ -95,15 +103,17 @@ def take_over(runner: Any) -> None:
     if type(runner).__name__ not in ("MoERunner", "TransformersMoERunner") or hooks.wants_unsummed_rows(config):
         raise Declined("the model runs its experts in a way of its own")
     activation_options(config)
-    experts_class = _experts_class(config)
+    experts_class = _experts_class(config.moe_parallel_config)
 
     # 0.26 leaves the activations of int8 experts in 16 bits, and the plug-in is to be no less accurate.
     widened = name == "CompressedTensorsW8A8Int8MoEMethod" and not method.get_fused_moe_quant_config(layer).quant_dtype
     if name in PLAIN_METHODS and not widened:
         backend, w_dtype = PLAIN_METHODS[name]
-        block = getattr(method, "weight_block_size", None)
-        if block and list(block) != [128, 128]:
-            raise Declined(f"their scales are for blocks of {block[0]} x {block[1]}")
+        # 0.36 divides the checkpoint's blocks if a rank's slice would end inside one.
+        block = getattr(method, "moe_block_shape", None) or getattr(method, "weight_block_size", None)
+        coverage.require_known_blocks(block)
+        if config.intermediate_size_per_partition != config.intermediate_size_per_partition_unpadded:
+            raise Declined("the weights have padding that only vLLM's back end clears")
         coverage.require_gpu_kernels(w_dtype or TYPE_NAMES[config.in_dtype], bool(block))
         # vLLM arranges the weights for its back end, and leaves them alone for Triton.
         setattr(method, backend, type(getattr(method, backend)).TRITON)
@@ -114,10 +124,9 @@ def take_over(runner: Any) -> None:
     method.experts_cls = experts_class
 
 
-def _experts_class(config: Any) -> type[Experts]:
-    parallel = config.moe_parallel_config
-    if hasattr(config, "activation_format"):  # since 0.36, which has further formats
-        if config.activation_format.name == "PaddedStandard" or parallel.use_passthrough_all2all:
-            raise Declined(f"gemmsmith cannot take tokens from {parallel.all2all_backend}")
-        return PaddedExperts if config.use_batched_activation_format else Experts
-    return PaddedExperts if parallel.use_batched_activation_format else Experts
+def _experts_class(parallel: Any) -> type[Experts]:
+    if not parallel.use_all2all_kernels:
+        return Experts
+    if parallel.all2all_backend not in EXCHANGES:
+        raise Declined(f"gemmsmith cannot take tokens from {parallel.all2all_backend}")
+    return EXCHANGES[parallel.all2all_backend]

@@ -98,7 +98,7 @@ def take_over(layer: Any, config: Any) -> None:
         raise Declined(f"--linear-backend is {config.kernel_config.linear_backend}")
     if getattr(layer, "is_bmm", False):
         raise Declined("the model multiplies their weights itself")
-    method = getattr(layer, "scheme", None) or layer.quant_method
+    method = coverage.scheme_of(layer)
     name = weight_only.method_name(method)
 
     if name in FP8_METHODS:
@@ -117,8 +117,7 @@ def take_over(layer: Any, config: Any) -> None:
 
 def _take_over_fp8(layer: Any, method: Any, config: Any) -> None:
     block = getattr(layer, "weight_block_size", None)
-    if block and list(block) != [128, 128]:
-        raise Declined(f"their scales are for blocks of {block[0]} x {block[1]}")
+    coverage.require_known_blocks(block)
     coverage.require_gpu_kernels("e4m3", bool(block))
     keep_fusion = compiles(config) and follows_a_fusable_step(layer)
     holder = "fp8_linear" if hasattr(method, "fp8_linear") else "kernel"

@@ -21,16 +21,13 @@ def take_over(model: nn.Module, config: Any) -> str:
     if envs.VLLM_BATCH_INVARIANT:
         configure(batch_invariant=True)
     coverage = Coverage("vLLM")
+    obstacle = _obstacle(model, config)
+
+    def refuse(*_: Any) -> None:
+        raise Declined(obstacle)
 
     def attempt(kind: str, take: Callable[..., None], *arguments: Any) -> bool:
-        try:
-            _check_engine(model, config)
-            take(*arguments)
-        except Declined as reason:
-            coverage.add(kind, str(reason))
-            return False
-        coverage.add(kind)
-        return True
+        return coverage.attempt(kind, refuse if obstacle else take, *arguments)
 
     gates = set()  # those that now run as part of a router
     for block in model.modules():
@@ -49,17 +46,27 @@ def take_over(model: nn.Module, config: Any) -> str:
     return line
 
 
-def _check_engine(model: nn.Module, config: Any) -> None:
-    # Unlike vLLM's common models, these bring kernels that may read a layer's weights in the layout of vLLM's back end.
-    if (home := type(model).__module__).startswith("vllm.models.") and not home.startswith("vllm.models.deepseek_v4."):
-        raise Declined(f"{type(model).__name__} has kernels of its own")
+def _has_kernels_of_its_own(module: nn.Module) -> bool:
+    """Unlike vLLM's common models, these may read a layer's weights in the layout of vLLM's back end."""
+    home = type(module).__module__
+    return home.startswith("vllm.models.") and not home.startswith(("vllm.models.deepseek_v4.", "vllm.models.common."))
+
+
+def _obstacle(model: nn.Module, config: Any) -> str | None:
+    """What keeps every layer on vLLM's kernels, if anything does."""
+    for part in model.modules():  # a multimodal model may wrap such a language model
+        if _has_kernels_of_its_own(part):
+            return f"{type(part).__name__} has kernels of its own"
     if config.lora_config is not None:
-        raise Declined("LoRA is enabled")
+        return "LoRA is enabled"
+    if config.parallel_config.enable_elastic_ep:  # a change of size would rebuild the layers' kernels
+        return "expert parallelism is elastic"
     if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
-        raise Declined("weights are offloaded to the host")
+        return "weights are offloaded to the host"
     if config.load_config.load_format in SHARING_LOADERS:
-        raise Declined("another process has arranged the weights")
+        return "another process has arranged the weights"
     if torch.version.hip:
-        raise Declined("the plug-in has not been tested on AMD GPUs")
+        return "the plug-in has not been tested on AMD GPUs"
     if config.model_config.dtype not in (torch.bfloat16, torch.float16):
-        raise Declined(f"the model's type is {config.model_config.dtype}")
+        return f"the model's type is {config.model_config.dtype}"
+    return None

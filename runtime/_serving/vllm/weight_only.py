@@ -34,8 +34,10 @@ class Projection(NamedTuple):
         name = f"{self.prefix}gemmsmith"
         # Not a submodule, whose buffers vLLM would take away during a reload.
         held: PackedWeight = vars(self.layer).setdefault(name, packed)
-        for loaded, _ in list(self.layer.named_parameters(recurse=False)):
-            if loaded.startswith(self.prefix) and not loaded.endswith("bias"):
+        for loaded, parameter in list(self.layer.named_parameters(recurse=False)):
+            if loaded == "weight":  # latent attention asks for its type when a prompt continues from the cache
+                self.layer.weight = nn.Parameter(parameter.data.new_empty(0), False)
+            elif loaded.startswith(self.prefix) and not loaded.endswith("bias"):
                 delattr(self.layer, loaded)
         for index, (own, new) in enumerate(zip(held.buffers(), packed.buffers(), strict=True)):
             if held is not packed:  # a reload, which captured graphs must see

@@ -1,4 +1,4 @@
-"""The entry point, which vLLM calls whether or not the switch is on."""
+"""The entry points, which the engines call whether or not the switch is on."""
 
 import importlib.metadata
 import os
@@ -12,10 +12,11 @@ import _gemmsmith_serve
 from gemmsmith._core.installation import ROOT
 
 
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
 @pytest.mark.parametrize("value", ["", "0"])
-def test_without_the_switch_nothing_is_imported(value):
+def test_without_the_switch_nothing_is_imported(group, value):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    module, function = project["entry-points"]["vllm.general_plugins"]["gemmsmith"].split(":")
+    module, function = project["entry-points"][group]["gemmsmith"].split(":")
     code = f"import sys, {module}; {module}.{function}(); print({{'torch', 'gemmsmith'}} & sys.modules.keys())"
     variables = os.environ | {"GEMMSMITH_SERVE": value}
     assert subprocess.check_output([sys.executable, "-c", code], env=variables, text=True) == "set()\n"
