@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import typing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -89,6 +90,7 @@ def test_a_model_agrees_with_transformers(checkpoint, lines, name, format):
 
 
 def test_the_transformers_back_end(checkpoint, lines):
+    vllm_support.register_class("TransformersMoEForCausalLM")
     model, config = vllm_on_cpu.load(checkpoint("qwen3_moe", "fp8_channel"), model_impl="transformers")
     assert "2 of 2 expert" in lines[0]
     assert_right(model, config, "qwen3_moe", "fp8_channel")
@@ -314,7 +316,8 @@ def test_uninitialized_padding_stays_with_vllm(config, monkeypatch):
 @pytest.mark.parametrize("backend", typing.get_args(All2AllBackend))
 def test_only_known_exchanges_reach_our_experts(config, backend):
     runner = extra_experts(config)
-    vars(runner.moe_config.moe_parallel_config).update(use_ep=True, dp_size=2, all2all_backend=backend)
+    parallel = runner.moe_config.moe_parallel_config
+    runner.moe_config.moe_parallel_config = replace(parallel, use_ep=True, dp_size=2, all2all_backend=backend)
     layouts = dict.fromkeys(["allgather_reducescatter", "deepep_high_throughput"], "Standard")
     layouts |= dict.fromkeys(["deepep_low_latency", "nixl_ep"], "BatchedExperts")
     if backend not in layouts:

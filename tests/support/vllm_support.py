@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 
 
-def register_model(folder):
-    """Hands vLLM the model's class. Given only its name, vLLM would start another process to inspect it."""
+def register_class(name):
+    """Hands vLLM a model's class. Given only its name, vLLM would start another process to inspect it."""
     from vllm import ModelRegistry
 
-    [name] = json.loads((Path(folder) / "config.json").read_text())["architectures"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def register_model(folder):
+    register_class(*json.loads((Path(folder) / "config.json").read_text())["architectures"])
 
 
 def expert_layers(model):
