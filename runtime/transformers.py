@@ -8,7 +8,7 @@ plugin.register()  # first, since it names the version of transformers that the 
 
 from ._models.compressed_tensors.save import save_compressed_tensors  # noqa: E402
 from ._models.quantizer.config import GemmsmithConfig  # noqa: E402
-from ._models.quantizer.float32 import _forward_in_float32  # noqa: E402, F401 (pickles name it)
+from ._models.quantizer.float32 import _forward_in_float32, _narrow_inputs  # noqa: E402, F401 (pickles name them)
 from ._models.quantizer.pretrained import from_pretrained  # noqa: E402
 from ._models.quantizer.quantizer import _Quantizer  # noqa: E402, F401 (likewise)
 

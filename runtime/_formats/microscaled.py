@@ -15,7 +15,6 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes; the fourth bi
 NAN = 255  # as e8m0, and as a held scale of either format
 TOP = 254  # the held e8m0 of the largest scale of a row
 FILLER = 240  # a held scale past the end of K, which is an ordinary number in both formats
-FILLER = 240  # a held scale past the end of K, which is an ordinary number in both formats
 NVFP4_SHIFT = 7  # NVFP4's scales are held as unsigned e5m3, times two to this power
 
 # Where the four bits of each pair's even code lie in a word, lowest first. Those of its odd code lie 16 bits on.

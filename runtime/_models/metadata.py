@@ -12,6 +12,7 @@ from .permuted import PermutedLinear
 
 METHOD = "gemmsmith"
 VERSION = 2  # the newest. A model is saved in the oldest that holds it
+CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
 DEFAULTS = {"fast_accum": True, "scale_ub": None}
 
 
@@ -26,9 +27,12 @@ def describe(model: Module) -> dict[str, Any]:
 
 
 def mark_config(root: Module) -> None:
-    """Lets transformers' own `save_pretrained` write our format, for `root` and for each of its models."""
+    """Lets transformers' own `save_pretrained` write our format, for `root` and for each of its models.
+
+    A part, such as the language model beside a vision tower, can be saved and loaded alone, so it has its own mark.
+    """
     models: list[Any] = [each for each in root.modules() if transformers_experts.is_transformers(each)]
-    marked: set[int] = set()
+    marked: dict[int, Any] = {}
     for model in models:
         shared = model.config
         layers = [name for name, each in model.named_modules() if isinstance(each, Linear | QuantizedExperts)]
@@ -41,10 +45,21 @@ def mark_config(root: Module) -> None:
         # Of a quant_method that it does not know, transformers only warns, and then drops the scales. It does refuse
         # an unknown implementation of experts, in any model, and this is the key that it reads one from.
         vars(own)["experts_implementation"] = METHOD
-        marked.update(map(id, (own, *vars(own).values())))  # its parts are saved within it
+        for whole in marked.values():
+            vars(whole).update({key: own for key, part in vars(whole).items() if part is shared})
+        marked[id(own)] = own
         for module in model.modules():
             if getattr(module, "config", None) is shared:
                 module.config = own
+
+
+def unmarked(config: Any) -> Any:
+    """A copy in which no part calls for a quantizer, ours or another library's."""
+    own = copy.copy(config)
+    for key in (*CONFIG_KEYS, "experts_implementation"):
+        vars(own).pop(key, None)
+    vars(own).update({key: unmarked(part) for key, part in vars(own).items() if hasattr(part, "sub_configs")})
+    return own
 
 
 def _spare_when_saving(model: Any, layers: list[str]) -> None:

@@ -346,6 +346,11 @@ def test_damaged_files_are_named(tmp_path):
         from_pretrained(shard)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         from_pretrained(tmp_path / "absent")
+    for pattern, absent in (("model*", "model.safetensors"), ("config.json", "config.json")):
+        for file in [*tmp_path.glob(pattern), *tmp_path.glob("twin*")]:
+            file.unlink()
+        with pytest.raises(FileNotFoundError, match=f"has no {absent}"):
+            from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,12 +10,14 @@ import torch
 from checkpoint_support import WEIGHT_ONLY_LOGITS, assert_same_model
 from checkpoint_writers import change_config, change_tensors
 from family_support import output_of, tiny_family
-from model_support import VOCABULARY, logits, tiny_config, tiny_model, token_errors, transformers
+from model_support import VOCABULARY, logits, prompt, tiny_config, tiny_model, token_errors, transformers
+from promise_support import our_globals
+from promise_support import saved as pickled
 from safetensors.torch import load_file
 from support import BF16, F16, assert_same_bits
 
 import gemmsmith as gs
-from gemmsmith.transformers import GemmsmithConfig, from_pretrained
+from gemmsmith.transformers import GemmsmithConfig, from_pretrained, save_compressed_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -185,6 +187,62 @@ def test_float32_tensors_stay_float32(tmp_path, dtype, config):
         assert each.lm_head.weight is each.model.embed_tokens.weight
         assert logits(each).dtype == dtype
         assert token_errors(logits(each), logits(model)).median() < (0.1 if config else WEIGHT_ONLY_LOGITS)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "jamba", "nemotron_h"])
+def test_a_model_runs_with_all_its_vectors_in_float32(tmp_path, family):
+    """Layer scales widen the hidden states, and state-space layers multiply by weights whose bias is float32."""
+    pytest.importorskip(f"transformers.models.{family}")
+    (model := tiny_family(family)).save_pretrained(tmp_path)
+    vectors = [name for name, each in load_file(tmp_path / "model.safetensors").items() if each.dim() == 1]
+    change_tensors(tmp_path, dict.fromkeys(vectors, torch.Tensor.float))
+    assert token_errors(output_of(from_pretrained(tmp_path)), output_of(model)).median() < WEIGHT_ONLY_LOGITS
+
+
+def llava():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes)
+    settings = {"text_config": tiny_config("llama", 1), "vision_config": vision, "image_token_index": 0}
+    return built("LlavaForConditionalGeneration", **settings)
+
+
+@torch.no_grad()
+def test_a_vision_tower_in_float32(tmp_path):
+    (model := llava()).save_pretrained(tmp_path)
+    tower = [name for name in load_file(tmp_path / "model.safetensors") if "vision_tower" in name]
+    change_tensors(tmp_path, dict.fromkeys(tower, torch.Tensor.float))
+    loaded, inputs = from_pretrained(tmp_path), (torch.tensor([[0, 0, 0, 0, 5, 6]]), torch.randn(1, 3, 8, 8))
+    assert not [module for module, _ in our_globals(pickled(loaded)) if "._" in module]
+    assert {each.dtype for each in loaded.model.vision_tower.parameters()} == {torch.float32}
+    assert token_errors(loaded(*inputs).logits, model(*inputs).logits).median() < WEIGHT_ONLY_LOGITS
+
+
+@torch.no_grad()
+def test_the_parts_of_a_converted_model_save_and_load_alone(tmp_path):
+    model = llava()
+    text_config = model.config.text_config
+    gs.convert(model, fast_accum=False, progress=False).save_pretrained(tmp_path)
+    assert not hasattr(text_config, "quantization_config")
+    for whole in (model, transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)):
+        assert whole.config.text_config is whole.model.language_model.config
+        for part, x in (
+            (whole.model.language_model, prompt("cpu")),
+            (whole.model.vision_tower, torch.ones(1, 3, 8, 8)),
+        ):
+            part.save_pretrained(tmp_path / "part")
+            assert_same_bits(type(part).from_pretrained(tmp_path / "part")(x)[0], part(x)[0])
+    save_compressed_tensors(model, tmp_path / "foreign")
+    assert "gemmsmith" not in (tmp_path / "foreign" / "config.json").read_text()
+
+
+def test_linear_layers_that_are_tied_stay_so_while_loading(tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "n_mamba_heads": 2, "mamba_d_state": 16, "adapter_rank": 8}
+    layers = {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "chunk_size": 8}
+    built("Zamba2ForCausalLM", **TOKENS, **sizes, **layers).save_pretrained(tmp_path)
+    loaded = from_pretrained(tmp_path, quantization_config=GemmsmithConfig())
+    first, second = (each.shared_transformer.self_attn.q_proj for each in loaded.model.layers)
+    assert first.weight is second.weight and type(loaded.model.layers[0].linear) is gs.nn.Linear
+    assert_same_bits(output_of(loaded), output_of(gs.convert(from_pretrained(tmp_path), progress=False)))
 
 
 def test_a_routers_float32_selection_bias_chooses_the_experts(tmp_path):

@@ -192,6 +192,22 @@ def test_offloading(device, tmp_path, scheme, saved, target):
     assert_same_state(auto(tmp_path / "again"), expected)
 
 
+def test_offloading_from_a_folder_whose_json_has_a_byte_order_mark(tmp_path):
+    (model := converted(tiny_model("llama"))).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), "utf-8-sig")
+    loaded = from_pretrained(tmp_path, device_map=offloading("cpu", "disk"), offload_folder=tmp_path / "offloaded")
+    assert_same_bits(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj.weight.header", "mlp.experts.down.header"])
+def test_a_lost_tensor_of_a_packed_layer_is_named(tmp_path, name):
+    """transformers alone would fill the layer with random numbers."""
+    converted(tiny_model("olmoe", layers=1), "int4_weights").save_pretrained(tmp_path)
+    change_tensors(tmp_path, {f"model.layers.0.{name}": None})
+    with pytest.raises(ValueError, match=rf"lack the tensor model\.layers\.0\.{name}"):
+        auto(tmp_path)
+
+
 @pytest.mark.slow
 def test_offloading_what_a_foreign_checkpoint_leaves_to_be_joined_or_dequantized(tmp_path):
     write.compressed_tensors(tiny_model("gpt_oss"), tmp_path, ignore=[r"re:.*\.experts\..*"])

@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -171,6 +172,19 @@ def test_what_the_format_cannot_hold_is_named_before_anything_is_written(tmp_pat
     with pytest.raises(ValueError, match=message):
         save_compressed_tensors(gs.convert(model, scheme=scheme, progress=False), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_earlier_checkpoint_is_replaced_only_by_a_whole_one(tmp_path, monkeypatch):
+    (model := converted("llama", "int8_weights")).save_pretrained(tmp_path, max_shard_size="200KB")
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):
+        patch.setattr("safetensors.torch.save_file", mock.Mock(side_effect=OSError("the disk is full")))
+        save_compressed_tensors(model, tmp_path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+    (tmp_path / "tokenizer.json").touch()
+    save_compressed_tensors(model, tmp_path)
+    names = {file.name for file in tmp_path.iterdir()}
+    assert names == {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
 
 
 def gpt2():

@@ -7,7 +7,8 @@ from typing import Any
 from ..._core import checks
 from ..._core.vocabulary import BLOCK
 from .. import metadata
-from .schemes import BLOCKS, CONFIG_KEYS, Inputs, Rule, Scheme, refuse
+from ..metadata import CONFIG_KEYS
+from .schemes import BLOCKS, Inputs, Rule, Scheme, refuse
 
 KV_CACHE = "a quantized KV cache"
 COMPRESSED_FORMATS = (

@@ -24,6 +24,11 @@ class Build(NamedTuple):
     nbytes: int  # that it will hold
 
 
+def _is_saved(stored: Stored, scheme: Scheme, name: str) -> bool:
+    """Any one tensor tells, so that another which is lost is named."""
+    return scheme.own and stored.first(join(name, each) for each in NAMES) is not None
+
+
 def weight(stored: Stored, name: str, shape: Sequence[int]) -> Build:
     state = {key: stored.take(key) for each in NAMES if stored.peek(key := join(name, each)) is not None}
     prefix = name and f"{name}."
@@ -45,7 +50,7 @@ def _bias(stored: Stored, name: str, held: Any) -> Build:
 
 
 def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | None:
-    if not scheme.own or stored.peek(join(name, "weight.header")) is None:
+    if not _is_saved(stored, scheme, join(name, "weight")):
         return None
     w, bias = weight(stored, join(name, "weight"), linear_shape(layer)), _bias(stored, join(name, "bias"), layer.bias)
     if stored.peek(key := join(name, "input_order")) is not None:
@@ -57,7 +62,7 @@ def linear(stored: Stored, scheme: Scheme, name: str, layer: Any) -> Build | Non
 
 
 def experts(stored: Stored, scheme: Scheme, name: str, layer: Module) -> Build | None:
-    if not scheme.own or stored.peek(join(name, "down.header")) is None:
+    if not _is_saved(stored, scheme, join(name, "down")):
         return None
     held, parts = tensors_of(layer), {}
     for key in ("gate_up", "down"):

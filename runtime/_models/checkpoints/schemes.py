@@ -9,7 +9,6 @@ from ..._core.vocabulary import BLOCK
 from ..choice import matches
 
 BLOCKS = [BLOCK, BLOCK]
-CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
 
 Inputs = Literal["dynamic", "static", "16-bit"]
 

@@ -1,6 +1,5 @@
 """Lays a converted transformers model out as its family's checkpoints are, with compressed-tensors' names."""
 
-import copy
 import json
 import re
 import warnings
@@ -8,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core.public import public
-from .. import transformers_experts
+from .. import metadata, transformers_experts
 from ..layers import Linear, QuantizedExperts
 from ..recipe import format_of_layer
 from ..stored_names import stored_names, stored_tensors
@@ -22,6 +22,7 @@ from .matrix import Matrix, matrix_of, refuse
 
 # Servers merge these layers of a block, and then keep one global scale for all of them.
 MERGED = (("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa"), ("gate_proj", "up_proj", "w1", "w3"))
+WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 Stored = tuple[str, Matrix, dict[str, Tensor]]  # a linear layer's stored name, its weights and its other tensors
 
@@ -31,10 +32,9 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
     """Writes a converted transformers model to the folder `path` in the compressed-tensors format.
 
     vLLM and transformers read that without gemmsmith. The codes are copied, and the model is not changed. A
-    layer that the format cannot hold is named in a ValueError before anything is written.
+    layer that the format cannot hold is named in a ValueError before anything is written, and an earlier checkpoint
+    in the folder stays whole until the new one is.
     """
-    from huggingface_hub import save_torch_state_dict
-
     if not transformers_experts.is_transformers(model):
         raise TypeError(f"model must be a model of transformers, not {type(model).__name__}")
     modules = model.named_modules(remove_duplicate=False)
@@ -53,21 +53,28 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
             stacklevel=2,
         )
 
-    config = copy.deepcopy(model.config)
+    config = metadata.unmarked(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    for own in (vars(config), vars(config.get_text_config())):
-        own.pop("quantization_config", None)  # these two mark gemmsmith's own format
-        own.pop("experts_implementation", None)
-        if isinstance(model.get_output_embeddings(), Linear):  # or readers would put the embeddings in its place
-            own["tie_word_embeddings"] = False
+    if isinstance(model.get_output_embeddings(), Linear):  # or readers would put the embeddings in its place
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.quantization_config = _quantization_config(model, stored, names)
-    Path(path).mkdir(parents=True, exist_ok=True)
+    _write(Path(path), tensors, [config, model.generation_config] if model.can_generate() else [config])
+
+
+def _write(folder: Path, tensors: dict[str, Tensor], configs: list[Any]) -> None:
+    from huggingface_hub import save_torch_state_dict
+
+    folder.mkdir(parents=True, exist_ok=True)
     for name, tensor in tensors.items():  # safetensors takes no views
         tensors[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    save_torch_state_dict(tensors, Path(path))
-    config.save_pretrained(path)
-    if model.can_generate():
-        model.generation_config.save_pretrained(path)
+    with TemporaryDirectory(dir=folder) as partial:
+        save_torch_state_dict(tensors, partial)
+        for config in configs:
+            config.save_pretrained(partial)
+        earlier = {file for file in folder.iterdir() if WEIGHT_FILES.fullmatch(file.name)}
+        written = {file.replace(folder / file.name) for file in list(Path(partial).iterdir())}
+    for file in earlier - written:
+        file.unlink()
 
 
 def _plain_tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:

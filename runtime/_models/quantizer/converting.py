@@ -21,11 +21,11 @@ META = torch.device("meta")
 class Converting(ConversionOps):
     """The operation that transformers applies to the tensors that it is about to put into the model."""
 
-    def __init__(self, model: Any, recipe: Recipe, ignore: list[str], taken: Collection[str]) -> None:
-        """`taken` names the layers that the checkpoint has quantized already."""
+    def __init__(self, model: Any, recipe: Recipe, ignore: list[str], staying: Collection[str]) -> None:
+        """`staying` names layers to pass over, such as those that the checkpoint has quantized already."""
         chosen, left = choice.choose(model, ignore)
         warn_of_gaps(model, recipe, ignore, bool(chosen), left)
-        self._recipe, self._places = recipe, {names[0]: names for names in chosen if names[0] not in taken}
+        self._recipe, self._places = recipe, {names[0]: names for names in chosen if names[0] not in staying}
         self._arrived: dict[str, dict[str, Tensor]] = {}
         self.done: list[tuple[list[str], Module]] = []
         self.placement = Placement(None)

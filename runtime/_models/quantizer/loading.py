@@ -42,14 +42,16 @@ class Loading:
         if scheme.own:
             transforms = sparing(transforms, quantized)
         if recipe := config._recipe():
-            self.converting = Converting(model, recipe, config.ignore, {*quantized, *found.parameters})
+            # transformers ties weights only after it has loaded them.
+            tied = {name.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for name in pair}
+            self.converting = Converting(model, recipe, config.ignore, {*quantized, *found.parameters, *tied})
             self.converting.placement = self.placement
             self.sizes |= self.converting.element_sizes
             for each in transforms:  # transformers asks only whether a converter's first result is to be quantized
                 if isinstance(each, WeightConverter) and len(each.target_patterns) > 1:
                     each.quantization_operation = self.converting
         self._hold_places(stored)
-        self.widened = float32.keep(model, stored, self.dtype, self.sizes)
+        self.in_float32 = float32.keep(model, stored, self.dtype, self.sizes)
         self.shapes = {name: each.shape for name, each in model.state_dict().items()}
         self.ignored = {key: getattr(model, key) for key in IGNORED_KEYS}
         for key, patterns in self.ignored.items():  # a set or a list, by transformers' version
@@ -104,7 +106,7 @@ class Loading:
                     each.to(self.dtype)  # or every call would convert the scales
             where.put_layer(model, places, layer)
             del layer  # before the next is built
-        float32.adapt(model, self.widened, self.dtype)
+        float32.adapt(model, self.in_float32, self.dtype)
         for key, patterns in self.ignored.items():
             setattr(model, key, patterns)
         for each in model._weight_conversions:

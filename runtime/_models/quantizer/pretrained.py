@@ -1,12 +1,7 @@
 """Opens checkpoints of other libraries' formats, by handing transformers' loader our quantizer in place of theirs."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
+import weakref
 from os import PathLike
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -17,15 +12,14 @@ from transformers.utils.hub import cached_file
 
 from ..._core import checks
 from ..._core.public import public
+from .. import metadata
 from ..checkpoints import configs
 from ..checkpoints.files import listed, read_json
-from ..checkpoints.schemes import CONFIG_KEYS
 from ..plugin import switch_experts
+from . import folder
 from .config import GemmsmithConfig, Request
-from .reading import read_files
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-INDEX = "model.safetensors.index.json"
 
 
 @public("gemmsmith.transformers")
@@ -59,8 +53,11 @@ def from_pretrained(
     if not isinstance(given, GemmsmithConfig):
         raise TypeError(f"quantization_config must be a GemmsmithConfig, not {type(given).__name__}")
     keywords |= {"attn_implementation": attn_implementation} | ({} if revision is None else {"revision": revision})
-    with _checked(path, revision) as source:
-        model, info = _load(source, str(path), given, target, half, keywords)
+    folder.check(path, revision, keywords.get("subfolder") or "")
+    mended = folder.mended(path)
+    model, info = _load(mended.name if mended else str(path), str(path), given, target, half, keywords)
+    if mended:  # layers that are offloaded to the disk go on reading through its links
+        weakref.finalize(model, mended.cleanup)
     model.name_or_path = model.config.name_or_path = str(path)
     if keywords.get("experts_implementation") is None:
         switch_experts(model)
@@ -75,47 +72,6 @@ def _half(dtype: Any) -> torch.dtype | None:
     found: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     checks.dtype_in("dtype", found, checks.HALVES)
     return found  # type: ignore[no-any-return]
-
-
-@contextmanager
-def _checked(path: str | PathLike[str], revision: str | None) -> Iterator[str]:
-    """Names what is wrong with a folder. If its JSON is as Windows editors save it, yields links and UTF-8 copies."""
-    folder = Path(path)
-    if folder.is_file():
-        raise NotADirectoryError(f"{path} is a file: give the checkpoint's folder")
-    if not folder.exists() and (not isinstance(path, str) or path.startswith(("/", ".", "~"))):
-        raise FileNotFoundError(f"there is no folder {path}")
-    if revision is not None and folder.is_dir():
-        raise ValueError(f"revision applies to a repository of the Hub, and {path} is a folder")
-    files = [folder / name for name in ("config.json", "generation_config.json", INDEX) if (folder / name).is_file()]
-    contents = {file.name: read_json(file) for file in files}
-    sharded = INDEX in contents and not (folder / "model.safetensors").exists()
-    if sharded:
-        _check_index(folder, contents[INDEX].get("weight_map"))
-    lacks_metadata = sharded and "metadata" not in contents[INDEX]
-    if not lacks_metadata and all(json.detect_encoding(file.read_bytes()) == "utf-8" for file in files):
-        yield str(path)
-        return
-    with TemporaryDirectory() as copy:
-        for file in folder.iterdir():
-            if file.name in contents:
-                required: dict[str, Any] = {"metadata": {}} if file.name == INDEX else {}
-                Path(copy, file.name).write_text(json.dumps(required | contents[file.name]))
-            else:
-                Path(copy, file.name).symlink_to(file.resolve())
-        yield copy
-
-
-def _check_index(folder: Path, shards: Any) -> None:
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise ValueError(f"{folder / INDEX} must have a weight_map from the names of tensors to those of files")
-    for shard in sorted(set(shards.values())):
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise ValueError(f"{folder / INDEX} names {shard}, which is outside the checkpoint")
-        if not (folder / shard).is_file():
-            raise FileNotFoundError(f"{folder} has no {shard}")
-    if absent := shards.keys() - read_files(folder / shard for shard in sorted(set(shards.values()))).keys():
-        raise ValueError(f"{folder / INDEX} lists tensors that no file holds: {listed(absent)}")
 
 
 def _model_class(source: str, settings: dict[str, Any], trusted: bool, hub: dict[str, Any]) -> Any:
@@ -155,7 +111,9 @@ def _load(
             config, keywords = kind.config_class.from_pretrained(
                 config or source, return_unused_kwargs=True, **hub, **keywords
             )
-        config = _unmarked(config)
+        config = metadata.unmarked(config)
+        if config.model_type not in transformers.CONFIG_MAPPING:  # a release's names are found by the class's own
+            vars(config).pop("model_type", None)
         dtype = dtype or (config.dtype if config.dtype in checks.HALVES else torch.bfloat16)
         keywords |= {"quantization_config": request, "output_loading_info": True, "ignore_mismatched_sizes": True}
         model, info = kind.from_pretrained(source, config=config, dtype=dtype, **hub | keywords)
@@ -175,14 +133,3 @@ def _load(
             f"the model has no place for the checkpoint's {listed([*map(spelled, info['unexpected_keys'])])}"
         )
     return model, info
-
-
-def _unmarked(config: Any) -> Any:
-    """A copy that does not call for the quantizer of the checkpoint's own library."""
-    config = deepcopy(config)
-    if config.model_type not in transformers.CONFIG_MAPPING:  # transformers finds a release's names by the class's own
-        vars(config).pop("model_type", None)
-    for holder in (config, config.get_text_config(decoder=True)):
-        for key in CONFIG_KEYS:
-            vars(holder).pop(key, None)
-    return config

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._models.checkpoints.schemes import CONFIG_KEYS
+from ..._models.metadata import CONFIG_KEYS
 
 Settings = dict[str, Any]
 
