@@ -4,7 +4,6 @@ A kernel widens a pair of codes with one multiplication. For that each scale is 
 range, and the scale of its row makes up the difference. All of it is undone exactly, but for codes that cannot matter.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -23,18 +22,21 @@ _SPREAD = tuple((place + 16 * odd) % 32 for places in _PLACES for odd in (0, 1) 
 _GATHER = tuple(map(_SPREAD.index, range(32)))
 
 
-@functools.cache
-def _byte_tables(places: tuple[int, ...]) -> list[int]:
+def _byte_table(places: tuple[int, ...]) -> tuple[int, ...]:
     """For each byte of a word and each of its values, the int32 that has bit i of the word at `places[i]`."""
     words = (
         sum((value >> bit & 1) << places[8 * at + bit] for bit in range(8)) for at in range(4) for value in range(256)
     )
-    return [word - (word >> 31 << 32) for word in words]
+    return tuple(word - (word >> 31 << 32) for word in words)
 
 
-def _moved(packed: Tensor, places: tuple[int, ...]) -> Tensor:
+# Made here, or `torch.compile` would trace their making.
+_SPREAD_TABLE, _GATHER_TABLE = _byte_table(_SPREAD), _byte_table(_GATHER)
+
+
+def _moved(packed: Tensor, byte_table: tuple[int, ...]) -> Tensor:
     """Moves the bits within every four bytes of the last dimension."""
-    table = torch.tensor(_byte_tables(places), dtype=torch.int32, device=packed.device)
+    table = torch.tensor(byte_table, dtype=torch.int32, device=packed.device)
     index = packed.reshape(-1, 4) + torch.arange(0, 1024, 256, dtype=torch.int32, device=packed.device)
     return table[index].sum(-1, dtype=torch.int32).view(torch.uint8).view(packed.shape)
 
@@ -45,11 +47,11 @@ def _transposed(packed: Tensor) -> Tensor:
 
 def shuffled(codes: Tensor, row_bytes: int) -> Tensor:
     """From two codes to a byte in the order of K."""
-    return _moved(_transposed(pad(codes, (0, row_bytes - codes.shape[-1]))), _SPREAD)
+    return _moved(_transposed(pad(codes, (0, row_bytes - codes.shape[-1]))), _SPREAD_TABLE)
 
 
 def unshuffled(packed: Tensor, k: int) -> Tensor:
-    return _transposed(_moved(packed, _GATHER))[..., : (k + 1) // 2]
+    return _transposed(_moved(packed, _GATHER_TABLE))[..., : (k + 1) // 2]
 
 
 def regrouped(words: Tensor) -> Tensor:

@@ -33,3 +33,15 @@ def stored_names(model: Any, layers: Iterable[str]) -> dict[str, str]:
     }
     found = {id(mark): key.removesuffix(".weight") for key, mark in stored_tensors(model, renamed).items()}
     return {name: found[id(mark)] for name, mark in marks.items() if id(mark) in found}
+
+
+def in_model_spelling(model: Any, patterns: Iterable[str]) -> list[str]:
+    """Renames as loading does. That is safer than `stored_names`, whose reversed rules may also hit other layers."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    found = list(patterns)
+    for each in get_model_conversion_mapping(model):
+        if isinstance(each, WeightRenaming):
+            found = [each.rename_source_key(pattern)[0] for pattern in found]
+    return found

@@ -236,6 +236,7 @@ def test_other_widths_are_refused_by_name(folder, weights, message):
         ("quantization_config", {"quant_method": "awq", "version": "GEMV"}, "AWQ's layout 'gemv'"),
         ("quantization_config", {"quant_method": "awq", "group_size": 48}, "groups of 48"),
         ("quantization_config", {"quant_method": "gptq", "bits": 3}, "int3 weights"),
+        ("quantization_config", {"quant_method": "awq", "bits": "4"}, "bits must be a number, not '4'"),
         ("quantization_config", {"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
         ("quantization_config", {"quant_method": "gptq"}, "holds fp8 codes, which the quantization_config does not"),
         ("quantization_config", {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo NVFP4_AWQ"),

@@ -15,12 +15,12 @@ MOE_NAME = r"\w*(Experts|Moe|MoE|MOE)\w*"
 MOE_CLASS = re.compile(rf"^@use_experts_implementation|^class {MOE_NAME}\((torch\.)?nn\.Module", re.MULTILINE)
 HIDDEN, INNER, EXPERTS = 128, 32, 4
 
-# The first pattern that matches the whole name of a setting gives its value. Heads keep their widths.
+# The first pattern that matches the whole name of a setting gives its value. Most heads keep their widths.
 SMALL = {
     "(unpadded_)?vocab_size(_per_layer_input)?": VOCABULARY,
     "hidden_size|d_model": HIDDEN,
     ".*intermediate_size.*|.*ffn_(hidden_size|dim)|(moe|router)_hidden_size|share_expert_dim|d_ff": INNER,
-    ".*lora_rank|hc_lowrank|hidden_size_per_layer_input|ssm_state_size|mamba_d_state": 32,
+    ".*lora_rank|hc_lowrank|hidden_size_per_layer_input|ssm_state_size|mamba_d_state|linear_head_dim": 32,
     "num_(hidden_|decoder_)?layers|n_layers|(en|de)coder_layers": 2,
     "(moe_)?num_(local_)?experts|n_routed_experts": EXPERTS,
     "num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts|zero_expert_num": 2,

@@ -181,6 +181,16 @@ def test_each_layer_has_the_format_that_the_checkpoint_gives_it(tmp_path):
     assert formats(layers(tmp_path, LLAMA_70B)) == {("gemm", "nvfp4_weights")}
 
 
+def test_layers_that_nvidias_kimi_k25_leaves_in_16_bits(tmp_path):
+    """It spells the class and the layers in its own way."""
+    pytest.importorskip("transformers.models.kimi_k25")
+    text = {"model_type": "deepseek_v3", "num_hidden_layers": 1, "intermediate_size": 1000}
+    stated = {"quant_algo": "NVFP4", "ignore": ["language_model.model.layers.0.self_attn*"]}
+    config = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "text_config": text}
+    found = layers(tmp_path, config | {"vision_config": {"num_hidden_layers": 1}, "quantization_config": stated})
+    assert {(each.n, each.k) for each in found} == {(1000, 7168), (2000, 7168), (7168, 1000)}
+
+
 def test_an_architecture_that_transformers_lacks(tmp_path, capsys):
     assert layers(tmp_path, LLAMA_70B | {"model_type": "new"}) == layers(tmp_path, LLAMA_70B)
     assert capsys.readouterr().err.count("lacks the architecture 'new', so its layers are taken to be Llama's") == 1

@@ -92,6 +92,8 @@ def _mxfp4(config: dict[str, Any]) -> Scheme:
 
 
 def _integers(bits: Any, group_size: Any, where: str) -> Rule:
+    if type(bits) not in (int, float):
+        raise ValueError(f"bits must be a number, not {bits!r} ({where})")
     if bits not in (4, 8):
         refuse(f"int{bits} weights ({where})")
     return Rule(f"int{int(bits)}", group_size=_group_size(group_size, where))

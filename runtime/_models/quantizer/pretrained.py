@@ -12,7 +12,7 @@ from transformers.utils.hub import cached_file
 
 from ..._core import checks
 from ..._core.public import public
-from .. import metadata
+from .. import architectures, metadata
 from ..checkpoints import configs
 from ..checkpoints.files import listed, read_json
 from ..plugin import switch_experts
@@ -75,15 +75,12 @@ def _half(dtype: Any) -> torch.dtype | None:
 
 
 def _model_class(source: str, settings: dict[str, Any], trusted: bool, hub: dict[str, Any]) -> Any:
-    names = settings.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else ""
+    name = architectures.first_named(settings)
     remote = [each for each in (settings.get("auto_map") or {}).values() if str(each).endswith(f".{name}")]
     if trusted and remote:
         return get_class_from_dynamic_module(remote[0], source, **hub)
-    if not hasattr(transformers, name):  # a release may be older than the class, as KimiK25 is than Kimi_K25
-        name = next((each for each in dir(transformers) if each.replace("_", "").lower() == name.lower()), name)
-    kind = getattr(transformers, name, None)
-    if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
+    if (kind := architectures.model_class(settings)) is None:
+        names = settings.get("architectures")
         raise ValueError(
             f"the architectures in {source}/config.json must name a model class of transformers, not {names!r}"
         )

@@ -4,14 +4,15 @@ import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._models import choice, transformers_experts, tree
 from ..._models.checkpoints import configs
+from ..._models.checkpoints.schemes import Scheme, covers
 from ..._models.layers import is_linear, linear_shape
-from ..._models.stored_names import stored_names
+from ..._models.stored_names import in_model_spelling, stored_names
 from ..names import HALVES, WEIGHTS
 from . import skeleton
 from .ranks import Ranks, Size
@@ -22,13 +23,13 @@ TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 
 class Types(NamedTuple):
-    format_of: Callable[[str], str | None]  # a layer, named as in the checkpoint; None if that leaves it in 16 bits
+    stated: Scheme | str  # the checkpoint's, or one format for all layers
     half: str  # the model's 16-bit type
     dtype: str | None  # of x, if the user gave it
 
-    def of(self, name: str, linear: bool) -> dict[str, str] | None:
+    def of(self, format: str | None, linear: bool) -> dict[str, str] | None:
         """None for a linear layer in 16 bits, which stays with torch. Such experts run on our kernels."""
-        weights = self.format_of(name) or (None if linear else self.half)
+        weights = format or (None if linear else self.half)
         if weights is None:
             return None
         return {"weights": weights, "dtype": self.dtype or (weights if weights in HALVES else self.half)}
@@ -39,9 +40,9 @@ def read(path: Path, ranks: int, weights: str | None = None, dtype: str | None =
     modelopt = _json(beside) if weights is None and beside.exists() else None
     try:
         text = skeleton.text_settings(settings)
-        format_of = (lambda _: weights) if weights else _stated_formats(text, modelopt)
+        stated = weights or _stated_formats(text, modelopt)
         half = "f16" if (text.get("dtype") or text.get("torch_dtype")) == "float16" else "bf16"
-        return list(_layers(skeleton.build(settings), ranks, Types(format_of, half, dtype)))
+        return list(_layers(skeleton.build(settings), ranks, Types(stated, half, dtype)))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -56,16 +57,27 @@ def _json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _stated_formats(settings: dict[str, Any], modelopt: dict[str, Any] | None) -> Callable[[str], str | None]:
+def _stated_formats(settings: dict[str, Any], modelopt: dict[str, Any] | None) -> Scheme | str:
     if configs.stated_in(settings) is None and modelopt is None:
-        return lambda _: "fp8_rowwise"  # which `convert` gives an unquantized model
+        return "fp8_rowwise"  # which `convert` gives an unquantized model
     try:
         scheme = configs.of_model(settings, modelopt)
     except ValueError as error:
         raise ValueError(f"{error}; give --weights") from None
     if scheme.own:
         raise ValueError("gemmsmith's own quantization_config does not tell the format of the weights; give --weights")
-    return scheme.format_of
+    return scheme
+
+
+def _formats(model: Any, layers: Iterable[str], stated: Scheme | str) -> dict[str, str | None]:
+    """None for a layer that the checkpoint leaves in 16 bits."""
+    if isinstance(stated, str):
+        return dict.fromkeys(layers, stated)
+    stored, ignore = stored_names(model, layers), in_model_spelling(model, stated.ignore)
+    return {
+        name: None if any(covers(each, name) for each in ignore) else stated.format_of(stored.get(name, name))
+        for name in layers
+    }
 
 
 def _layers(model: Any, count: int, types: Types) -> Iterator[Layer]:
@@ -78,8 +90,8 @@ def _layers(model: Any, count: int, types: Types) -> Iterator[Layer]:
     layers = {name: layer for name, layer in model.named_modules() if name in wanted and layer in inside}
     if not layers:
         raise ValueError(f"its {type(model).__name__} has no linear layers or experts that gemmsmith runs")
-    stored = stored_names(model, layers)
-    columns = {name: types.of(stored.get(name, name), is_linear(layer)) for name, layer in layers.items()}
+    formats = _formats(model, layers, types.stated)
+    columns = {name: types.of(formats[name], is_linear(layer)) for name, layer in layers.items()}
     ranks = Ranks(count, getattr(config, "num_attention_heads", None), model._tp_plan or {})
 
     blocks: dict[str, dict[str, Size]] = defaultdict(dict)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..._models.architectures import model_class
 from ..._models.metadata import CONFIG_KEYS
 
 Settings = dict[str, Any]
@@ -51,7 +52,7 @@ def _candidates(settings: Settings, transformers: Any) -> Iterator[Settings]:
     """The whole model, and else its language model, since a vision tower may need other libraries."""
     text, known = text_settings(settings), False
     for each in (settings, text) if text != settings else (settings,):
-        stated, named = each.get("model_type"), _named_class(each, transformers)
+        stated, named = each.get("model_type"), model_class(each)
         if isinstance(stated, str) and stated in transformers.CONFIG_MAPPING:
             known = True
             yield each
@@ -66,12 +67,6 @@ def _candidates(settings: Settings, transformers: Any) -> Iterator[Settings]:
             raise ValueError(f"{lacks}; upgrade it, or {RECORD}")
         print(f"note: {lacks}, so its layers are taken to be Llama's; if they are not, {RECORD}", file=sys.stderr)
     yield _of_sizes(text)
-
-
-def _named_class(settings: Settings, transformers: Any) -> Any:
-    names = settings.get("architectures")
-    kind = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
-    return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
 
 
 def _of_sizes(settings: Settings) -> Settings:
@@ -109,7 +104,7 @@ def _from_settings(settings: Settings, transformers: Any) -> Any:
     with TemporaryDirectory() as folder:  # transformers decodes some values only when it reads a file
         Path(folder, "config.json").write_text(json.dumps(unquantized(settings)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    kind = _named_class(settings, transformers)
+    kind = model_class(settings)
     if kind is None or kind.config_class is not type(config):
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         kind = (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
