@@ -14,6 +14,7 @@ def model_class(settings: dict[str, Any]) -> Any:
 
     name = first_named(settings)
     if not hasattr(transformers, name):  # a release may be older than the class, as KimiK25 is than Kimi_K25
-        name = next((each for each in transformers.__all__ if each.replace("_", "").lower() == name.lower()), name)
+        exported = vars(transformers)["__all__"]  # `dir` takes a second
+        name = next((each for each in exported if each.replace("_", "").lower() == name.lower()), name)
     kind = getattr(transformers, name, None)
     return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
