@@ -37,7 +37,7 @@ SMALL = {
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # What the patterns cannot know.
 SPECIAL = {
-    "bailing_hybrid": {"expert_swiglu_limit_list": [0, 4]},
+    "bailing_hybrid": {"expert_swiglu_limit_list": [0, 4], "linear_head_dim": 32},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": HIDDEN, "ffn_hidden_size": INNER},
