@@ -7,6 +7,7 @@ import sys
 from . import __version__, configure, explain
 from ._core.profiles import PROFILES
 from ._tools import demo, info
+from ._tools.check import command as check
 from ._tools.names import DTYPES, WEIGHTS, WEIGHTS_METAVAR
 from ._tools.tune import command
 
@@ -31,6 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     tour.set_defaults(run=_run_demo)
     about = commands.add_parser("info", help="show what is built, with which compiler, and what each GPU runs")
     about.set_defaults(run=lambda _: print("\n".join(info.lines())))
+    trial = commands.add_parser("check", help="test every kernel on this GPU against float64, and print a report")
+    check.add_arguments(trial)
+    trial.set_defaults(run=lambda arguments: check.run(arguments, __version__))
 
     choice = commands.add_parser("explain", help="show the instance that a GEMM would run, and its rivals")
     for name, meaning in (("m", "rows of x"), ("n", "rows of w"), ("k", "the length of both")):

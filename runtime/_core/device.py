@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from . import settings
 from .installation import PACKAGE
 from .instance import Instance
 from .manifest import Manifest, shipped
@@ -54,7 +55,7 @@ class Device:
         found = [instance for instance in self.instances if isinstance(instance, family) and suits(instance)]
         if not found:
             raise RuntimeError(f"this build has no {family.family} kernel for {purpose}; a full build has one")
-        return found
+        return [instance for instance in found if instance.name == settings.active().preferred] or found
 
     @property
     def source_arch(self) -> str:

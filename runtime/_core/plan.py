@@ -224,6 +224,9 @@ class Builder:
 
     def finish(self, *results: View) -> Plan:
         """The plan, which returns the tensors of these views: the caller's own, or allocated ones."""
+        if on_launch := settings.active().on_launch:
+            for each in self.launches:
+                on_launch(each.instance.name)
         program, place, index = self._program(), self._place, self.device.index
         allocations = [
             ((self._scratch_bytes,) if view is self._scratch else view.shape, view.strides, view.dtype)

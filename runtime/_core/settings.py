@@ -25,6 +25,9 @@ class Settings(NamedTuple):
     table: Any = None  # a tuned table, which only selection looks into
     record: Recorder | None = None
     observer: Callable[[Any], None] | None = None  # the tuner's, which hears each of selection's decisions
+    # For `check`: an instance that is taken wherever it suits, and who hears the name of each kernel that is planned.
+    preferred: str | None = None
+    on_launch: Callable[[str], None] | None = None
 
 
 # For each setting that has an environment variable, the function that reads it. `configure` supplies them, since

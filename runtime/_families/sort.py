@@ -2,6 +2,7 @@
 
 import torch
 
+from .._core.device import Device
 from .._core.instance import Instance
 from .._core.plan import Builder, Launch
 from .._core.view import View, ceil_div, round_up
@@ -14,6 +15,10 @@ MAX_EXPERTS = 1023 * 65535  # of the sort: a window of them for each block along
 
 class Sort(Instance, family="sort"):
     step: str  # count or place
+
+
+def _instance(device: Device, step: str) -> Sort:
+    return device.built(Sort, lambda each: each.step == step, "pairs")[0]
 
 
 def _address(view: View | None) -> int | None:
@@ -41,7 +46,7 @@ def sort(
 ) -> None:
     """Appends a stable sort of the pairs in `ids`, [T, k], by local expert. Results of one dimension are contiguous."""
     device, (token_count, top_k), pairs = builder.device, ids.shape, ids.numel
-    steps = {each.step: each for each in device.built(Sort, lambda _: True, "pairs")}
+    steps = {step: _instance(device, step) for step in ("count", "place")}
     windows = max(ceil_div(experts, steps["place"].threads - 1), 1)
     bins = ceil_div(experts, windows) + 1
     threads = min(round_up(max(pairs, bins), device.warp), steps["place"].threads)

@@ -48,6 +48,7 @@ from gemmsmith._core.vocabulary import PACKED
 from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._ops.gemm import linear
 from gemmsmith._ops.moe import experts_plan
+from gemmsmith._tools.check.memory import laid_out
 from native.wave64 import ARCHS, ROOT
 
 every_arch = pytest.mark.parametrize("arch", ARCHS)
@@ -68,16 +69,6 @@ def gemms(*groups):
         if each.groups in groups and each.activation == "none" and each.w_dtype not in PACKED
     ]
     return pytest.mark.parametrize(("instance", "arch"), found)
-
-
-def laid_out(values, k_major=True):
-    """In aligned rows with NaN between them."""
-    stored = values if k_major else values.mT
-    copy = guarded(stored.shape, stored.dtype, "cpu", pad=16 + -stored.shape[-1] % 16)[0]
-    if stored.dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):  # where all bits set is a number
-        copy.untyped_storage().fill_(0x80)
-    copy.copy_(stored)
-    return copy if k_major else copy.mT
 
 
 def operands(instance, gpu, x_shape, w_shape):
@@ -302,7 +293,7 @@ def test_a_planted_fault_fails(emulate, tmp_path, fault):
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
     faulty = emulate("gfx942", templates=tmp_path / "templates", index=1 + list(FAULTS).index(fault))
-    with faulty as gpu, pytest.raises(pytest.fail.Exception, match=r"elements of .* differ"):
+    with faulty as gpu, pytest.raises(AssertionError, match=r"elements of .* differ"):
         check_dense(
             shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1" + "_blockwise" * ("block" in fault)], gpu
         )

@@ -6,105 +6,45 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from instance_support import (
-    DTYPES,
-    LONG_K,
-    PACKED,
-    fuses_quantizing,
-    gemms,
-    group_sizes,
-    instances,
-    is_quantized,
-    laid_out,
-    operands,
-    run_fused,
-    size_patterns,
-    variants,
-)
-from packed_support import FP4_GROUPS, GROUP_SIZES, every_fp4_value, packed, plain
+from instance_support import DTYPES, LONG_K, gemms, instances, is_quantized
+from packed_support import FP4_GROUPS, every_fp4_value, packed, plain
 from support import (
-    ACCURATE,
     BF16,
     E4M3,
-    F16,
     F32,
-    FAST,
-    assert_close,
     assert_exact,
     capture,
     counts,
     dequantize,
-    expected_gemm,
     expected_grouped,
     expected_wgrad,
     guarded,
-    integer_bias,
     integers,
-    operand,
     poison,
-    untouched,
 )
 
 import gemmsmith as gs
 from gemmsmith._families.gemm import GemmInstance
+from gemmsmith._tools.check.gemms import (
+    check_dense,
+    check_grouped,
+    check_long_sums,
+    check_long_wgrad,
+    check_wgrad,
+    one_matrix,
+    run_dense,
+    run_fused,
+    run_one_matrix,
+    variants,
+)
+from gemmsmith._tools.check.kinds import PACKED, group_sizes, operands
 
 pytestmark = pytest.mark.gpu
 
 
-def shapes(instance):
-    """N, K and the output's type: each way out of the kernel, with ragged edges and a ring that wraps round."""
-    cols, step = instance.tile[1], instance.tile_k
-    own = DTYPES[instance.dtype] if instance.dtype in ("bf16", "f16") else None
-    odd = 3 if instance.family != "direct" else 8 if instance.w_dtype in PACKED else 16
-    return [
-        (2 * cols + 72, 17 * step + 16, own or BF16),
-        (cols + 8 + 128 * instance.blockwise, step - 16, own or F16),
-        (3 * cols + 13, 2 * step + odd, BF16),
-        (cols + 4, 3 * step, F32),
-    ]
-
-
-def run_dense(instance, x, w, x_scale, w_scale, bias, out, /, **keywords):
-    """Returns the result and the float64 answer."""
-    if fuses_quantizing(instance):
-        return run_fused(x, w, w_scale, bias, out, **keywords), expected_gemm(x, w, None, w_scale, bias)
-    y = gs.gemm(x, w, x_scale, w_scale, bias=bias, out=out, **keywords)
-    return y, expected_gemm(x, plain(w), x_scale, w_scale, bias)
-
-
-def run_one_matrix(instance, x, w, x_scale, w_scale, out, /, **keywords):
-    """With an instance of any kind. For a grouped one `w` has one group."""
-    if instance.groups == "dense" and fuses_quantizing(instance):
-        return run_fused(x, w, w_scale, None, out, **keywords)
-    if instance.groups == "dense":
-        return gs.gemm(x, w, x_scale, w_scale, out=out, **keywords)
-    x, x_scale, rows = (
-        each if each is None or instance.groups == "stacked" else each[None] for each in (x, x_scale, out)
-    )
-    gs.grouped_gemm(x, w, x_scale, w_scale, group_sizes=counts([len(out)], "cuda"), out=rows, **keywords)
-    return out
-
-
-def one_matrix(instance, m, n, k, *how, **keywords):
-    """The operands for `run_one_matrix`, and the answer."""
-    x, w, x_scale, w_scale = operands(
-        instance, (m, k), (n, k) if instance.groups == "dense" else (1, n, k), *how, **keywords
-    )
-    x_scale = None if fuses_quantizing(instance) else x_scale
-    answer = dequantize(x, x_scale) @ dequantize(plain(w), w_scale).reshape(n, k).T
-    return (x, w, x_scale, w_scale), answer
-
-
 @gemms("dense")
 def test_dense_is_exact_on_whole_numbers(instance):
-    rows = instance.tile[0]
-    for m, (n, k, dtype) in zip((4 * rows + 5, 1, rows + 1, 3 * rows - 19 % rows), shapes(instance), strict=True):
-        for group_size in group_sizes(instance):
-            tensors = operands(instance, (m, k), (n, k), group_size)
-            for keywords in variants(instance):
-                out, check_guards = guarded((m, n), dtype, "cuda", pad=8)
-                assert_exact(*run_dense(instance, *tensors, integer_bias((n,), "cuda", dtype), out, **keywords))
-                check_guards()
+    check_dense(instance)
 
 
 @instances(lambda each: isinstance(each, GemmInstance) and each.groups == "dense" and each.w_dtype == "e4m3")
@@ -124,11 +64,7 @@ def test_every_fp8_code_is_read_exactly(instance):
 
 @gemms("dense", "stacked", "padded")
 def test_error_of_long_sums(instance):
-    m, n, k = instance.tile[0] + 3, 264, 16384
-    for positive in (False, True) if instance.is_accurate else (False,):
-        tensors, answer = one_matrix(instance, m, n, k, 128, whole=False, positive=positive)
-        y = run_one_matrix(instance, *tensors, guarded((m, n), BF16, "cuda")[0], instance=f"{instance.name}/1")
-        assert_close(y, answer, ACCURATE if instance.is_accurate else FAST)
+    check_long_sums(instance)
 
 
 @gemms("dense", "stacked", "padded", only=lambda each: each.w_dtype in PACKED)
@@ -188,58 +124,17 @@ def test_an_odd_number_of_blocks_and_the_longest_sums_are_exact(instance):
 
 @gemms("stacked", "padded")
 def test_grouped_is_exact_with_any_counts(instance):
-    groups, stacked = 7, instance.groups == "stacked"
-    rows = (5 if stacked else 2) * instance.tile[0] + 37
-    leading = (rows,) if stacked else (groups, rows)
-    patterns = size_patterns(groups, rows)
-    for turn, (n, k, dtype) in enumerate(shapes(instance)):
-        x, w, x_scale, w_scale = operands(instance, (*leading, k), (groups, n, k), GROUP_SIZES[turn])
-        bias = integer_bias((groups, n), "cuda", dtype)
-        for i, pattern in enumerate(patterns if turn == 0 else patterns[turn + 2 :][:1]):
-            sizes = counts(pattern, "cuda", (torch.int32, torch.int64)[i % 2])
-            given = {"group_ends": sizes.cumsum(0)} if stacked and i % 3 == 2 else {"group_sizes": sizes}
-            answer, used = expected_grouped(x, plain(w), x_scale, w_scale, bias=bias, **given)
-            spoilt = laid_out(x.float().masked_fill(~used[..., None], torch.nan).to(x.dtype), instance.layout[0] == "n")
-            unused = ~used[..., None] if instance.blockwise else ~used
-            arguments = (spoilt, w, None if x_scale is None else x_scale.masked_fill(unused, torch.nan), w_scale)
-            for keywords in variants(instance):
-                out, check_guards = guarded((*leading, n), dtype, "cuda", pad=8)
-                gs.grouped_gemm(*arguments, bias=bias, out=out, **given, **keywords)
-                assert_exact(out[used], answer[used])
-                assert untouched(out[~used])
-                check_guards()
-            assert_exact(
-                gs.grouped_gemm(*arguments, bias=bias, out_dtype=dtype, **given, instance=instance.name), answer
-            )
+    check_grouped(instance)
 
 
 @gemms("k_grouped")
 def test_wgrad_is_exact_with_any_counts(instance):
-    groups, rows, dtype = 7, 1500, DTYPES[instance.dtype]
-    n = 2 * instance.tile[0] + 11
-    for turn, (k, _, out_dtype) in enumerate(shapes(instance)):
-        dy, x = (integers((rows, width), dtype, "cuda")[0] for width in (n, k))
-        for pattern in size_patterns(groups, rows)[turn * 2 - 2 if turn else 0 :]:
-            sizes = counts(pattern, "cuda")
-            answer = expected_wgrad(dy, x, group_sizes=sizes)
-            spoilt = [laid_out(each, True) for each in (dy, x)]
-            for each in spoilt:
-                each[int(sizes.clamp(min=0).sum()) :] = torch.nan
-            for keywords in variants(instance):
-                out, check_guards = guarded((groups, n, k), out_dtype, "cuda", pad=8)
-                assert_exact(gs.grouped_gemm_wgrad(*spoilt, group_sizes=sizes, out=out, **keywords), answer)
-                if out_dtype == F32:
-                    gs.grouped_gemm_wgrad(*spoilt, group_sizes=sizes, out=out, accumulate=True, **keywords)
-                    assert_exact(out, 2 * answer)
-                check_guards()
+    check_wgrad(instance)
 
 
 @gemms("k_grouped")
 def test_wgrad_error_of_long_sums(instance):
-    dy, x = (operand((16384, width), DTYPES[instance.dtype], "cuda", positive=True)[0] for width in (72, 136))
-    sizes = counts([16384], "cuda")
-    result = gs.grouped_gemm_wgrad(dy, x, group_sizes=sizes, instance=instance.name)
-    assert_close(result, expected_wgrad(dy, x, group_sizes=sizes), ACCURATE)
+    check_long_wgrad(instance)
 
 
 @gemms("stacked", "padded", "k_grouped")

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from instance_support import DTYPES, fuses_quantizing, gemms, operands, run_fused, variants
+from instance_support import DTYPES, gemms
 from packed_support import plain
 from support import BF16, F32, counts, expected_gemm, expected_grouped, expected_wgrad, integer_bias, integers
 
 import gemmsmith as gs
+from gemmsmith._tools.check.gemms import fuses_quantizing, run_fused, variants
+from gemmsmith._tools.check.kinds import operands
 
 pytestmark = pytest.mark.gpu
 

@@ -15,6 +15,7 @@ import torch
 from ..._core import settings
 from ..._select import tuned_libraries
 from ..._select.table import Gpu
+from ..arguments import count
 from ..configure import invariant_by_environment
 from ..names import WEIGHTS_METAVAR
 from . import csv_file, model
@@ -32,14 +33,8 @@ DEFAULTS = {  # the columns that have a flag
 }
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is no whole number above zero")
-    return int(text)
-
-
 def _counts(text: str) -> list[int]:
-    return list(map(_count, text.split(",")))
+    return list(map(count, text.split(",")))
 
 
 def _tile(text: str) -> str:
@@ -55,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("sources", nargs="+", metavar="SHAPES", help="MxNxK, NxK, a CSV file, a recording, or a model's config.json")
     add("--table", type=Path, help="the file to add to; default: GEMMSMITH_TABLE, else gemmsmith-table.json")
     add("--m", type=_counts, metavar="1,16", help="for shapes without an M; default: the powers of two up to 8192")
-    add("--tp", type=_count, help="the tensor-parallel degree of a model")
+    add("--tp", type=count, help="the tensor-parallel degree of a model")
     add("--tile", type=_tile, action="append", default=[], metavar="128x120", help="also build and try this tile")
     add("--batch-invariant", action="store_true", help="tune for that mode; default: as GEMMSMITH_BATCH_INVARIANT says")
     add("--again", action="store_true", help="also measure what the table has already")
@@ -69,8 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: fp8_rowwise, or as the model is quantized",
     )
     add("--dtype", choices=WORDS["dtype"], help="of x")
-    add("--groups", type=_count, help="or experts")
-    add("--top-k", type=_count)
+    add("--groups", type=count, help="or experts")
+    add("--top-k", type=count)
     add("--no-fast-accum", dest="fast_accum", action="store_false", default=None, help="sum in float32")
 
 

@@ -5,6 +5,7 @@ compiler."""
 import contextlib
 import ctypes
 import functools
+import json
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from unittest import mock
 
 import jinja2
 import torch
-from raw_manifest import shipped
+from raw_manifest import content, shipped
 
 from codegen.toolchain import find_clang, find_cxx
 from gemmsmith._core import device, plan
@@ -52,7 +53,7 @@ def runtime(folder):
     ]
     template = jinja2.Template((ROOT / "templates/host/images.cpp.j2").read_text())
     (folder / "empty").touch()
-    (folder / "manifest.json").write_bytes((ROOT / "generated/manifest.json").read_bytes())
+    (folder / "manifest.json").write_text(json.dumps(content() | {"compiler": "clang, for the host"}))
     (folder / "images.cpp").write_text(template.render(manifest="manifest.json", images=images))
     library = [f"-I{ROOT}/templates/host/hip", ROOT / "templates/host/library.cpp", "images.cpp", "-ldl"]
     subprocess.run([*cxx, *library, "-o", "libgemmsmith_hip.so"], cwd=folder, check=True)

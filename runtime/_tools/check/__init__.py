@@ -1,0 +1,1 @@
+"""`python -m gemmsmith check`. The tests of the instances share its operands, answers and drivers."""
