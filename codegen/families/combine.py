@@ -1,4 +1,4 @@
-"""Kernels that sum 16-bit rows: the slots of each token, or all rows with the same target."""
+"""Kernels that sum rows: the slots of each token, or all rows with the same target."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Combine(Instance):
     scatter: bool = False  # adds any number of rows, sorted by target, to what the output holds
     slots: int = 2  # rows that a thread loads at once
     packs: int = 2  # of 8 elements, from each of them
-    aligned: bool = True  # else it takes any strides and width, an element at a time
+    aligned: bool = True  # else it takes any strides and width, an element at a time; a scatter, rows of 32 bits too
 
     def objections(self) -> Iterator[str]:
         yield from one_of("slots", self.slots, (1, 2, 4, 8))

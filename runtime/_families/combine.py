@@ -1,4 +1,4 @@
-"""The kernels that sum 16-bit rows, for each token or for each target: templates/combine."""
+"""The kernels that sum rows, for each token or for each target: templates/combine."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class Combine(Instance, family="combine"):
 def _sum_rows(device: Device, y: View, out: View, terms: int, params: dict[str, Any], follows: bool) -> Launch:
     """`terms` is how many rows of y a row of out is expected to receive."""
     scatter, (count, width) = "sizes" in params, out.shape
-    axes = {"scatter": scatter, "aligned": (aligned := is_aligned(y, out))}
+    axes = {"scatter": scatter, "aligned": (aligned := y.dtype.itemsize == 2 and is_aligned(y, out))}
     found = device.built(Combine, lambda each: (each.scatter, each.aligned) == (scatter, aligned), str(axes))
     instance = min(found, key=lambda each: (ceil_div(terms, each.slots), each.slots))
     pieces = ceil_div(width, instance.packs * device.warp * PACK)

@@ -29,10 +29,29 @@ GS_DEVICE Term load_term(const CombineParams& p, const Terms& terms, int index) 
           load_bits(p.weights, offset_of(p.weights, terms.row, terms.first + index))};
 }
 
+// A strided scatter also takes rows of 32 bits. Other rows have 16, and stay packed until all loads are under way.
+template <class C>
+constexpr bool kTakesWords = C::scatter && !C::aligned;
+
+// The bits of int32 rows are moved as floats are. Only their sum differs.
+template <class C>
+GS_DEVICE Type stored_as(Type type) {
+  return kTakesWords<C> && type == Type::I32 ? Type::F32 : type;
+}
+
+template <class C>
+GS_DEVICE auto load_row(const CombineParams& p, int row, int col) {
+  const Rows y = {const_cast<void*>(p.y.data), p.y.group_stride, p.y.stride};
+  if constexpr (kTakesWords<C>) {
+    return rows::load_floats<false>(y, stored_as<C>(p.y.type), row, col, row < 0 ? 0 : p.width);
+  } else {
+    return rows::load_pack<Type::BF16, C::aligned>(y, row, col, row < 0 ? 0 : p.width);
+  }
+}
+
 template <class C>
 GS_DEVICE void sum_segment(const CombineParams& p, int row, int segment, const Terms& terms) {
   constexpr int kStep = kWarp * kPack;
-  const Rows y = {const_cast<void*>(p.y.data), p.y.group_stride, p.y.stride};
   const Rows out = {p.out.data, p.out.row_stride, p.out.col_stride};
   const int col = segment * C::packs * kStep + warp::lane() * kPack;
   Term term = load_term(p, terms, warp::lane());  // each lane fetches one, and hands it round
@@ -41,7 +60,7 @@ GS_DEVICE void sum_segment(const CombineParams& p, int row, int segment, const T
   if constexpr (C::scatter) {
 #pragma unroll
     for (int i = 0; i < C::packs; ++i)
-      acc[i] = rows::load_floats<C::aligned>(out, p.out.type, row, col + i * kStep, p.width);
+      acc[i] = rows::load_floats<C::aligned>(out, stored_as<C>(p.out.type), row, col + i * kStep, p.width);
   }
 
 #pragma unroll 1
@@ -49,13 +68,12 @@ GS_DEVICE void sum_segment(const CombineParams& p, int row, int segment, const T
     if (first && first % kWarp == 0) term = load_term(p, terms, first + warp::lane());
     const int64_t wanted = to_index(p.positions, term.position);
     const int own = in_range(wanted, p.y_rows) ? wanted : -1;
-    rows::Halves values[C::slots][C::packs];
+    decltype(load_row<C>(p, 0, 0)) values[C::slots][C::packs];
 #pragma unroll
     for (int slot = 0; slot < C::slots; ++slot) {
       const int source = warp::shuffle(own, first % kWarp + slot);
 #pragma unroll
-      for (int i = 0; i < C::packs; ++i)
-        values[slot][i] = rows::load_pack<Type::BF16, C::aligned>(y, source, col + i * kStep, source < 0 ? 0 : p.width);
+      for (int i = 0; i < C::packs; ++i) values[slot][i] = load_row<C>(p, source, col + i * kStep);
     }
     const float own_weight = own < 0 ? 0.f : to_float(p.weights, term.weight, 1.f);
 #pragma unroll
@@ -64,13 +82,17 @@ GS_DEVICE void sum_segment(const CombineParams& p, int row, int segment, const T
 #pragma unroll
       for (int i = 0; i < C::packs; ++i) {
         const Floats wide = rows::to_floats(p.y.type, values[slot][i]);
-        acc[i] = Floats::of([&](int j) { return fmaf(weight, wide[j], acc[i][j]); });
+        if (kTakesWords<C> && p.y.type == Type::I32) {
+          acc[i] = Floats::of([&](int j) { return __uint_as_float(acc[i].words[j] + wide.words[j]); });
+        } else {
+          acc[i] = Floats::of([&](int j) { return fmaf(weight, wide[j], acc[i][j]); });
+        }
       }
     }
   }
 #pragma unroll
   for (int i = 0; i < C::packs; ++i)
-    rows::store_floats<C::aligned>(out, p.out.type, row, col + i * kStep, p.width, acc[i]);
+    rows::store_floats<C::aligned>(out, stored_as<C>(p.out.type), row, col + i * kStep, p.width, acc[i]);
 }
 
 template <IsConfig C>

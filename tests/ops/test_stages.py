@@ -186,6 +186,16 @@ def test_combine(device, top_k):
 def test_scatter_add(device, sizes):
     check_scatter_add(device, *sizes, BF16, BF16)
     check_scatter_add(device, *sizes, F16, F32, valid=sizes[0] // 3)
+    check_scatter_add(device, *sizes, F32, F32, valid=sizes[0] // 2)
+
+
+def test_rows_of_32_bits_keep_every_bit(device):
+    index, y = torch.arange(6, device=device) % 3, torch.randn(6, 24, device=device)
+    assert_exact(moe.scatter_add(y, index, out=y.new_zeros(3, 24)), y[:3].double() + y[3:].double())
+    # As floats these would be subnormal, NaN and anything between. Their sums wrap round as torch's do.
+    y = torch.randint(-(2**31), 2**31, (6, 24), dtype=torch.int32, device=device)
+    y[:, :2] = counts([1, -1], device)
+    assert torch.equal(moe.scatter_add(y, index, out=y[:3].clone()), y[:3] * 2 + y[3:])
 
 
 def test_sums_are_in_float32_and_in_order(device):
@@ -349,6 +359,9 @@ REFUSALS = {
     "scatter_add": [
         ({"index": lambda a: a["index"][:1]}, ValueError, "index"),
         ({"out": None}, TypeError, "out"),
+        ({"y": lambda a: a["y"].int()}, TypeError, "out"),
+        ({"out": lambda a: a["out"].int()}, TypeError, "out"),
+        ({"y": lambda a: a["y"].int(), "scale": lambda a: a["y"][:, 0]}, ValueError, "scale"),
         ({"out": lambda a: a["out"][:, :1]}, ValueError, "out"),
     ],
 }

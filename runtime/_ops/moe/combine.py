@@ -49,18 +49,18 @@ def scatter_add(
     It sorts the rows by target first, which `combine` need not.
 
     Args:
-        y: `[R, H]` in bfloat16 or float16.
+        y: `[R, H]` in bfloat16, float16, float32 or int32. Rows of 32 bits take a slower kernel.
         index: `[R]` in int32 or int64. A row whose index is out of range is skipped.
         scale: `[R]`.
-        out: `[T, H]` in bfloat16, float16 or float32.
+        out: `[T, H]` in bfloat16, float16 or float32. Beside int32 rows, which sum exactly and take no scale, in int32.
         valid_rows: how many rows of y count, on the device.
     """
     result: Tensor = SCATTER_ADD.run((y, index, scale, valid_rows, out), ())
     return result
 
 
-def _width(y: View) -> int:
-    count, width = checks.required("y", y, checks.HALVES, "[R, H]").shape
+def _width(y: View, dtypes: tuple[torch.dtype, ...]) -> int:
+    count, width = checks.required("y", y, dtypes, "[R, H]").shape
     checks.within_limit("y", count, width)
     return width
 
@@ -74,7 +74,7 @@ def plan_combine(
     out: View | None,
     out_dtype: Any,
 ) -> Plan:
-    width = _width(y)
+    width = _width(y, checks.HALVES)
     checks.required("positions", positions, checks.INTEGERS, "[T, k]")
     checks.within_limit("positions", *positions.shape)
     checks.floats("weights", weights, positions.shape)
@@ -102,12 +102,15 @@ def plan_combine(
 def plan_scatter_add(
     request: Request, y: View, index: View, scale: View | None, valid_rows: View | None, out: View
 ) -> Plan:
-    width, count = _width(y), y.shape[0]
+    width, count = _width(y, (*checks.FLOATS, torch.int32)), y.shape[0]
     checks.shaped("index", checks.required("index", index, checks.INTEGERS, "[R]"), (count,))
     checks.floats("scale", scale, (count,))
     checks.one_count("valid_rows", valid_rows)
-    targets = checks.required("out", out, checks.FLOATS, "[T, H]").shape[0]
-    checks.output("out", out, (targets, width), checks.FLOATS)
+    if scale and y.dtype == torch.int32:
+        raise ValueError("scale must be None beside int32 rows, which are summed as integers")
+    dtypes = checks.FLOATS if y.dtype in checks.FLOATS else (y.dtype,)
+    targets = checks.required("out", out, dtypes, "[T, H]").shape[0]
+    checks.output("out", out, (targets, width), dtypes)
     if targets > sort.MAX_EXPERTS:
         raise ValueError(f"out has {targets} rows, and the limit is {sort.MAX_EXPERTS}")
     if y.device.type == "cpu":

@@ -102,7 +102,8 @@ def combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
 
 def scatter_add(y: Tensor, index: Tensor, scale: Tensor | None, valid: Tensor | None, out: Tensor) -> Tensor:
     kept = local_ids(index[:, None], len(out), None, 0, valid).flatten() < len(out)
-    rows = y[kept].float() if scale is None else y[kept].float() * scale[kept, None]
+    dtype = torch.float32 if y.is_floating_point() else y.dtype
+    rows = y[kept].to(dtype) if scale is None else y[kept].float() * scale[kept, None]
     targets, places = index[kept].unique(return_inverse=True)
-    out[targets] = out[targets].float().index_add_(0, places, rows).to(out.dtype)
+    out[targets] = out[targets].to(dtype).index_add_(0, places, rows).to(out.dtype)
     return out

@@ -38,10 +38,9 @@ def check_route(instance: Route) -> None:
 
 def check_router(instance: Router) -> None:
     """Its logits are exact, so ties are too."""
+    dtype = dtype_of(instance.dtype)
     for hidden in (136, 1032):
-        x, w = (
-            integers((count, hidden), dtype_of(instance.dtype), "cuda")[0] for count in (TOKENS, instance.experts - 4)
-        )
+        x, w = (integers((count, hidden), dtype, "cuda")[0] for count in (TOKENS, instance.experts - 4))
         found = route_tokens(x / 64, w, TOP_K, logits_dtype=F32, valid_tokens=counts([VALID], "cuda"))
         _assert_routed(found, expected_gemm(x, w) / 64, "softmax")
 

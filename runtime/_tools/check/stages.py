@@ -168,11 +168,9 @@ def _sum_cases(instance: Combine) -> list[tuple[int, int, torch.dtype, torch.dty
 
 def check_combine(instance: Combine) -> None:
     for width, terms, dtype, out_dtype in _sum_cases(instance):
-        y, positions = integers((9, width), dtype, "cuda")[0], torch.randint(-1, 10, (ROWS, terms), device="cuda")
-        weights, (out, check_guards) = (
-            integers((ROWS, terms), F32, "cuda")[0],
-            guarded((ROWS, width), out_dtype, "cuda"),
-        )
+        y, weights = integers((9, width), dtype, "cuda")[0], integers((ROWS, terms), F32, "cuda")[0]
+        positions = torch.randint(-1, 10, (ROWS, terms), device="cuda")
+        out, check_guards = guarded((ROWS, width), out_dtype, "cuda")
         combine(y, positions, weights, valid_tokens=counts([VALID], "cuda"), out=out)
         factors = weights.double() * ((positions >= 0) & (positions < 9))
         assert_exact(out[:VALID], (y[positions % 9].double() * factors[..., None]).sum(1)[:VALID])
@@ -181,14 +179,18 @@ def check_combine(instance: Combine) -> None:
 
 
 def check_scatter_add(instance: Combine) -> None:
-    for width, terms, dtype, out_dtype in _sum_cases(instance):
+    wide = [] if instance.aligned else [(264, 4, dtype, dtype) for dtype in (F32, torch.int32)]
+    for width, terms, dtype, out_dtype in _sum_cases(instance) + wide:
         (y, scale), valid = integers((9 * terms, width), dtype, "cuda"), 9 * terms - 2
-        index, (out, check_guards) = (
-            torch.randint(-1, 10, (len(y),), device="cuda"),
-            guarded((9, width), out_dtype, "cuda"),
-        )
+        index = torch.randint(-1, 10, (len(y),), device="cuda")
+        out, check_guards = guarded((9, width), out_dtype, "cuda")
         start = out.copy_(integers(out.shape, F32, "cuda")[0]).double()
-        scatter_add(y, index, scale, out=out, valid_rows=counts([valid], "cuda"))
-        factors = (index == torch.arange(9, device="cuda")[:, None]) * scale.double()
+        factors = (index == torch.arange(9, device="cuda")[:, None]).double()
+        if dtype.is_floating_point:
+            factors *= scale
+            scatter_add(y, index, scale, out=out, valid_rows=counts([valid], "cuda"))
+        else:
+            y *= 2**25 + 1  # which float32 would round
+            scatter_add(y, index, out=out, valid_rows=counts([valid], "cuda"))
         assert_exact(out, start + factors[:, :valid] @ y[:valid].double())
         check_guards()
