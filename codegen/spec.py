@@ -151,6 +151,10 @@ class Instance(ABC):
     def config(self) -> dict[str, Any]:
         """The constants that `entry` is instantiated with, as the family's config.h documents them."""
 
+    def macros(self) -> dict[str, str]:
+        """The string literals that `header` needs before it is included."""
+        return {}
+
     def derived(self) -> dict[str, Any]:
         """What the runtime needs to know beyond the axes."""
         return {}

@@ -367,8 +367,10 @@ class Wgmma(Instance):
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
             "consumer_registers": (3 * LAUNCH_REGISTERS - producer_registers) // 16 * 8 if rebalance else 0,
-            **dict(zip(("mma_types", "mma_flags"), self._instruction_text(), strict=True)),
         }
+
+    def macros(self) -> dict[str, str]:
+        return dict(zip(("GS_MMA_TYPES", "GS_MMA_FLAGS"), self._instruction_text(), strict=True))
 
     def _instruction_text(self) -> tuple[str, str]:
         """What follows the instruction's width, and what follows its operands."""

@@ -43,8 +43,6 @@ concept IsConfig = IsTiling<C> && requires {
   { C::blockwise } -> Constant<bool>;         // and is first multiplied by block scales
   { C::rows_per_scale } -> Constant<int>;     // rows of w that share a block scale wherever the tile lies
   { C::scales_in_stages } -> Constant<bool>;  // each stage has its block scales, or those of its packed weights
-  static_cast<const char*>(C::mma_types);     // the PTX that follows the instruction's width
-  static_cast<const char*>(C::mma_flags);     // and that which follows its operands
 
   // The epilogue. Any op but IdentityOp needs a result that TMA can store.
   requires IsEpilogueOp<typename C::EpilogueOp, WgmmaParams>;

@@ -102,7 +102,7 @@ class MainLoop {
           for (int i = 0; i < kSliceSteps * T::atoms; ++i) {
             const int atom = i % T::atoms, step = slice * kSliceSteps + i / T::atoms;
             const uint64_t x = make_descriptor<true>(stage() + (T::x_offset + span * T::x_span_stride) / 16, step);
-            Mma<Width>::template run<C>(acc[atom], fragments[slice][atom][i / T::atoms], x, step ? 1 : span | k_tile);
+            Mma<Width>::run(acc[atom], fragments[slice][atom][i / T::atoms], x, step ? 1 : span | k_tile);
           }
           commit_group();
           wait_group<1>();
@@ -186,8 +186,8 @@ class MainLoop {
     const uint32_t a = from.a + atom * kAtomSize, b = from.b;
 #pragma unroll
     for (int step = begin; step < end; ++step)
-      Mma<Width>::template run<C>(acc, make_descriptor<kAKMajor>(a, step), make_descriptor<kBKMajor>(b, step),
-                                  step ? 1 : accumulate);
+      Mma<Width>::run(acc, make_descriptor<kAKMajor>(a, step), make_descriptor<kBKMajor>(b, step),
+                      step ? 1 : accumulate);
   }
 
   // With multicast, every block of the cluster may write into this stage.
