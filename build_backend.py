@@ -7,14 +7,14 @@ from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403 (the hooks that need no change)
 
 from codegen.build_archs import choose_archs
+from codegen.cuda_compiler import missing_wheels
 from codegen.generate import generate
 from codegen.platforms import PLATFORMS, vendor_of
-from codegen.toolchain import NVCC_WHEELS, locate_nvcc
 
 
 def _compiler_wheels() -> list[str]:
     archs = choose_archs(None, [arch for platform in PLATFORMS.values() for arch in platform.archs])
-    return list(NVCC_WHEELS) if "cuda" in map(vendor_of, archs) and not locate_nvcc() else []
+    return list(missing_wheels(archs)) if "cuda" in map(vendor_of, archs) else []
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:

@@ -1,5 +1,7 @@
 """What pyproject.toml cannot declare: packages found under other names, and the native build."""
 
+import os
+import sysconfig
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,11 +11,15 @@ from setuptools.errors import CompileError
 
 from codegen.build import BuildError, build
 
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 
 class BuildKernels(build_ext):
     def run(self) -> None:
+        dest = None if self.inplace else Path(self.build_lib, "gemmsmith")
+        jobs = int(limit) if (limit := os.environ.get("MAX_JOBS")) else None
         try:
-            build(Path("generated"), dest=None if self.inplace else Path(self.build_lib, "gemmsmith"))
+            build(Path("generated"), dest=dest, jobs=jobs, strict=os.environ.get("GEMMSMITH_STRICT") == "1")
         except BuildError as error:
             raise CompileError(str(error)) from None
 
@@ -31,7 +37,7 @@ with TemporaryDirectory() as staging:
             "gemmsmith.templates",
             "gemmsmith.generated",
         ],
-        ext_modules=[Extension("gemmsmith._binding", sources=[])],
+        ext_modules=[Extension("gemmsmith._binding", sources=[], py_limited_api=STABLE_ABI)],
         cmdclass={"build_ext": BuildKernels},
-        options={"build": {"build_base": staging}},
+        options={"build": {"build_base": staging}, "bdist_wheel": {"py_limited_api": "cp311"} if STABLE_ABI else {}},
     )

@@ -99,7 +99,7 @@ def _build(instances: list[Instance], arguments: argparse.Namespace) -> None:
     _generate(instances, arguments)
     out = arguments.out
     options = {"archs": arguments.archs, "dest": out, "build_dir": out and out / "build", "jobs": arguments.jobs}
-    print(*build(out or GENERATED, **options), sep="\n")
+    print(*build(out or GENERATED, **options, strict=not arguments.keep_slow), sep="\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -128,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
         "--archs", nargs="+", help="names or `all`; default: GEMMSMITH_ARCHS, else the local GPUs, else sm_90a"
     )
     building.add_argument("--jobs", type=int)
+    building.add_argument("--keep-slow", action="store_true", help="only warn of a kernel that spills, as pip does")
     building.set_defaults(run=_build)
     return parser
 

@@ -13,6 +13,10 @@ from .toolchain import BuildError
 
 DEFAULT_ARCH = "sm_90a"
 AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+# Jetson's GPUs, which the code for the rest of their generation does not serve.
+TEGRA = ("sm_87", "sm_101")
+# The names that TORCH_CUDA_ARCH_LIST takes for a whole generation.
+GENERATIONS = {"ampere": "8.0 8.6", "ada": "8.9", "hopper": "9.0", "blackwell": "10.0 12.0"}
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +24,8 @@ _log = logging.getLogger(__name__)
 def choose_archs(requested: Sequence[str] | None, available: Collection[str]) -> list[str]:
     """The architectures requested, else those in GEMMSMITH_ARCHS, else the local GPUs', else the default."""
     text = requested if isinstance(requested, str) else " ".join(requested or ())
-    names = re.findall(r"[^\s,;]+", text or os.environ.get("GEMMSMITH_ARCHS", ""))
+    words = re.findall(r"[^\s,;]+", text or os.environ.get("GEMMSMITH_ARCHS", ""))
+    names = [name for word in words for name in GENERATIONS.get(word.lower(), word).split()]
     chosen = set()
     for name in names or _local_archs(available) or [DEFAULT_ARCH]:
         if name == "all":
@@ -33,13 +38,13 @@ def choose_archs(requested: Sequence[str] | None, available: Collection[str]) ->
 
 
 def _match(name: str, available: Collection[str]) -> str | None:
-    """Reads sm_90 and 9.0 as sm_90a, and 10.3 as sm_100, whose code also runs on later GPUs of its generation."""
+    """Reads 9.0, 9.0+PTX and sm_90 as sm_90a, and 10.3a as sm_100, whose code runs on the rest of its generation."""
+    if found := re.fullmatch(r"(?:sm_|compute_)?(\d+)\.?(\d)[af]?(?:\+ptx)?", name):
+        own = f"sm_{found[1]}{found[2]}"
+        earlier = [] if own in TEGRA else [f"sm_{found[1]}{minor}" for minor in reversed(range(int(found[2])))]
+        return next((arch for arch in (f"{own}a", own, *earlier) if arch in available), None)
     name = name.partition(":")[0]  # as in gfx942:sramecc+:xnack-; the kernels run with any features
-    if re.fullmatch(r"\d+\.?\d[a-z]?", name):
-        name = "sm_" + name.replace(".", "")
-    number = int(name[3:]) if re.fullmatch(r"sm_\d+", name) else 0
-    earlier = [f"sm_{each}" for each in range(number, number // 10 * 10 - 1, -1)]
-    return next((arch for arch in (f"{name}a", name, *earlier) if arch in available), None)
+    return name if name in available else None
 
 
 def _nvidia_gpus() -> list[str]:

@@ -22,13 +22,14 @@ from ninja import ninja_syntax
 from . import compile as wrapper
 from .toolchain import BuildError, Compiler, find_ninja
 
+SIDE_FILES = (".log", ".z")  # that may lie beside an output: the compiler's messages, and the output compressed
+
 
 @dataclass(frozen=True)
 class _Step:
     target: Path
     output: Path
     command: list[str]
-    inputs: Sequence[Path]
 
 
 class Graph:
@@ -56,21 +57,21 @@ class Graph:
         compiler: Compiler,
         flags: Sequence[str],
         *,
-        inputs: Sequence[Path] = (),
         system_includes: Sequence[str] = (),
         versions: Sequence[str] = (),
     ) -> Path:
         """Adds a step and returns its output. `versions` stands in the hash for the contents of `system_includes`."""
         contents = wrapper.fingerprint(source, flags, self.directory)
-        recipe = [contents, compiler.identity, *flags, *map(str, inputs), *versions, wrapper.REJECTED.pattern]
+        recipe = [contents, compiler.identity, *flags, *versions]
         key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]
         output = Path(f"{target}.{key}{Path(target).suffix}")
         command = [sys.executable, "-I", "-S", wrapper.__file__, str(output), source, contents, *compiler.command]
         command += [*flags, *(f"-isystem{folder}" for folder in system_includes)]
-        self._steps.append(_Step(Path(target), output, command, inputs))
+        self._steps.append(_Step(Path(target), output, command))
         return output
 
     def run(self, jobs: int | None) -> None:
+        """Runs the steps that were added since the last run."""
         if jobs is not None and jobs < 1:
             raise BuildError(f"jobs must be at least 1, got {jobs}")
         self._write_ninja_file()
@@ -80,16 +81,16 @@ class Graph:
         # ninja inherits the lock, so it keeps the folder to itself even if this process is killed.
         status = subprocess.run(command, cwd=self.directory, pass_fds=[self._lock]).returncode
         if status:
-            missing = {step.output: step for step in self._steps if not (self.directory / step.output).exists()}
-            failed = [str(step.target) for step in missing.values() if missing.keys().isdisjoint(step.inputs)]
+            failed = [str(step.target) for step in self._steps if not (self.directory / step.output).exists()]
             raise BuildError("\n  ".join([f"ninja exited with status {status}; these were not built:", *failed]))
+        self._steps.clear()
 
     def _write_ninja_file(self) -> None:
         # `generator` stops ninja from rebuilding an output only because its command line is new.
         lines = ["rule compile", "  command = $line", "  description = $target", "  generator = 1"]
         for step in self._steps:
             lines += [
-                f"build {step.output}: compile || {' '.join(map(str, step.inputs))}",
+                f"build {step.output}: compile",
                 f"  line = {ninja_syntax.escape(shlex.join(step.command))}",
                 f"  target = {step.target}",
             ]
@@ -97,7 +98,7 @@ class Graph:
 
     def _remove_other_versions(self, step: _Step) -> None:
         for path in self.directory.glob(f"{step.target}.*"):
-            if path.name not in (step.output.name, f"{step.output.name}.log"):
+            if path.name not in (step.output.name + suffix for suffix in ("", *SIDE_FILES)):
                 path.unlink(missing_ok=True)
 
 

@@ -1,4 +1,4 @@
-"""Runs one compiler command for ninja, so that an output file exists only if it is whole, current and fit to ship.
+"""Runs one compiler command for ninja, so that an output file exists only if it is whole and current.
 
 Usage: ``compile.py OUTPUT SOURCE FINGERPRINT COMMAND...``. It starts once per file, so it imports only the standard
 library.
@@ -12,9 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-# The compiler succeeds after each of these, but the kernel is far slower than the one that was written.
-REJECTED = re.compile(r"\b[1-9]\d* bytes spill|instructions are serialized|'setmaxnreg' ignored|ScratchSize.*: [1-9]")
-_STATISTICS = re.compile(r"ptxas info\s*: (?!\(C\d+\))|\s*\d+ bytes stack frame|.*=kernel-resource-usage\]")
+_STATISTICS = re.compile(r"ptxas info\s*: (?!\(C\d+\))|.*\d+ bytes stack frame|.*=kernel-resource-usage\]")
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
@@ -41,20 +39,17 @@ def compile_file(output: Path, source: str, expected: str, command: Sequence[str
     """Makes `output`, with the compiler's messages in a log beside it, or returns the reason for not making it."""
     partial = output.with_name(f"{output.name}.{os.getpid()}.tmp")
     # nvcc would give the real path of a .cu input to a shell, which expands any $ in it.
-    inputs = ["-x", "cu", "-include", source, os.devnull] if source.endswith(".cu") else [source]
+    inputs = ["-x", "cu", "-include", source, os.devnull] if "-cubin" in command else [source]
     try:
         result = subprocess.run(
             [*command, *inputs, "-o", partial], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
         )
         output.with_name(f"{output.name}.log").write_text(result.stdout, encoding="utf-8")
-        lines = result.stdout.splitlines()
-        for line in lines:
+        for line in result.stdout.splitlines():
             if not _STATISTICS.match(line):
                 print(line)
         if result.returncode:
             return f"the compiler exited with status {result.returncode}"
-        if rejected := next(filter(REJECTED.search, lines), None):
-            return f"rejected as slow: {rejected.strip()}"
         if fingerprint(source, command, Path()) != expected:
             return "it or one of its headers changed during the build; build again"
         partial.replace(output)

@@ -1,4 +1,4 @@
-"""Finds the programs that a build needs: nvcc or clang, a C++ compiler, ninja and a Python to build the binding for."""
+"""Finds the programs that a build needs: clang, a C++ compiler, ninja and a Python to build the binding for."""
 
 import json
 import os
@@ -13,15 +13,10 @@ from pathlib import Path
 
 import ninja
 
-MINIMUM_NVCC = (12, 4)
 MINIMUM_CLANG = 18
-NEWER_NVCC = {"sm_100": (12, 8), "sm_120": (12, 8)}  # for the targets that need more
-NEWER_CLANG = {"gfx950": 20}
+NEWER_CLANG = {"gfx950": 20}  # for the targets that need more
 ROCM_WITH_CLANG = {18: "6.2", 20: "7.0"}
-DEFAULT_CUDA_HOME = "/usr/local/cuda"
 DEFAULT_ROCM_PATH = "/opt/rocm"
-# The parts are pinned together because nvcc's wheel admits a newer NVVM, whose PTX its own ptxas cannot read.
-NVCC_WHEELS = tuple(f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"))
 
 
 class BuildError(RuntimeError):
@@ -40,35 +35,7 @@ class Python:
     includes: tuple[str, ...]
     extension_suffix: str
     version: str
-
-
-def locate_nvcc() -> str | None:
-    """The first nvcc in CUDA_HOME, on PATH, in the toolkit's usual folder or in NVIDIA's wheels."""
-    folders = [f"{home}/bin"] if (home := os.environ.get("CUDA_HOME")) else []
-    folders += [*os.get_exec_path(), f"{DEFAULT_CUDA_HOME}/bin"]
-    folders += [os.path.join(entry, "nvidia/cu13/bin") for entry in sys.path]
-    return _which("nvcc", folders)
-
-
-def find_nvcc(archs: Collection[str] = ()) -> Compiler:
-    """An nvcc that can compile for all of `archs`."""
-    path = locate_nvcc()
-    if path is None:
-        raise BuildError(
-            "nvcc was not found in CUDA_HOME, on PATH or among the installed packages. Install the CUDA toolkit, or "
-            f"run: pip install {shlex.join(NVCC_WHEELS)}"
-        )
-    banner = _output([path, "--version"])
-    found = re.search(r"\bV((\d+)\.(\d+)\.\d+)", banner)
-    needed = max((NEWER_NVCC.get(arch, MINIMUM_NVCC) for arch in archs), default=MINIMUM_NVCC)
-    if found is None or (int(found[2]), int(found[3])) < needed:
-        targets = " and ".join(arch for arch in archs if NEWER_NVCC.get(arch) == needed)
-        raise BuildError(
-            f"nvcc {needed[0]}.{needed[1]} or newer is needed{targets and f' for {targets}'}, but {path} is "
-            f"{found[1] if found else 'of an unknown version'}. Set CUDA_HOME to a newer toolkit."
-        )
-    settings = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")]
-    return Compiler((path,), f"nvcc {found[1]}", json.dumps([found[1], *settings]))
+    stable_abi: bool  # which a free-threaded Python lacks
 
 
 def locate_clang() -> str | None:
@@ -80,8 +47,8 @@ def locate_clang() -> str | None:
     ]
     folders = [f"{root}/{inside}" for root in roots if root for inside in ("lib/llvm/bin", "llvm/bin")]
     numbered = [path.name for folder in os.get_exec_path() for path in Path(folder).glob("clang++-[0-9][0-9]")]
-    on_path = (_which(name, os.get_exec_path()) for name in ("amdclang++", *sorted(numbered, reverse=True), "clang++"))
-    return _which("clang++", folders) or next(filter(None, on_path), None)
+    on_path = (which(name, os.get_exec_path()) for name in ("amdclang++", *sorted(numbered, reverse=True), "clang++"))
+    return which("clang++", folders) or next(filter(None, on_path), None)
 
 
 def find_clang(archs: Collection[str] = ()) -> Compiler:
@@ -92,7 +59,7 @@ def find_clang(archs: Collection[str] = ()) -> Compiler:
     advice = f"Install ROCm {ROCM_WITH_CLANG[needed]} or newer and set ROCM_PATH, or clang and lld {needed} or newer."
     if path is None:
         raise BuildError(f"no compiler for {targets} was found. {advice}")
-    banner = _output([path, "--version"]).partition("\n")[0]
+    banner = output_of([path, "--version"]).partition("\n")[0]
     found = re.search(r"clang version (\d+)", banner)
     if found is None or int(found[1]) < needed:
         raise BuildError(f"{path} is too old to compile for {targets} ({banner}). {advice}")
@@ -101,16 +68,16 @@ def find_clang(archs: Collection[str] = ()) -> Compiler:
 
 def find_cxx() -> Compiler:
     name, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    path = _which(name, os.get_exec_path())
+    path = which(name, os.get_exec_path())
     if path is None:
         raise BuildError(f"the C++ compiler {name!r} was not found. Install g++ 10 or newer, or set CXX.")
-    version = _output([path, *arguments, "--version"]).partition("\n")[0]
+    version = output_of([path, *arguments, "--version"]).partition("\n")[0]
     return Compiler((path, *arguments), version, json.dumps([version, *arguments]))
 
 
 def find_ninja() -> str:
     # BIN_DIR serves an environment that was not activated; PATH serves pip's isolated one, where BIN_DIR is empty.
-    path = _which("ninja", [ninja.BIN_DIR, *os.get_exec_path()])
+    path = which("ninja", [ninja.BIN_DIR, *os.get_exec_path()])
     if path is None:
         raise BuildError("the ninja program was not found. Run: pip install --force-reinstall ninja")
     return path
@@ -119,29 +86,20 @@ def find_ninja() -> str:
 def inspect_python(executable: str | Path) -> Python:
     query = (
         "import json, platform, sysconfig as s; print(json.dumps([s.get_path('include'), s.get_path('platinclude'),"
-        " s.get_config_var('EXT_SUFFIX'), platform.python_version()]))"
+        " s.get_config_var('EXT_SUFFIX'), platform.python_version(), s.get_config_var('Py_GIL_DISABLED')]))"
     )
-    include, platform_include, suffix, version = json.loads(_output([str(executable), "-I", "-c", query]))
+    include, platform_include, suffix, version, free = json.loads(output_of([str(executable), "-I", "-c", query]))
     if not Path(include, "Python.h").is_file():
         raise BuildError(f"{include} has no Python.h. Install the development headers of Python {version}.")
-    return Python((include, platform_include), suffix, version)
+    return Python((include, platform_include), suffix if free else ".abi3.so", version, stable_abi=not free)
 
 
-def find_pybind11() -> tuple[str, str]:
-    """The include folder and the version of pybind11, which only those who build have installed."""
-    try:
-        import pybind11
-    except ImportError:
-        raise BuildError("building the binding needs pybind11. Run: pip install pybind11") from None
-    return pybind11.get_include(), pybind11.__version__
-
-
-def _which(name: str, folders: Sequence[str]) -> str | None:
+def which(name: str, folders: Sequence[str]) -> str | None:
     path = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     return path and os.path.abspath(path)
 
 
-def _output(command: Sequence[str]) -> str:
+def output_of(command: Sequence[str]) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
     except OSError as error:

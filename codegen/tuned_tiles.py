@@ -1,16 +1,17 @@
 """Builds further tiles of shipped instances into a library of their own, for `python -m gemmsmith tune --tile`."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .build import add_library, select_built
+from .build import build_libraries, find_compilers, select_built
 from .build_graph import open_graph
 from .catalog import shipped
 from .generate import TEMPLATES, generate
 from .platforms import source_arch, vendor_of
 from .spec import IllegalInstanceError, Instance
-from .toolchain import BuildError, find_clang, find_cxx, find_nvcc
+from .toolchain import BuildError, find_cxx
 
 
 def variants(models: Collection[str], tiles: Sequence[tuple[int, int]], arch: str) -> tuple[list[Instance], list[str]]:
@@ -35,15 +36,12 @@ def variants(models: Collection[str], tiles: Sequence[tuple[int, int]], arch: st
 
 
 def _compile(instances: Sequence[Instance], arch: str, folder: Path) -> Path:
-    vendor = vendor_of(arch)
-    compiler, cxx = find_nvcc() if vendor == "cuda" else find_clang(), find_cxx()
     generate(folder / "sources", instances)
+    manifest = select_built(folder / "sources", [arch], None)
     with open_graph(folder / "objects") as graph:
         graph.link("generated", folder / "sources")
         graph.link("templates", TEMPLATES)
-        library = add_library(graph, vendor, compiler, cxx, select_built(folder / "sources", [arch], None))
-        graph.run(None)
-        return graph.directory / library
+        return graph.directory / build_libraries(graph, find_compilers(manifest), find_cxx(), manifest)[vendor_of(arch)]
 
 
 def build_library(instances: Sequence[Instance], arch: str, folder: Path) -> Path | None:
@@ -53,7 +51,7 @@ def build_library(instances: Sequence[Instance], arch: str, folder: Path) -> Pat
     try:
         return _compile(instances, arch, folder)
     except BuildError as error:
-        compiled = [instance for instance in instances if f"/{instance.name}." not in str(error)]
+        compiled = [instance for instance in instances if not re.search(rf"/{instance.name}\b", str(error))]
         if len(compiled) == len(instances):
             raise
     return build_library(compiled, arch, folder)

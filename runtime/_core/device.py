@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MAX_CLUSTER = 8
 MAX_CARDS = 128  # as many as torch can index
 HOPPER = "sm_90a"
+TEGRA = ("sm_87", "sm_101")  # Jetson's GPUs, which the code for the rest of their generation does not serve
 
 # For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
 # first call.
@@ -123,7 +124,8 @@ def _runnable(own: str, manifest: Manifest) -> list[str]:
     """The manifest's architectures that a card runs, the best first. Stand-ins come last."""
     archs = sorted({arch for instance in manifest.instances.values() for arch in instance.archs}, reverse=True)
     # NVIDIA's code also runs on the later GPUs of its generation.
-    earlier = [arch for arch in archs if re.fullmatch(rf"{own[:-1]}\d", arch) and arch < own and own.startswith("sm_")]
+    inherits = own.startswith("sm_") and own not in TEGRA
+    earlier = [arch for arch in archs if inherits and re.fullmatch(rf"{own[:-1]}\d", arch) and arch < own]
     return [arch for arch in archs if arch in (own, f"{own}a")] + earlier + [a for a in archs if a.endswith(f"@{own}")]
 
 

@@ -37,6 +37,8 @@ def lines() -> Iterator[str]:
             families = Counter(each["family"] for each in built["instances"] if arch in each["archs"])
             listed = ", ".join(f"{count} {family}" for family, count in families.most_common())
             yield f"  {arch}: {families.total()} instances ({listed})"
+        for name, arch, reason in built.get("slow", ()):
+            yield f"  this compiler made {name} slower on {arch}: {reason}"
     yield from _settings()
     if not torch.cuda.device_count():
         yield "torch sees no GPU, so only CPU tensors work"

@@ -1,6 +1,7 @@
 // What the build embeds in the library; images.cpp.j2 defines it.
 #pragma once
 
+#include <cstddef>
 #include <span>
 
 namespace gemmsmith {
@@ -8,7 +9,9 @@ namespace gemmsmith {
 struct Image {
   const char* name;
   const char* arch;
-  const char* code;
+  const char* compressed;  // its machine code, in zlib's format
+  size_t compressed_bytes;
+  size_t bytes;
 };
 
 std::span<const Image> embedded_images();

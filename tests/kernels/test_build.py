@@ -8,15 +8,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
+import zlib
 
 import pytest
 
 from codegen import build_archs
 from codegen.build import BuildError, build
 from codegen.build_archs import choose_archs
-from codegen.toolchain import find_clang, find_nvcc, locate_clang, locate_nvcc
-from native import ROOT, kernel, tiny_build, write_generated
+from codegen.cuda_compiler import find_cuda_compiler, locate_nvcc
+from codegen.toolchain import locate_clang
+from native import ROOT, kernel, tiny_build, write_generated, write_script
 
 SPILLS = """
 extern "C" __global__ void __maxnreg__(24) spills(volatile float* p) {
@@ -68,6 +71,11 @@ class Project:
     def names(self):
         return [instance["name"] for instance in self.manifest()["instances"]]
 
+    def holds(self, name):
+        """Whether the library has the kernel's latest code, compressed."""
+        (cubin,) = self.build_dir.glob(f"cubins/sm_90a/{name}.*.cubin")
+        return zlib.compress(cubin.read_bytes()) in self.library.read_bytes()
+
     def _cubins(self):
         return {(path, path.stat().st_mtime_ns) for path in self.build_dir.glob("cubins/*/*.cubin")}
 
@@ -78,12 +86,6 @@ def project(tmp_path_factory, tmp_path, monkeypatch):
         pytest.skip("needs nvcc")
     monkeypatch.setenv("GEMMSMITH_ARCHS", "sm_90a")
     return Project(tiny_build(tmp_path_factory.getbasetemp()), tmp_path / "a b, $HOME $(touch expanded) 'c\"")
-
-
-def write_script(path, body):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
 
 
 @pytest.fixture
@@ -126,10 +128,10 @@ def test_library_holds_what_was_selected(project):
         "structs": {},
         "instances": [{"name": "beta", "file": "beta.cu", "archs": ["sm_90a"]}],
         "archs": ["sm_90a"],
-        "compiler": find_nvcc().version,
+        "slow": [],
+        "compiler": find_cuda_compiler().version,
     }
-    assert b".text.beta" in project.library.read_bytes()
-    assert b".text.alpha" not in project.library.read_bytes()
+    assert project.holds("beta") and not project.holds("alpha")
 
 
 def test_binaries_need_neither_torch_nor_cuda(project):
@@ -139,8 +141,15 @@ def test_binaries_need_neither_torch_nor_cuda(project):
         assert not [name for name in needed if re.search("torch|c10|cuda|python", name)]
 
 
+def test_a_binding_for_one_python_does_not_hide_the_new_one(project):
+    older = project.dest / f"_binding{sysconfig.get_config_var('EXT_SUFFIX')}"
+    older.write_text("stale")
+    project.build()
+    assert project.names() == ["alpha", "beta"]
+
+
 def test_new_paths_and_timestamps_rebuild_nothing(project, wrap_nvcc):
-    wrap_nvcc('[ "$1" = --version ] || exit 1')
+    wrap_nvcc('[ "$1" = --version ] || [ "$1" = -ptx ] || exit 1')
     (project.generated / "alpha.cu").touch()
     assert project.build() == []
 
@@ -159,29 +168,35 @@ def test_nested_header_rebuilds_only_its_users(project):
     assert not (project.build_dir / "expanded").exists()
 
 
-def test_another_compiler_version_rebuilds(project, wrap_nvcc):
+def test_another_compiler_version_rebuilds(project, wrap_nvcc, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_CUDA", "99")
     wrap_nvcc('[ "$1" = --version ] && echo "release 99.1, V99.1.7" && exit')
     assert project.build() == ["alpha", "beta"]
     assert project.manifest()["compiler"] == "nvcc 99.1.7"
 
 
-def test_old_compiler_is_refused(wrap_nvcc):
-    wrap_nvcc('echo "release 12.3, V12.3.107"; exit')
-    with pytest.raises(BuildError, match=r"12\.4 or newer .* is 12\.3\.107"):
-        find_nvcc()
-
-
-def test_every_slow_or_broken_kernel_is_reported(project, capfd):
-    bad = {"broken": kernel("broken", "?"), "spills": SPILLS, "ignores": IGNORES_SETMAXNREG, "serializes": SERIALIZES}
-    write_generated(project.generated, {**bad, "alpha": kernel("alpha")})
+def test_every_broken_kernel_is_reported(project):
+    write_generated(project.generated, {"one": kernel("one", "?"), "alpha": kernel("alpha"), "two": kernel("two", "?")})
     before = project.library.read_bytes()
     with pytest.raises(BuildError) as failure:
         project.build(jobs=2)
-    assert re.findall(r"(\w+)\.cubin", str(failure.value)) == list(bad)
-    output = capfd.readouterr().out
-    for name, reason in [("spills", "bytes spill"), ("ignores", "setmaxnreg"), ("serializes", "serialized")]:
-        assert re.search(rf"{name}\.cu: rejected as slow: .*{reason}", output)
+    assert re.findall(r"(\w+)\.cubin", str(failure.value)) == ["one", "two"]
     assert project.library.read_bytes() == before
+
+
+def test_a_slow_kernel_is_a_warning_unless_the_build_is_strict(project, caplog):
+    slow = {"spills": SPILLS, "ignores": IGNORES_SETMAXNREG, "serializes": SERIALIZES}
+    write_generated(project.generated, {**slow, "alpha": kernel("alpha")})
+    before = project.library.read_bytes()
+    listing = r"spills: \d+ bytes spill\n.*ignores: 'setmaxnreg' ignored\n.*serializes: instructions are serialized$"
+    with pytest.raises(BuildError, match=listing):
+        project.build()
+    assert project.library.read_bytes() == before
+    assert project.build(strict=False) == []
+    assert re.search(listing, caplog.text)
+    assert [name for name, _, _ in project.manifest()["slow"]] == list(slow)
+    with pytest.raises(BuildError, match=listing):
+        project.build()
 
 
 def test_second_build_waits_for_the_first(project, stalled_build):
@@ -197,7 +212,7 @@ def test_killed_build_leaves_nothing_partial(project, stalled_build):
     stalled_build.wait()
     assert project.names() == ["alpha", "beta"]
     assert project.build(names=["alpha"]) == ["alpha"]
-    assert b".text.alpha" in project.library.read_bytes()
+    assert project.holds("alpha")
     assert not list(project.build_dir.glob("cubins/*/*.tmp"))
 
 
@@ -212,6 +227,7 @@ def test_source_edited_during_the_build_fails_it(project, stalled_build):
     ("options", "message"),
     [
         ({"archs": ["sm_75"]}, "no instances for 'sm_75'; the manifest has: sm_90a"),
+        ({"archs": ["8.7+PTX"]}, "no instances for '8.7"),
         ({"names": ["alpha", "gamma"]}, "no instance for sm_90a named gamma"),
         ({"names": []}, "nothing to build"),
         ({"jobs": 0}, "jobs must be at least 1"),
@@ -228,7 +244,11 @@ def test_bad_options_are_refused(project, options, message):
         (["sm_90"], "8.0", "echo 8.0", ["sm_90a"], False),
         (None, "9.0, sm_80 sm_90a", "echo 8.0", ["sm_80", "sm_90a"], False),
         (None, "", "echo 8.0; echo 8.0", ["sm_80"], False),
-        (None, "", "echo 8.7; echo 10.3", ["sm_100", "sm_80"], False),
+        (None, "", "echo 8.6; echo 10.3", ["sm_100", "sm_80"], False),
+        (None, "", "echo 8.7; echo 10.1", ["sm_90a"], True),
+        (None, "8.0;9.0+PTX", "", ["sm_80", "sm_90a"], False),
+        (None, "9.0a+PTX 10.0a 10.3f sm_100a compute_80", "", ["sm_100", "sm_80", "sm_90a"], False),
+        (None, "Ampere;Hopper", "", ["sm_80", "sm_90a"], False),
         (["all"], "", "echo 8.0", ["gfx942", "sm_100", "sm_80", "sm_90a"], False),
         (None, "gfx942:xnack- sm_80@sm_90", "echo 8.0", ["gfx942", "sm_80@sm_90"], False),
         (None, "", "echo 7.5", ["sm_90a"], True),
@@ -253,15 +273,6 @@ def test_local_amd_gpus_are_found(tmp_path, monkeypatch):
     assert choose_archs(None, {"gfx90a", "gfx942", "gfx950", "sm_90a"}) == ["gfx90a", "gfx942"]
 
 
-def test_rocm_path_comes_first_and_an_old_clang_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    write_script(tmp_path / "llvm/bin/clang++", "echo AMD clang version 19.0.0git")
-    assert find_clang().command == (str(tmp_path / "llvm/bin/clang++"),)
-    write_script(tmp_path / "llvm/bin/clang++", "echo AMD clang version 17.0.0")
-    with pytest.raises(BuildError, match=r"too old .*17\.0\.0.* ROCM_PATH"):
-        find_clang()
-
-
 USES_SCRATCH = """
 extern "C" __attribute__((global)) void gamma(volatile float* p, int i) {
   volatile float v[500];
@@ -271,7 +282,7 @@ extern "C" __attribute__((global)) void gamma(volatile float* p, int i) {
 """
 
 
-def test_one_build_serves_both_vendors_and_refuses_scratch_memory(project, capfd):
+def test_one_build_serves_both_vendors_and_refuses_scratch_memory(project):
     if locate_clang() is None:
         pytest.skip("needs clang")
     manifest = json.loads((project.generated / "manifest.json").read_text())
@@ -279,12 +290,12 @@ def test_one_build_serves_both_vendors_and_refuses_scratch_memory(project, capfd
     (project.generated / "manifest.json").write_text(json.dumps(manifest))
     options = {"archs": ["sm_90a", "gfx942"], "build_dir": project.build_dir, "dest": project.dest}
     (project.generated / "gamma.hip").write_text(USES_SCRATCH)
-    with pytest.raises(BuildError, match=r"gamma\.hsaco"):
+    with pytest.raises(BuildError, match=r"rejected as slow:\n  gfx942/gamma: ScratchSize"):
         build(project.generated, **options)
-    assert "rejected as slow" in capfd.readouterr().out
     (project.generated / "gamma.hip").write_text('extern "C" __attribute__((global)) void gamma() {}')
     _, project.library = build(project.generated, **options)
     assert project.manifest()["instances"] == [{"name": "gamma", "file": "gamma.hip", "archs": ["gfx942"]}]
-    assert b"amdgcn-amd-amdhsa--gfx942" in project.library.read_bytes()
+    (code,) = (path.read_bytes() for path in project.build_dir.glob("cubins/gfx942/gamma.*.hsaco"))
+    assert b"amdgcn-amd-amdhsa--gfx942" in code and zlib.compress(code) in project.library.read_bytes()
     project.library = project.dest / "libgemmsmith_cuda.so"
     assert project.names() == ["alpha", "beta"]

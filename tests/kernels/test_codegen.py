@@ -13,13 +13,14 @@ import pytest
 
 from codegen import structs
 from codegen.__main__ import main
+from codegen.build import SLOW
 from codegen.catalog import shipped
-from codegen.compile import REJECTED
+from codegen.cuda_compiler import locate_nvcc
 from codegen.families import FAMILIES, Direct, Tiled, Wgmma
 from codegen.families.wgmma import SHARED_LIMIT
 from codegen.generate import drift, generate, render
 from codegen.spec import PACKED_BITS, IllegalInstanceError, member
-from codegen.toolchain import locate_clang, locate_nvcc
+from codegen.toolchain import locate_clang
 
 ROOT = Path(__file__).parents[2]
 GENERATED = ROOT / "generated"
@@ -43,7 +44,7 @@ def compile_instance(source, templates=ROOT / "templates"):
     includes = [f"-I{folder}" for folder in (templates, templates / vendor, source.parents[1] / "include")]
     command = [compiler, "-std=c++20", "-O3", *flags, *includes, source, "-o", source.with_suffix(".image")]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return result.returncode == 0 and not REJECTED.search(result.stdout), result.stdout
+    return result.returncode == 0 and not SLOW.search(result.stdout), result.stdout
 
 
 def test_committed_output_has_not_drifted():

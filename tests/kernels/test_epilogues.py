@@ -4,8 +4,8 @@ import pytest
 import torch
 from target import TARGET
 
+from codegen.cuda_compiler import locate_nvcc
 from codegen.families import Tiled, Wgmma
-from codegen.toolchain import locate_nvcc
 from codegen.tuned_tiles import build_library
 from gemmsmith._core.device import HOPPER, open_library
 from gemmsmith._core.manifest import Manifest

@@ -3,10 +3,12 @@
 A process keeps the first libcuda.so.1 it loads, so each scenario runs in a new one, with this file as its script.
 """
 
+import contextlib
 import ctypes
 import gc
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -25,13 +27,14 @@ def scenario(function):
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    from codegen.toolchain import find_cxx, find_nvcc, locate_nvcc
+    from codegen.cuda_compiler import locate_nvcc
+    from codegen.toolchain import find_cxx
     from native import tiny_build
 
     if locate_nvcc() is None:
         pytest.skip("needs nvcc")
     folder = tmp_path_factory.mktemp("driver")
-    compile_mock = [*find_nvcc().command, "-c", "-std=c++20", "-Xcompiler=-fPIC", "mock_driver.cpp"]
+    compile_mock = [locate_nvcc(), "-c", "-std=c++20", "-Xcompiler=-fPIC", "mock_driver.cpp"]
     subprocess.run(
         [*compile_mock, "-o", folder / "mock.o"], cwd=Path(__file__).parents[1] / "support/native", check=True
     )
@@ -89,7 +92,7 @@ def manifest_needs_no_driver(bench):
 def launches_keep_their_order_and_configuration(bench):
     first = {"grid": (6, 5, 4), "threads": 384, "cluster": 2, "shared_bytes": 200_000, "dependent": True}
     bench.library.program(0, [bench.launch("beta", **first), bench.launch("alpha")])(2**63 + 5)
-    common = {"device": 0, "stream": 2**63 + 5, "params": [0] * 384}
+    common = {"device": 0, "green": False, "stream": 2**63 + 5, "params": [0] * 384}
     second = {"grid": [1, 1, 1], "threads": 32, "cluster": None, "shared_bytes": 0, "dependent": False}
     assert bench.events("launch") == [
         {"kernel": "beta", **first, "grid": [6, 5, 4], **common},
@@ -132,6 +135,45 @@ def device_1_runs_while_device_0_is_current(bench):
     assert [launch["device"] for launch in bench.events("launch")] == [1]
     assert bench.driver.mock_current_device() == 0
     assert bench.driver.mock_capture_mode() == 0
+
+
+@scenario
+def a_green_context_stays_current_on_its_own_device(bench):
+    bench.driver.mock_set_green_context(0)
+    for device in (0, 1, 0):
+        bench.program(device=device, shared_bytes=100_000)(0)
+    assert [(each["device"], each["green"]) for each in bench.events("launch")] == [(0, True), (1, False), (0, True)]
+
+
+@scenario
+def a_driver_of_an_older_major_release_is_named(bench):
+    major, minor = re.search(r"(\d+)\.(\d+)", json.loads(bench.library.manifest())["compiler"]).groups()
+    older = int(major) - 1
+    bench.driver.mock_set_version(1000 * older + 80)
+    message = rf"compiled with CUDA {major}\.{minor}, .* only CUDA {older}\.8\. .* GEMMSMITH_CUDA={older}\.8"
+    with pytest.raises(RuntimeError, match=message):
+        bench.program()
+    bench.driver.mock_set_version(1000 * int(major))
+    bench.program()(0)
+    assert len(bench.events("launch")) == 1
+
+
+@scenario
+def the_binding_counts_its_references(bench):
+    """A miscount of a class or of None would end the process only after many calls."""
+    binding, dims, program = bench.binding, [64], bench.program()
+    watched = [None, dims, bench.library, binding.TensorMap, binding.Launch, binding.Program]
+
+    def counts():
+        for _ in range(500):
+            program(0)
+            bench.program(maps=[bench.tensor_map(dims=dims)])
+            with contextlib.suppress(ValueError):
+                bench.tensor_map(dims=dims, box=[-1])
+        gc.collect()
+        return [sys.getrefcount(each) for each in watched]
+
+    assert counts() == pytest.approx(counts(), abs=10)
 
 
 @scenario
@@ -180,7 +222,7 @@ def driver_errors_name_the_call_and_the_kernel(bench):
     bench.driver.mock_set_device(1)
     failures = {
         "cuDeviceGet failed for beta: CUDA_ERROR_INVALID_DEVICE": lambda: bench.library.kernel("beta", "sm_90a", 2, 0),
-        "cuFuncSetAttribute failed for alpha: CUDA_ERROR_INVALID_VALUE": lambda: bench.program(shared_bytes=2**20),
+        "cuKernelSetAttribute failed for alpha: CUDA_ERROR_INVALID_VALUE": lambda: bench.program(shared_bytes=2**20),
         "cuLaunchKernelEx failed for alpha: CUDA_ERROR_INVALID_VALUE": lambda: bench.program(threads=2048)(0),
         "cuLaunchKernelEx failed for alpha: error 912": lambda: bench.program(cluster=2)(0),
         "cuTensorMapEncodeTiled failed for alpha": lambda: bench.program(maps=[bench.tensor_map()])(0, 0x1001),
@@ -204,6 +246,12 @@ def wrong_arguments_are_refused_before_any_launch(bench):
         (ValueError, "no kernel alpha for sm_80", lambda: bench.library.kernel("alpha", "sm_80", 0, 0)),
         (ValueError, "not the handle of a kernel on device 1", lambda: bench.library.program(1, [bench.launch()])),
         (ValueError, "99 is not the handle", lambda: bench.program(kernel=99)),
+        (ValueError, "from 0 to 4294967295, got 4294967296", lambda: bench.launch(threads=2**32)),
+        (ValueError, "got -1", lambda: bench.launch(grid=(1, -1, 1))),
+        (ValueError, "3 sizes, got 2", lambda: bench.launch(grid=(1, 1))),
+        (TypeError, "float", lambda: bench.launch(threads=32.0)),
+        (TypeError, "expected a .*TensorMap", lambda: bench.launch(maps=[bench.launch()])),
+        (TypeError, "cannot create", lambda: bench.binding.Program()),
         (ValueError, "cluster must be at least 1", lambda: bench.program(cluster=0)),
         (ValueError, "at most 2048 bytes", lambda: bench.program(params=bytes(2049))),
         (ValueError, "a pointer .* got offset 384", lambda: bench.program(pointer_offsets=[384])),

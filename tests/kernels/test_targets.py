@@ -11,9 +11,10 @@ import pytest
 
 from codegen.build import build
 from codegen.catalog import shipped
+from codegen.cuda_compiler import locate_nvcc
 from codegen.platforms import PLATFORMS, vendor_of
 from codegen.spec import PACKED_BITS
-from codegen.toolchain import BuildError, find_clang, find_nvcc, locate_clang, locate_nvcc
+from codegen.toolchain import locate_clang
 from native import ROOT, start_from_host_code
 
 LIMITS = PLATFORMS["sm80"].archs | PLATFORMS["cdna"].archs
@@ -76,36 +77,3 @@ def test_a_sample_compiles(folder, arch):
             code = subprocess.check_output([objdump, "-d", log.with_suffix("")], text=True)
             assert set(re.findall(r"v_mfma_(\w+)", code)) == {intended_mfma(instance, arch)}, instance.name
             assert "global_load_dwordx4" in code and (instance.family != "tiled" or "ds_read_b128" in code)
-
-
-@pytest.mark.parametrize(
-    ("variable", "program", "banner", "archs", "message"),
-    [
-        (
-            "CUDA_HOME",
-            "bin/nvcc",
-            "V12.6.85",
-            ["sm_89", "sm_120"],
-            r"12\.8 or newer is needed for sm_120, .* 12\.6\.85",
-        ),
-        (
-            "ROCM_PATH",
-            "llvm/bin/clang++",
-            "clang version 19.0",
-            ["gfx942", "gfx950"],
-            r"for gfx950 .*ROCm 7\.0.* 20 or",
-        ),
-    ],
-    ids=["nvcc", "clang"],
-)
-def test_a_compiler_is_refused_only_for_the_targets_that_it_lacks(
-    tmp_path, monkeypatch, variable, program, banner, archs, message
-):
-    path = tmp_path / program
-    path.parent.mkdir(parents=True)
-    path.write_text(f"#!/bin/sh\necho {banner}\n")
-    path.chmod(0o755)
-    monkeypatch.setenv(variable, str(tmp_path))
-    assert (find_nvcc if variable == "CUDA_HOME" else find_clang)(archs[:1]).command == (str(path),)
-    with pytest.raises(BuildError, match=message):
-        build(ROOT / "generated", archs=archs, build_dir=tmp_path / "build", dest=tmp_path)

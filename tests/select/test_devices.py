@@ -129,6 +129,8 @@ def test_a_card_runs_the_nearest_build_with_its_own_limits(card_with, own, built
         ("sm_121", ["sm_100"], "GEMMSMITH_ARCHS=sm_120"),
         ("gfx950", ["sm_90a"], "GEMMSMITH_ARCHS=gfx950"),
         ("sm_75", ["sm_80"], "supports only gfx90a"),
+        ("sm_87", ["sm_80", "sm_86"], r"no kernels for Card \(sm_87\): no build has any"),
+        ("sm_101", ["sm_100"], r"no kernels for Card \(sm_101\): no build has any"),
         ("gfx1100", ["gfx942"], "supports only gfx90a"),
     ],
 )

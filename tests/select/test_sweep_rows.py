@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from benchmarks.selector import machine_code, records
-from codegen.toolchain import locate_nvcc
+from codegen.cuda_compiler import locate_nvcc
 from gemmsmith._core.query import Query
 
 LAYER = Query("dense", 1, 64, 4096, 4096, "e4m3", "e4m3")

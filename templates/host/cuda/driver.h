@@ -57,16 +57,19 @@ class Driver {
   }
 
  public:
+  GEMMSMITH_DRIVER_FUNCTION(get_version, cuDriverGetVersion);
   GEMMSMITH_DRIVER_FUNCTION(init, cuInit);
   GEMMSMITH_DRIVER_FUNCTION(get_device, cuDeviceGet);
   GEMMSMITH_DRIVER_FUNCTION(retain_primary_context, cuDevicePrimaryCtxRetain);
   GEMMSMITH_DRIVER_FUNCTION(get_context, cuCtxGetCurrent);
+  GEMMSMITH_DRIVER_FUNCTION(get_context_device, cuCtxGetDevice);
   GEMMSMITH_DRIVER_FUNCTION(push_context, cuCtxPushCurrent);
   GEMMSMITH_DRIVER_FUNCTION(pop_context, cuCtxPopCurrent);
   GEMMSMITH_DRIVER_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
-  GEMMSMITH_DRIVER_FUNCTION(load_module, cuModuleLoadData);
-  GEMMSMITH_DRIVER_FUNCTION(get_function, cuModuleGetFunction);
-  GEMMSMITH_DRIVER_FUNCTION(set_attribute, cuFuncSetAttribute);
+  GEMMSMITH_DRIVER_FUNCTION(load_library, cuLibraryLoadData);
+  GEMMSMITH_DRIVER_FUNCTION(get_kernel, cuLibraryGetKernel);
+  GEMMSMITH_DRIVER_FUNCTION(get_function, cuKernelGetFunction);
+  GEMMSMITH_DRIVER_FUNCTION(set_attribute, cuKernelSetAttribute);
   GEMMSMITH_DRIVER_FUNCTION(max_active_clusters, cuOccupancyMaxActiveClusters);
   GEMMSMITH_DRIVER_FUNCTION(encode_tensor_map, cuTensorMapEncodeTiled);
   GEMMSMITH_DRIVER_FUNCTION(launch, cuLaunchKernelEx);
@@ -77,14 +80,21 @@ inline const Driver& driver() {
   return instance;
 }
 
+// The context that the CUDA runtime, and so torch, uses for a device.
+struct PrimaryContext {
+  CUcontext handle;
+  CUdevice device;
+};
+
 // Makes a context current for a scope. It may not be: the caller may be on another device, or in a new thread.
 class ContextScope {
  public:
-  ContextScope(std::string_view kernel, CUcontext context) {
-    CUcontext current = nullptr;
-    driver().get_context(kernel, &current);
-    pushed_ = current != context;
+  ContextScope(std::string_view kernel, CUcontext context) : pushed_(current(kernel) != context) {
     if (pushed_) driver().push_context(kernel, context);
+  }
+  // Leaves any context of the device current, such as a green one, which holds the kernels to its own SMs.
+  ContextScope(std::string_view kernel, PrimaryContext primary) : pushed_(!is_on_device(kernel, primary)) {
+    if (pushed_) driver().push_context(kernel, primary.handle);
   }
   ContextScope(const ContextScope&) = delete;
   ~ContextScope() {
@@ -93,7 +103,21 @@ class ContextScope {
   }
 
  private:
-  bool pushed_;
+  static CUcontext current(std::string_view kernel) {
+    CUcontext context = nullptr;
+    driver().get_context(kernel, &context);
+    return context;
+  }
+
+  static bool is_on_device(std::string_view kernel, PrimaryContext primary) {
+    const CUcontext context = current(kernel);
+    if (!context || context == primary.handle) return context;
+    CUdevice device;
+    driver().get_context_device(kernel, &device);
+    return device == primary.device;
+  }
+
+  const bool pushed_;
 };
 
 // Permits calls that would otherwise invalidate a stream capture, for a scope and on this thread only.

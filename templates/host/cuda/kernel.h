@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "driver.h"
 #include "host/images.h"
+#include "host/inflate.h"
 
 namespace gemmsmith {
 
@@ -14,15 +17,19 @@ namespace gemmsmith {
 struct Kernel {
   const Image* image;
   int device;
-  CUcontext context;
-  CUfunction function = nullptr;
+  PrimaryContext context;
+  std::shared_ptr<const char[]> code;
+  CUkernel kernel = nullptr;      // which runs in any context of the device
+  CUfunction function = nullptr;  // the same, in the primary context
 
-  Kernel(const Image& from, int ordinal) : image(&from), device(ordinal), context(primary_context(from.name, ordinal)) {
-    const ContextScope scope(image->name, context);
+  Kernel(const Image& from, int ordinal)
+      : image(&from), device(ordinal), context(primary_context(from.name, ordinal)), code(inflate(from)) {
+    const ContextScope scope(image->name, context.handle);
     const RelaxedCaptureScope relaxed(image->name);
-    CUmodule module;
-    driver().load_module(image->name, &module, image->code);
-    driver().get_function(image->name, &function, module, image->name);
+    CUlibrary library;
+    driver().load_library(image->name, &library, code.get(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+    driver().get_kernel(image->name, &kernel, library, image->name);
+    driver().get_function(image->name, &function, kernel);
   }
 
   // Raises its limits to admit such a launch. They are never lowered, because earlier programs rely on them.
@@ -39,22 +46,34 @@ struct Kernel {
   }
 
  private:
-  // The context that the CUDA runtime, and so torch, uses for the device.
-  static CUcontext primary_context(const char* kernel, int ordinal) {
-    static auto& contexts = *new std::map<int, CUcontext>;  // never destroyed, like the table
+  // A driver loads the machine code of every compiler of its own major release, and of older ones.
+  static void check_driver(const char* kernel) {
+    int version;
+    driver().get_version(kernel, &version);
+    if (version / 1000 >= CUDA_VERSION / 1000) return;
+    const auto release = [](int number) {
+      return std::to_string(number / 1000) + "." + std::to_string(number % 1000 / 10);
+    };
+    throw std::runtime_error("gemmsmith's kernels were compiled with CUDA " + release(CUDA_VERSION) +
+                             ", but the NVIDIA driver supports only CUDA " + release(version) +
+                             ". Update the driver, or reinstall gemmsmith with GEMMSMITH_CUDA=" + release(version));
+  }
+
+  static PrimaryContext primary_context(const char* kernel, int ordinal) {
+    static auto& contexts = *new std::map<int, PrimaryContext>;  // never destroyed, like the table
     if (const auto known = contexts.find(ordinal); known != contexts.end()) return known->second;
-    CUdevice device;
-    CUcontext context;
+    check_driver(kernel);
+    PrimaryContext context;
     driver().init(kernel, 0);
-    driver().get_device(kernel, &device, ordinal);
-    driver().retain_primary_context(kernel, &context, device);
+    driver().get_device(kernel, &context.device, ordinal);
+    driver().retain_primary_context(kernel, &context.handle, context.device);
     return contexts[ordinal] = context;
   }
 
   void set_attribute(CUfunction_attribute attribute, int value) const {
-    const ContextScope scope(image->name, context);
+    const ContextScope scope(image->name, context.handle);
     const RelaxedCaptureScope relaxed(image->name);
-    driver().set_attribute(image->name, function, attribute, value);
+    driver().set_attribute(image->name, attribute, value, kernel, context.device);
   }
 
   uint32_t shared_limit_ = 0;

@@ -102,7 +102,7 @@ inline int resident_clusters(const Kernel& kernel, uint32_t threads, uint32_t sh
   CUlaunchConfig config = launch_config({cluster, 1, 1}, threads, shared_bytes);
   config.attrs = &attribute;
   config.numAttrs = 1;
-  const ContextScope context(kernel.image->name, kernel.context);
+  const ContextScope context(kernel.image->name, kernel.context.handle);
   const RelaxedCaptureScope relaxed(kernel.image->name);
   int count;
   driver().max_active_clusters(kernel.image->name, &count, kernel.function, &config);
@@ -114,7 +114,7 @@ class Launch {
   Launch(const GemmsmithLaunch& spec, const Kernel& kernel)
       : name_(kernel.image->name),
         context_(kernel.context),
-        function_(kernel.function),
+        kernel_(kernel.kernel),
         config_(launch_config(spec.grid, spec.threads, spec.shared_bytes)),
         params_(spec) {
     if (spec.cluster > 1) attributes_.push_back(cluster_attribute(spec.cluster));
@@ -126,10 +126,10 @@ class Launch {
   }
 
   std::string_view name() const { return name_; }
-  CUcontext context() const { return context_; }
+  PrimaryContext context() const { return context_; }
   size_t last_slot() const { return std::max(last_slot_, params_.last_slot()); }
 
-  // The kernel's context must be current. The driver has copied the parameters by the time it returns.
+  // A context of the kernel's device must be current. The driver has copied the parameters by the time it returns.
   void enqueue(uint64_t stream, const uint64_t* pointers) const {
     alignas(128) char params[GEMMSMITH_MAX_PARAM_BYTES];
     params_.resolve(pointers, params);
@@ -142,13 +142,13 @@ class Launch {
     config.attrs = attributes_.empty() ? nullptr : attributes;
     config.numAttrs = attributes_.size();
     void* arguments[] = {params};
-    driver().launch(name_, &config, function_, arguments, nullptr);
+    driver().launch(name_, &config, reinterpret_cast<CUfunction>(kernel_), arguments, nullptr);
   }
 
  private:
   std::string_view name_;
-  CUcontext context_;
-  CUfunction function_;
+  PrimaryContext context_;
+  CUkernel kernel_;
   CUlaunchConfig config_;
   Parameters params_;
   std::vector<CUlaunchAttribute> attributes_;

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
 #include "driver.h"
 #include "host/images.h"
+#include "host/inflate.h"
 
 namespace gemmsmith {
 
@@ -14,13 +16,14 @@ namespace gemmsmith {
 struct Kernel {
   const Image* image;
   int device;
+  std::shared_ptr<const char[]> code;
   void* function = nullptr;
 
-  Kernel(const Image& from, int ordinal) : image(&from), device(ordinal) {
+  Kernel(const Image& from, int ordinal) : image(&from), device(ordinal), code(inflate(from)) {
     const ContextScope scope(image->name, device);
     const RelaxedCaptureScope relaxed(image->name);
     void* module;
-    driver().load_module(image->name, &module, image->code);
+    driver().load_module(image->name, &module, code.get());
     driver().get_function(image->name, &function, module, image->name);
   }
 

@@ -38,3 +38,9 @@ def tiny_build(base):
     generated = write_generated(folder / "generated", {name: kernel(name) for name in ("alpha", "beta")})
     build(generated, archs=["sm_90a"], build_dir=folder / "build", dest=folder / "out")
     return folder
+
+
+def write_script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)

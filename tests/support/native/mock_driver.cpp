@@ -13,16 +13,19 @@
 
 struct CUctx_st {
   int device;
+  bool green = false;
 };
-struct CUmod_st {
-  CUcontext context;
+struct CUlib_st {
   const char* image;
 };
+// A function belongs to a context. A kernel has none, and the launch gives it one.
 struct CUfunc_st {
   CUcontext context;
   std::string name;
-  unsigned shared_limit = 48 * 1024;
-  bool large_clusters = false;
+  struct Limits {
+    unsigned shared = 48 * 1024;
+    bool large_clusters = false;
+  }* limits;  // by device
 };
 
 namespace {
@@ -32,6 +35,8 @@ constexpr int kSharedBytes = 227 * 1024;
 constexpr int kReportedParamBytes = 384;
 
 CUctx_st contexts[kDevices] = {{0}, {1}};
+CUctx_st green_contexts[kDevices] = {{0, true}, {1, true}};
+int version = CUDA_VERSION;
 bool initialized = false;
 std::mutex mutex;
 std::string events;
@@ -41,10 +46,9 @@ thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 CUcontext current() { return stack.empty() ? nullptr : stack.back(); }
 
 template <class... Parts>
-CUresult report(const char* event, CUfunction function, Parts... parts) {
+CUresult report(const char* event, CUfunction function, int device, Parts... parts) {
   std::ostringstream line;
-  line << "{\"event\": \"" << event << "\", \"kernel\": \"" << function->name
-       << "\", \"device\": " << function->context->device;
+  line << "{\"event\": \"" << event << "\", \"kernel\": \"" << function->name << "\", \"device\": " << device;
   (line << ... << parts) << "}\n";
   const std::lock_guard lock(mutex);
   events += line.str();
@@ -59,12 +63,13 @@ const CUlaunchAttributeValue* attribute(const CUlaunchConfig* config, CUlaunchAt
 }
 
 CUresult check(CUfunction function, const CUlaunchConfig* config) {
-  if (function->context != current()) return CUDA_ERROR_INVALID_CONTEXT;
-  if (config->sharedMemBytes > function->shared_limit || config->blockDimX > 1024) return CUDA_ERROR_INVALID_VALUE;
+  if (!current() || (function->context && function->context != current())) return CUDA_ERROR_INVALID_CONTEXT;
+  const auto& limits = function->limits[current()->device];
+  if (config->sharedMemBytes > limits.shared || config->blockDimX > 1024) return CUDA_ERROR_INVALID_VALUE;
   if (config->blockDimY != 1 || config->blockDimZ != 1) return CUDA_ERROR_INVALID_VALUE;
   if (const auto* value = attribute(config, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)) {
     const auto [x, y, z] = value->clusterDim;
-    if (y != 1 || z != 1 || config->gridDimX % x || x > (function->large_clusters ? 16 : 8)) {
+    if (y != 1 || z != 1 || config->gridDimX % x || x > (limits.large_clusters ? 16 : 8)) {
       return CUDA_ERROR_INVALID_CLUSTER_SIZE;
     }
   }
@@ -82,6 +87,8 @@ const char* mock_take_events() {
   return taken.c_str();
 }
 void mock_set_device(int device) { stack = {&contexts[device]}; }
+void mock_set_green_context(int device) { stack = {&green_contexts[device]}; }
+void mock_set_version(int number) { version = number; }
 int mock_current_device() { return current() ? current()->device : -1; }
 int mock_capture_mode() { return capture_mode; }
 
@@ -90,6 +97,11 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
           : error == CUDA_ERROR_INVALID_DEVICE ? "CUDA_ERROR_INVALID_DEVICE"
                                                : nullptr;
   return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDriverGetVersion(int* number) {
+  *number = version;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuInit(unsigned) {
@@ -113,6 +125,11 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice* device) {
+  *device = mock_current_device();
+  return current() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
 CUresult cuCtxPushCurrent(CUcontext context) {
   stack.push_back(context);
   return CUDA_SUCCESS;
@@ -130,32 +147,40 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 }
 
 // Behaves as if a stream were always being captured.
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*,
+                           void**, unsigned) {
   if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (std::memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE;
-  *module = new CUmod_st{current(), static_cast<const char*>(image)};
+  *library = new CUlib_st{static_cast<const char*>(image)};
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
   // The section names come first in a cubin, and the first code section of a tiny one is its kernel.
   const std::string text = ".text.";
-  const char* section = std::search(module->image, module->image + 1024, text.begin(), text.end());
+  const char* section = std::search(library->image, library->image + 1024, text.begin(), text.end());
   if (section != text + name) return CUDA_ERROR_NOT_FOUND;
-  *function = new CUfunc_st{module->context, name};
-  return report("load", *function);
+  *kernel = reinterpret_cast<CUkernel>(new CUfunc_st{nullptr, name, new CUfunc_st::Limits[kDevices]});
+  return CUDA_SUCCESS;
 }
 
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) {
-  if (function->context != current()) return CUDA_ERROR_INVALID_CONTEXT;
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  *function = new CUfunc_st(*reinterpret_cast<CUfunction>(kernel));
+  (*function)->context = current();
+  return report("load", *function, current()->device);
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute name, int value, CUkernel kernel, CUdevice device) {
+  const auto function = reinterpret_cast<CUfunction>(kernel);
   if (name == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) {
-    function->large_clusters = value;
+    function->limits[device].large_clusters = value;
     return CUDA_SUCCESS;
   }
   if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > kSharedBytes) return CUDA_ERROR_INVALID_VALUE;
-  function->shared_limit = value;
-  return report("limit", function, ", \"bytes\": ", value);
+  function->limits[device].shared = value;
+  return report("limit", function, device, ", \"bytes\": ", value);
 }
 
 CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction function, const CUlaunchConfig* config) {
@@ -199,9 +224,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   for (int i = 0; i < kReportedParamBytes; ++i) {
     params += (i ? "," : "") + std::to_string(static_cast<const uint8_t*>(arguments[0])[i]);
   }
-  return report("launch", function, ", \"grid\": [", config->gridDimX, ",", config->gridDimY, ",", config->gridDimZ,
-                "], \"threads\": ", config->blockDimX, ", \"shared_bytes\": ", config->sharedMemBytes,
-                ", \"stream\": ", uintptr_t(config->hStream),
+  return report("launch", function, current()->device, ", \"green\": ", current()->green, ", \"grid\": [",
+                config->gridDimX, ",", config->gridDimY, ",", config->gridDimZ, "], \"threads\": ", config->blockDimX,
+                ", \"shared_bytes\": ", config->sharedMemBytes, ", \"stream\": ", uintptr_t(config->hStream),
                 ", \"cluster\": ", cluster ? std::to_string(cluster->clusterDim.x) : "null",
                 ", \"dependent\": ", dependent ? dependent->programmaticStreamSerializationAllowed : 0,
                 ", \"params\": [", params, "]");

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import json
 import subprocess
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,14 +46,15 @@ def runtime(folder):
     """The stand-in for HIP's runtime, loaded as torch would load the real one."""
     folder.mkdir(exist_ok=True)
     cxx = [*find_cxx().command, *SHARED, f"-I{ROOT}/templates"]
+    empty = zlib.compress(b"")
     images = [
-        {"name": each.name, "arch": arch, "cubin": "empty"}
+        {"name": each.name, "arch": arch, "file": "empty", "compressed_bytes": len(empty), "bytes": 0}
         for each in shipped().instances.values()
         for arch in each.archs
         if arch in ARCHS
     ]
     template = jinja2.Template((ROOT / "templates/host/images.cpp.j2").read_text())
-    (folder / "empty").touch()
+    (folder / "empty").write_bytes(empty)
     (folder / "manifest.json").write_text(json.dumps(content() | {"compiler": "clang, for the host"}))
     (folder / "images.cpp").write_text(template.render(manifest="manifest.json", images=images))
     library = [f"-I{ROOT}/templates/host/hip", ROOT / "templates/host/library.cpp", "images.cpp", "-ldl"]

@@ -1,0 +1,4 @@
+// See stdint.h.
+#pragma once
+
+#define offsetof(type, member) ((size_t)__INTADDR__(&((type*)0)->member))
