@@ -33,6 +33,7 @@ static_assert(offsetof(gemmsmith::RowParams, zero_rest) == 160);
 static_assert(offsetof(gemmsmith::RowParams, limit_is_scale) == 161);
 static_assert(offsetof(gemmsmith::RowParams, in_type) == 164);
 static_assert(offsetof(gemmsmith::RowParams, out_type) == 168);
+static_assert(offsetof(gemmsmith::RowParams, min_amax) == 172);
 static_assert(offsetof(gemmsmith::RowParams, index.data) == 176);
 static_assert(offsetof(gemmsmith::RowParams, index.stride) == 184);
 static_assert(offsetof(gemmsmith::RowParams, index.group_stride) == 192);

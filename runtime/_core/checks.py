@@ -20,6 +20,7 @@ BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by siz
 MAX_SIZE = 2**31 - 2**16  # of one dimension; kernels count rows and columns in 32 bits
 MAX_GROUPS = 65536
 MAX_INT8_K = 2**17 - 1  # so that no sum overflows 32 bits
+MIN_AMAX = 1 / 512  # the usual floor under the maximum of a row that is quantized
 
 
 def dtype_in(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
@@ -222,3 +223,14 @@ def amax_limit(tensor: View | None, number: Any) -> dict[str, Any]:
     if not number > 0:
         raise ValueError(f"scale_ub must be above zero, not {number}")
     return {"amax_limit": number if number <= torch.finfo(torch.float32).max else math.inf}
+
+
+def largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max if dtype.is_floating_point else 127
+
+
+def amax_floor(min_amax: Any, dtype: torch.dtype) -> float:
+    """Checks min_amax, and raises it so far that the scale is a normal number, which has a finite reciprocal."""
+    if number("min_amax", min_amax) < 0:
+        raise ValueError(f"min_amax must not be negative, as {min_amax} is")
+    return max(float(min_amax), torch.finfo(torch.float32).tiny * largest(dtype))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from .._core.checks import MIN_AMAX
 from .._core.device import Device
 from .._core.instance import Instance
 from .._core.plan import Launch
@@ -72,8 +73,8 @@ def launch(device: Device, instance: Rows, out: View, params: dict[str, Any], fo
         blocks = min(blocks, device.sms * min(2048 // (threads * per_block), 16))
     unbounded = params.get("amax_limit") == math.inf and not params.get("amax_limit_tensor")
     held = count <= device.max_blocks and threads * instance.packs * PACK >= width
-    params = {**params, "out": matrix(out), "rows": count, "width": width, "warp_per_row": warp_per_row}
-    params["plain"] = unbounded and held and not params.get("valid")
+    params = {"min_amax": MIN_AMAX, **params, "out": matrix(out), "rows": count, "width": width}
+    params |= {"warp_per_row": warp_per_row, "plain": unbounded and held and not params.get("valid")}
     return Launch(instance, (blocks, 1, 1), threads * per_block, 0, params, dependent=follows)
 
 
@@ -99,11 +100,11 @@ def quantize(
     return launch(device, instance, q, params, follows)
 
 
-def quantize_tiles(device: Device, x: View, q: View, scale: View, height: int) -> Launch:
+def quantize_tiles(device: Device, x: View, q: View, scale: View, height: int, min_amax: float) -> Launch:
     """`x` and `q` hold matrices of `height` rows, one after another."""
     instance = _having(device, {"source": "tiles"})[0]
     params = {"in": matrix(x), "in_type": x.dtype, "out": matrix(q), **_scales(scale), **scaling(None)}
-    params |= {"rows": x.shape[0], "width": x.shape[1], "rows_per_count": height}
+    params |= {"rows": x.shape[0], "width": x.shape[1], "rows_per_count": height, "min_amax": min_amax}
     return Launch(instance, (min(scale.numel, device.max_blocks), 1, 1), instance.threads, 0, params)
 
 

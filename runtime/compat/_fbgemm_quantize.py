@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core import checks
 from .._core.public import public
 from .._ops.quantize import quantize_rowwise
-from .._ops.quantize.reference import MIN_AMAX
+from .._core.checks import MIN_AMAX
 from . import _checks
 from ._products import refuse_int8
 

@@ -34,9 +34,9 @@ struct AsLoaded {
 
 // Comparisons are written so that NaN stays.
 template <class C>
-GS_DEVICE float scale_of(uint32_t amax_bits, float limit) {
+GS_DEVICE float scale_of(const RowParams& p, uint32_t amax_bits, float limit) {
   const float amax = __uint_as_float(amax_bits) > limit ? limit : __uint_as_float(amax_bits);
-  return __fdiv_rn(amax < 1.f / 512 ? 1.f / 512 : amax, kLargest<C::out_type>);
+  return __fdiv_rn(amax < p.min_amax ? p.min_amax : amax, kLargest<C::out_type>);
 }
 
 // Neighbouring lanes hold each block of 128, so the team never syncs.
@@ -57,7 +57,7 @@ GS_DEVICE void quantize_blocks(const RowParams& p, Team& team, int64_t row, Load
 #pragma unroll
       for (int other = 1; other < kScaleBlock / kPack; other *= 2)
         bits = max(bits, warp::shuffle(bits, warp::lane() ^ other));
-      const Divider divide(scale_of<C>(bits, limit));
+      const Divider divide(scale_of<C>(p, bits, limit));
       store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>::of([&](int j) { return divide(values[j]); }));
       if (col % kScaleBlock == 0 && col < p.width)
         p.scale[row * p.scale_stride + col / kScaleBlock * p.scale_block_stride] = divide.divisor;
@@ -83,7 +83,7 @@ GS_DEVICE void quantize_row(const RowParams& p, Team& team, int64_t row, Load lo
 #pragma unroll
   for (const auto& values : held) bits = max(bits, values.amax_bits());
 
-  const float own_scale = scale_of<C>(team.reduce_max(bits), limit);
+  const float own_scale = scale_of<C>(p, team.reduce_max(bits), limit);
   const Divider divide(p.limit_is_scale ? limit : own_scale);
   const auto quantize_and_store = [&](int col, const auto& values) {
     store_pack<C::aligned>(p.out, row, col, p.width, Pack<C::out_type>::of([&](int i) { return divide(values[i]); }));
@@ -108,7 +108,7 @@ GS_DEVICE void quantize_fast_path(const RowParams& p) {
   uint32_t bits = 0;
 #pragma unroll
   for (const auto& values : held) bits = max(bits, values.amax_bits());
-  const Divider divide(scale_of<C>(team.reduce_max(bits), __uint_as_float(0x7F800000)));
+  const Divider divide(scale_of<C>(p, team.reduce_max(bits), __uint_as_float(0x7F800000)));
   if (team.thread == 0) p.scale[row * p.scale_stride] = divide.divisor;
 #pragma unroll
   for (int i = 0; i < C::packs; ++i)

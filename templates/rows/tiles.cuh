@@ -24,7 +24,7 @@ GS_DEVICE void tiles(const RowParams& p) {
       values[i] = load_floats<false>(p.in, p.in_type, matrix_row + first + i * kRowsAtOnce, col, width_of(i));
       bits = max(bits, values[i].amax_bits());
     }
-    const Divider divide(scale_of<C>(team.reduce_max(bits), p.amax_limit));
+    const Divider divide(scale_of<C>(p, team.reduce_max(bits), p.amax_limit));
 #pragma unroll
     for (int i = 0; i < C::packs; ++i)
       store_pack<false>(p.out, matrix_row + first + i * kRowsAtOnce, col, width_of(i),

@@ -23,7 +23,7 @@ def test_quantized_blocks_equal_the_reference(instance):
         x = torch.randn(rows, width + 3 * (not instance.aligned)).mul(2).exp().to(DTYPES[instance.dtype]).cuda()
         expected = expected_blocks(x, 1)
         outs, checks = zip(*(guarded(each.shape, each.dtype, "cuda", pad=8) for each in expected), strict=True)
-        call(blockwise.plan, (x, *outs), (1, instance.name))
+        call(blockwise.plan, (x, *outs), (1, 1 / 512, instance.name))
         for actual, wanted, check_guards in zip(outs, expected, checks, strict=True):
             assert_same_bits(actual, wanted)
             check_guards()
@@ -39,7 +39,7 @@ def test_quantized_bytes_equal_the_reference(instance):
         x[0, :4] = torch.tensor([0.0, -0.0, 1e-7, -1e-7])
         x[1, -1], x[2, 5] = torch.inf, torch.nan if rows > 3 else 1
         (q, check_q), (scale, check_scale) = guarded(x.shape, narrow, "cuda", pad=8), guarded((rows,), F32, "cuda")
-        call(rowwise.plan, (x.cuda(), None, None, q, scale), (None, limit, instance.name))
+        call(rowwise.plan, (x.cuda(), None, None, q, scale), (None, limit, 1 / 512, instance.name))
         for actual, expected in zip((q, scale), expected_quantized(x.cuda(), narrow, limit or torch.inf), strict=True):
             assert_same_bits(actual, expected)
         check_q()

@@ -16,11 +16,14 @@ from support import (
     assert_same_bits,
     bits,
     counts,
+    dequantize,
+    expected_blocks,
     expected_quantized,
     guarded,
     label,
     poison,
     poison_freed_memory,
+    relative_error,
     untouched,
 )
 
@@ -74,6 +77,37 @@ def test_a_row_of_zeros_has_the_floor_scale(device):
     q, scale = gs.quantize_rowwise(x)
     assert not bits(q[1]).any()
     assert scale[1].item() == pytest.approx(1 / 512 / 448)
+
+
+@pytest.mark.parametrize("k", [33, 1024, 16384])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.int8, 1e-5), (E4M3, 1e-9), (E5M2, 1e-12), (E4M3, 1e-33)], ids=label)
+def test_without_a_floor_tiny_rows_are_as_accurate_as_others(device, dtype, size, k):
+    def error(x, **options):
+        return relative_error(dequantize(*gs.quantize_rowwise(x, dtype=dtype, **options)), x)
+
+    x = torch.randn(64, k, device=device)
+    assert error(x * size, min_amax=0) == pytest.approx(error(x), rel=0.01)
+    assert error(x * size) > 0.3
+
+
+@pytest.mark.parametrize("min_amax", [0, 1e-6, 3.0])
+def test_min_amax_is_the_floor_of_rows_and_blocks(device, min_amax):
+    x = activations((300, 264), BF16, device) / 2**14
+    x[1], x[128:256, :128] = 0, 0
+    for scale_ub in (math.inf, 1e-3):
+        options = {"min_amax": min_amax, "scale_ub": scale_ub}
+        assert_quantized(gs.quantize_rowwise(x, **options), x, **options)
+    for rows in (1, 128):
+        result = gs.quantize_blockwise(x, block=(rows, 128), min_amax=min_amax)
+        for actual, expected in zip(result, expected_blocks(x, rows, min_amax=min_amax), strict=True):
+            assert_same_bits(actual, expected)
+        assert not bits(result[0][1]).any()
+
+
+@pytest.mark.parametrize("quantize", [gs.quantize_rowwise, gs.quantize_blockwise])
+@pytest.mark.parametrize(("floor", "error"), [(-1.0, ValueError), (math.nan, ValueError), (None, TypeError)])
+def test_a_wrong_min_amax_is_refused(quantize, floor, error):
+    assert_refused(quantize, {"x": torch.ones(2, 8)}, {"min_amax": floor}, error, "min_amax")
 
 
 @pytest.mark.parametrize("k", [33, 1024, 16384])

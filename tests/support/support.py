@@ -217,16 +217,16 @@ def expected_wgrad(dy, x, *, group_sizes=None, group_ends=None):
     return answer
 
 
-def expected_quantized(x, dtype=E4M3, scale_ub=math.inf):
+def expected_quantized(x, dtype=E4M3, scale_ub=math.inf, min_amax=1 / 512):
     """The documented formula. It runs on the CPU, where a division is never a product with a reciprocal."""
     values, largest = x.cpu().float(), 127 if dtype == torch.int8 else torch.finfo(dtype).max
     amax = values.abs().amax(-1) if x.shape[-1] else values.new_zeros(x.shape[:-1])
-    scale = amax.clamp(max=float(scale_ub)).clamp(min=1 / 512) / torch.full_like(amax, largest)
+    scale = (amax.clamp(max=float(scale_ub)).clamp(min=min_amax) / torch.full_like(amax, largest)).clamp(min=2**-126)
     q = (values / scale[..., None]).clamp(-largest, largest)
     return (q.round().nan_to_num(0) if dtype == torch.int8 else q).to(dtype).to(x.device), scale.to(x.device)
 
 
-def expected_blocks(x, rows):
+def expected_blocks(x, rows, **options):
     """The same formula for each block of `rows` x 128."""
     q, scale = torch.empty(x.shape, dtype=E4M3), torch.empty(block_scales(x, rows).shape)
     for band in [slice(None)] if rows == 1 else range(scale.shape[-2]):
@@ -237,7 +237,7 @@ def expected_blocks(x, rows):
                 slice(128 * block, 128 * (block + 1)),
             )
             values = x[part].cpu()
-            codes, scale[..., band, block] = expected_quantized(values if rows == 1 else values.flatten(-2))
+            codes, scale[..., band, block] = expected_quantized(values if rows == 1 else values.flatten(-2), **options)
             q[part] = codes.view(values.shape)
     return q.to(x.device), scale.to(x.device)
 

@@ -25,6 +25,7 @@ def quantize_rowwise(
     *,
     dtype: torch.dtype | None = None,
     scale_ub: Tensor | float | None = None,
+    min_amax: float = checks.MIN_AMAX,
     valid_rows: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -34,13 +35,15 @@ def quantize_rowwise(
         x: `[..., K]` in bfloat16, float16 or float32.
         dtype: `torch.float8_e4m3fn`, the default, `torch.float8_e5m2` or `torch.int8`. An MI300 has fnuz forms.
         scale_ub: a cap on each row's largest magnitude; values beyond it saturate.
+        min_amax: a floor under each row's largest magnitude. With 0, tiny rows are as accurate as any other.
         valid_rows: how many rows count: one number, or one for each matrix (`x.shape[:-2]`), on x's device.
             The other rows are zero in a new result and untouched in `out`.
         out: a `(q, scale)` pair to write to.
     """
     limit, scale_ub_number = checks.split_limit(scale_ub)
     q, scale = checks.pair(out)
-    result: tuple[Tensor, Tensor] = QUANTIZE.run((x, limit, valid_rows, q, scale), (dtype, scale_ub_number))
+    options = (dtype, scale_ub_number, min_amax)
+    result: tuple[Tensor, Tensor] = QUANTIZE.run((x, limit, valid_rows, q, scale), options)
     return result
 
 
@@ -53,6 +56,7 @@ def plan(
     out_scale: View | None,
     dtype: torch.dtype | None,
     scale_ub_number: float | None,
+    min_amax: float,
     instance: str | None = None,
 ) -> Plan:
     checks.required("x", x, checks.FLOATS, "[..., K]")
@@ -66,6 +70,7 @@ def plan(
         if dtype not in (None, out.dtype):
             raise ValueError(f"dtype is {dtype}, but out[0] is {out.dtype}")
     narrow = out.dtype if out else dtype or own_e4m3(x.device)
+    floor = checks.amax_floor(min_amax, narrow)
     if valid_rows:
         checks.dtype_in("valid_rows", valid_rows.dtype, checks.INTEGERS)
         if valid_rows.numel != 1 and valid_rows.shape != x.shape[:-2]:
@@ -78,7 +83,7 @@ def plan(
         def compute(
             x: Tensor, limit: Tensor | None, valid: Tensor | None, *outs: Tensor | None
         ) -> tuple[Tensor, Tensor]:
-            q, scale = reference.quantize_rowwise(x, narrow, scale_ub_number if limit is None else limit)
+            q, scale = reference.quantize_rowwise(x, narrow, scale_ub_number if limit is None else limit, floor)
             used = None if valid is None else valid_mask(x.shape[:-1], valid)
             return deliver(q, used, outs[0], narrow), deliver(scale, used, outs[1], torch.float32)
 
@@ -96,6 +101,7 @@ def plan(
         per_matrix = valid_rows is not None and valid_rows.numel != 1
         params = {
             **limit,
+            "min_amax": floor,
             "valid": counts(flat_valid),
             "rows_per_count": x.shape[-2] if per_matrix else 0,
             "zero_rest": out is None,
@@ -108,7 +114,7 @@ QUANTIZE = Operator(
     "quantize_rowwise",
     plan,
     inputs="Tensor x, Tensor? scale_ub=None, Tensor? valid_rows=None",
-    options="ScalarType? dtype=None, float? scale_ub_number=None",
+    options=f"ScalarType? dtype=None, float? scale_ub_number=None, float min_amax={checks.MIN_AMAX}",
     outputs=("out", "out_scale"),
     results=lambda a: [(a.x.shape, a.dtype or own_e4m3(a.x.device)), (a.x.shape[:-1], torch.float32)],
     returns="(Tensor, Tensor)",
