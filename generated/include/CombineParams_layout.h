@@ -27,6 +27,7 @@ static_assert(offsetof(gemmsmith::CombineParams, out.type) == 144);
 static_assert(offsetof(gemmsmith::CombineParams, out.accumulate) == 148);
 static_assert(offsetof(gemmsmith::CombineParams, out.aligned) == 149);
 static_assert(offsetof(gemmsmith::CombineParams, out.zero_rest) == 150);
+static_assert(offsetof(gemmsmith::CombineParams, out.weighted) == 151);
 static_assert(offsetof(gemmsmith::CombineParams, valid.data) == 152);
 static_assert(offsetof(gemmsmith::CombineParams, valid.stride) == 160);
 static_assert(offsetof(gemmsmith::CombineParams, valid.type) == 168);

@@ -69,6 +69,7 @@ static_assert(offsetof(gemmsmith::DecodeParams, out.type) == 432);
 static_assert(offsetof(gemmsmith::DecodeParams, out.accumulate) == 436);
 static_assert(offsetof(gemmsmith::DecodeParams, out.aligned) == 437);
 static_assert(offsetof(gemmsmith::DecodeParams, out.zero_rest) == 438);
+static_assert(offsetof(gemmsmith::DecodeParams, out.weighted) == 439);
 static_assert(offsetof(gemmsmith::DecodeParams, prefetch.data) == 440);
 static_assert(offsetof(gemmsmith::DecodeParams, prefetch.group_bytes) == 448);
 static_assert(offsetof(gemmsmith::DecodeParams, prefetch.bytes) == 456);

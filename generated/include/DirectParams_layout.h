@@ -39,6 +39,7 @@ static_assert(offsetof(gemmsmith::DirectParams, problem.out.type) == 216);
 static_assert(offsetof(gemmsmith::DirectParams, problem.out.accumulate) == 220);
 static_assert(offsetof(gemmsmith::DirectParams, problem.out.aligned) == 221);
 static_assert(offsetof(gemmsmith::DirectParams, problem.out.zero_rest) == 222);
+static_assert(offsetof(gemmsmith::DirectParams, problem.out.weighted) == 223);
 static_assert(offsetof(gemmsmith::DirectParams, blocks.x.data) == 224);
 static_assert(offsetof(gemmsmith::DirectParams, blocks.x.group_stride) == 232);
 static_assert(offsetof(gemmsmith::DirectParams, blocks.x.row_stride) == 240);

@@ -39,6 +39,7 @@ static_assert(offsetof(gemmsmith::TiledParams, problem.out.type) == 216);
 static_assert(offsetof(gemmsmith::TiledParams, problem.out.accumulate) == 220);
 static_assert(offsetof(gemmsmith::TiledParams, problem.out.aligned) == 221);
 static_assert(offsetof(gemmsmith::TiledParams, problem.out.zero_rest) == 222);
+static_assert(offsetof(gemmsmith::TiledParams, problem.out.weighted) == 223);
 static_assert(offsetof(gemmsmith::TiledParams, units) == 224);
 static_assert(offsetof(gemmsmith::TiledParams, band_strips) == 228);
 static_assert(offsetof(gemmsmith::TiledParams, dies) == 232);

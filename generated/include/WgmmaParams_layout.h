@@ -33,6 +33,7 @@ static_assert(offsetof(gemmsmith::WgmmaParams, problem.out.type) == 168);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.out.accumulate) == 172);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.out.aligned) == 173);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.out.zero_rest) == 174);
+static_assert(offsetof(gemmsmith::WgmmaParams, problem.out.weighted) == 175);
 static_assert(offsetof(gemmsmith::WgmmaParams, band_strips) == 176);
 static_assert(offsetof(gemmsmith::WgmmaParams, band_columns) == 180);
 static_assert(offsetof(gemmsmith::WgmmaParams, splits) == 184);

@@ -67,6 +67,7 @@ class Product:
     counts: View | None = None  # [groups]
     cumulative: bool = False  # the counts are running totals
     accumulate: bool = False  # adds to what `out` holds
+    weighted: bool = False  # x_scale multiplies the bias too; only for stacked float16 rows
     zero_rest: bool = False  # clears the rows that are in no group
     follows: bool = False  # a kernel of the same call comes just before
     early_weights: bool = False  # and w and the counts are final when that lets this one start

@@ -95,6 +95,7 @@ def up_bytes(w: View, given: Gating) -> int:
 def product_fields(product: Product) -> Struct:
     """The two fields that the parameters of every GEMM family have."""
     flags = {"accumulate": product.accumulate, "aligned": product.aligned_output, "zero_rest": product.zero_rest}
+    flags["weighted"] = product.weighted
     problem = {
         "m": product.m,
         "n": product.n,

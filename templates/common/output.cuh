@@ -6,6 +6,19 @@
 
 namespace gemmsmith {
 
+template <class C>
+concept Gathers = C::gather;  // false in a family that has no such constant
+
+// The GEMMs that obey Output::weighted are those that can be the second of a float16 expert.
+template <class C>
+constexpr bool kWeighsRows = C::x_type == Type::F16 && C::groups == Groups::Stacked && !Gathers<C>;
+
+template <class C>
+GS_DEVICE float scaled(const Output& out, float acc, float x_scale, float w_scale, float bias) {
+  if constexpr (kWeighsRows<C>) bias *= out.weighted ? x_scale : 1.f;
+  return scaled(acc, x_scale, w_scale, bias);
+}
+
 GS_DEVICE int64_t offset_of(const Output& out, int group, int row, int col) {
   return group * out.group_stride + row * out.row_stride + col * out.col_stride;
 }

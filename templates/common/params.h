@@ -45,6 +45,7 @@ struct Output {
   bool accumulate;  // add to what a float32 result holds
   bool aligned;     // rows are contiguous and begin and end on 16 bytes
   bool zero_rest;   // the result is contiguous, and its rows in no group must be cleared
+  bool weighted;    // x_scale is a weight of the whole row, and so multiplies the bias too; see kWeighsRows
 };
 
 // out[m, n] = (x[m, k] @ w[n, k].T) * x_scale[m] * w_scale[n] + bias[n], for each group.

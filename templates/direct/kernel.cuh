@@ -70,9 +70,9 @@ GS_DEVICE void run(const DirectParams& params) {
     AccumulatorOf<C::x_type> sum = 0;
 #pragma unroll 4
     for (int part = 0; part < warps; ++part) sum += partials[part][row][threadIdx.x % C::tile_n];
-    store(
-        p.out, offset_of(p.out, group.index, first_row + row, col),
-        scaled(sum, to_float(p.x_scale, x_scale, 1.f), to_float(p.w_scale, w_scale, 1.f), to_float(p.bias, bias, 0.f)));
+    store(p.out, offset_of(p.out, group.index, first_row + row, col),
+          scaled<C>(p.out, sum, to_float(p.x_scale, x_scale, 1.f), to_float(p.w_scale, w_scale, 1.f),
+                    to_float(p.bias, bias, 0.f)));
     row += blockDim.x / C::tile_n;
     if (row >= rows) return;
     x_scale = load_bits(p.x_scale, offset_of(p.x_scale, group.index, first_row + row));

@@ -82,7 +82,7 @@ class Epilogue {
   }
 
   // Four columns of the tile's row `row`, which lies in row `staged` of the partial sums.
-  GS_DEVICE static float4 scaled_product(const SharedStorage& shared, int staged, int row, int col) {
+  GS_DEVICE static float4 scaled_product(const Output& out, const SharedStorage& shared, int staged, int row, int col) {
     Quad<Accumulator> s = quad(shared.partials[0][staged], col);
 #pragma unroll
     for (int part = 1; part < C::warps_k; ++part) {
@@ -92,7 +92,7 @@ class Epilogue {
     const float x = shared.x_scale[row];
     const Quad<float> w = quad(shared.w_scale, col), b = quad(shared.bias, col);
     const auto scale = [&](Accumulator sum, float w_scale, float bias) {
-      return scaled(MainLoop<C>::restore(sum), x, w_scale, bias);
+      return scaled<C>(out, MainLoop<C>::restore(sum), x, w_scale, bias);
     };
     return {scale(s.x, w.x, b.x), scale(s.y, w.y, b.y), scale(s.z, w.z, b.z), scale(s.w, w.w, b.w)};
   }
@@ -109,9 +109,9 @@ class Epilogue {
     for (uint32_t staged = threadIdx.x / kQuads; staged < C::warps_m * 16; staged += kRowsAtOnce) {
       const int row = (staged / 16 * kRounds + round) * 16 + staged % 16;
       if (row >= tile.rows) break;
-      float4 result = scaled_product(shared, staged, row, col);
+      float4 result = scaled_product(p.out, shared, staged, row, col);
       if constexpr (C::gated) {
-        result = C::EpilogueOp::apply(params, result, scaled_product(shared, staged, row, col + C::tile_cols));
+        result = C::EpilogueOp::apply(params, result, scaled_product(p.out, shared, staged, row, col + C::tile_cols));
       } else {
         result = C::EpilogueOp::apply(params, result);
       }

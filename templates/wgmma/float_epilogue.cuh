@@ -21,7 +21,8 @@ GS_DEVICE void store_rows(const Problem& p, const Tile& tile, const ScaleBias<C>
     const float x = scale_bias.x_scale[row];
     const float4 s = acc_of(row);
     store(p.out, at,
-          {scaled(s.x, x, w.x, b.x), scaled(s.y, x, w.y, b.y), scaled(s.z, x, w.z, b.z), scaled(s.w, x, w.w, b.w)},
+          {scaled<C>(p.out, s.x, x, w.x, b.x), scaled<C>(p.out, s.y, x, w.y, b.y), scaled<C>(p.out, s.z, x, w.z, b.z),
+           scaled<C>(p.out, s.w, x, w.w, b.w)},
           valid);
   }
 }

@@ -17,8 +17,11 @@ class TmaEpilogue {
 
   GS_DEVICE void run(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
     if constexpr (kPrescaled)
-      if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data) return write<true>(acc, tile, scale_bias);
-    write<false>(acc, tile, scale_bias);
+      if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data)
+        return write<Scaling::None>(acc, tile, scale_bias);
+    if constexpr (kWeighsRows<C>)
+      if (p_.problem.out.weighted) return write<Scaling::Weighted>(acc, tile, scale_bias);
+    write<Scaling::Usual>(acc, tile, scale_bias);
   }
 
   // Shared memory must stay until the last store has read it.
@@ -29,8 +32,10 @@ class TmaEpilogue {
  private:
   static constexpr bool kPrescaled = C::blockwise && !C::swap;  // by the main loop
 
-  // A `Plain` tile needs no scales and no bias, and its type is bfloat16.
-  template <bool Plain>
+  // None is for a tile that needs no scales and no bias, and whose type is bfloat16. Weighted obeys Output::weighted.
+  enum class Scaling { None, Usual, Weighted };
+
+  template <Scaling scaling>
   GS_DEVICE void write(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
     constexpr int kInputs = C::EpilogueOp::kInputs;  // each is an atom
 #pragma unroll
@@ -48,16 +53,16 @@ class TmaEpilogue {
         float4 values[8];
 #pragma unroll
         for (int i = 0; i < fragments; ++i) {
-          values[i] = scale<Plain>(acc[atom], subtile * 8 + i, first, scale_bias);
+          values[i] = scale<scaling>(acc[atom], subtile * 8 + i, first, scale_bias);
           if constexpr (C::gated) {
             values[i] =
-                C::EpilogueOp::apply(p_, values[i], scale<Plain>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
+                C::EpilogueOp::apply(p_, values[i], scale<scaling>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
           } else {
             values[i] = C::EpilogueOp::apply(p_, values[i]);
           }
         }
         const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
-        const bool bf16 = Plain || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
+        const bool bf16 = scaling == Scaling::None || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
         bf16 ? to_shared<Type::BF16>(buffer, values, fragments, tail)
              : to_shared<Type::F16>(buffer, values, fragments, tail);
         if (C::scatters && p_.scatter.tokens) {
@@ -87,26 +92,29 @@ class TmaEpilogue {
   }
 
   // This thread's four values of a fragment, which is 8 rows of B.
-  template <bool Plain>
+  template <Scaling scaling>
   GS_DEVICE static float4 scale(const typename T::Accumulator* acc, int fragment, const RowScaleBias& row,
                                 const ScaleBias<C>& scale_bias) {
     const auto* s = acc + 4 * fragment;
     const auto pair = [&](const float* all) {
       return *reinterpret_cast<const float2*>(all + 8 * fragment + fragment_col());
     };
-    if constexpr (Plain) {
+    const auto affine = [](float sum, float x_scale, float w_scale, float bias) {
+      return scaled(sum, x_scale, w_scale, scaling == Scaling::Weighted ? bias * x_scale : bias);
+    };
+    if constexpr (scaling == Scaling::None) {
       return {s[0], s[1], s[2], s[3]};
     } else if constexpr (kPrescaled) {
       const float2 bias = pair(scale_bias.bias);
       return {s[0] + bias.x, s[1] + bias.y, s[2] + bias.x, s[3] + bias.y};
     } else if constexpr (C::swap) {
       const float2 x = pair(scale_bias.x_scale);
-      return {scaled(s[0], x.x, row.scale[0], row.bias[0]), scaled(s[1], x.y, row.scale[0], row.bias[0]),
-              scaled(s[2], x.x, row.scale[1], row.bias[1]), scaled(s[3], x.y, row.scale[1], row.bias[1])};
+      return {affine(s[0], x.x, row.scale[0], row.bias[0]), affine(s[1], x.y, row.scale[0], row.bias[0]),
+              affine(s[2], x.x, row.scale[1], row.bias[1]), affine(s[3], x.y, row.scale[1], row.bias[1])};
     } else {
       const float2 w = pair(scale_bias.w_scale), bias = pair(scale_bias.bias);
-      return {scaled(s[0], row.scale[0], w.x, bias.x), scaled(s[1], row.scale[0], w.y, bias.y),
-              scaled(s[2], row.scale[1], w.x, bias.x), scaled(s[3], row.scale[1], w.y, bias.y)};
+      return {affine(s[0], row.scale[0], w.x, bias.x), affine(s[1], row.scale[0], w.y, bias.y),
+              affine(s[2], row.scale[1], w.x, bias.x), affine(s[3], row.scale[1], w.y, bias.y)};
     }
   }
 

@@ -16,6 +16,7 @@ from moe_support import (
     expert_weights,
     logits_with_ties,
     options_for,
+    overflowing_layer,
     routed_tokens,
 )
 from packed_support import int8_operand
@@ -275,6 +276,13 @@ def test_layer_with_converted_fp8_weights(emulate, arch, path):
     with emulate(arch) as gpu:
         limit = HALF_ERROR if path == "decode" else FP8_ERROR
         check_layer(path, expert_weights(5, 80, 48, "cpu", fp8=True), BF16, "silu", limit, gpu.fp8[0])
+
+
+@pytest.mark.parametrize("bias", [0, 49152])
+def test_a_float16_expert_may_exceed_its_type_until_it_is_weighted(emulate, bias):
+    w, *inputs = overflowing_layer(70, 2, bias, "cpu")
+    with emulate("gfx942"), mock.patch.object(experts_plan, "_path", lambda *_: "sorted"):
+        assert (gs.moe.experts(*inputs, **w, activation="relu") == 2 * 12288).all()
 
 
 def test_layer_with_quantized_tokens(emulate):

@@ -8,6 +8,7 @@ from instance_support import (
     DTYPES,
     LONG_K,
     PACKED,
+    gemms,
     group_sizes,
     instances,
     is_quantized,
@@ -21,13 +22,16 @@ from packed_support import plain
 from support import (
     ACCURATE,
     BF16,
+    F16,
     F32,
     FAST,
+    assert_exact,
     assert_same_bits,
     counts,
     dequantize,
     expected_grouped,
     guarded,
+    integer_bias,
     operand,
     poison_freed_memory,
     relative_error,
@@ -38,6 +42,7 @@ import gemmsmith as gs
 from gemmsmith._core import plan
 from gemmsmith._core.layer import Layer, Projection
 from gemmsmith._core.plan import Builder, call
+from gemmsmith._core.product import Product
 from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._formats.activations import checked_activation
 from gemmsmith._formats.operands import check as check_packing
@@ -153,6 +158,29 @@ def test_first_gemm_of_experts(instance):
         answer = expected_activation(*both[used].chunk(1 + instance.gated, -1), biting=not positive, **constants)
         assert relative_error(out[used], answer) < (ACCURATE if instance.is_accurate else FAST)
         assert untouched(out[~used])
+        check_guards()
+
+
+def plan_weighted(request, x, weights, w, pairs, w_scale, bias, sizes, out, name, packing):
+    builder = Builder(request)
+    packing = check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing, x) if pairs else None
+    x, rows, weights = (each.with_leading() for each in (x, out, weights))
+    product = Product("stacked", w.shape[0], x, w, rows, weights, w_scale, bias, sizes, weighted=True, packing=packing)
+    launch.add_product(builder, product, product.query(True), name)
+    return builder.finish(out)
+
+
+@gemms("stacked", only=lambda each: each.dtype == "f16")
+def test_second_gemm_of_float16_experts_weighs_its_bias_too(instance):
+    rows, k, sizes = instance.tile[0] + 21, 256, counts([3, 0, instance.tile[0] + 18], "cuda")
+    for n, dtype in ((instance.tile[1] + 8, F16), (instance.tile[1] + 5, F32)):
+        x, w, _, w_scale = operands(instance, (rows, k), (3, n, k), group_sizes(instance)[0])
+        weights, bias = torch.randint(-3, 2, (rows,), device="cuda").exp2(), integer_bias((3, n), "cuda")
+        stored, packing = (w._operands(x), w._options) if instance.w_dtype in PACKED else ((w, None, w_scale), ())
+        out, check_guards = guarded((rows, n), dtype, "cuda", pad=8)
+        call(plan_weighted, (x, weights, *stored, bias, sizes, out), (instance.name, packing))
+        answer, _ = expected_grouped(x, plain(w), None, w_scale, group_sizes=sizes, bias=bias)
+        assert_exact(out, answer * weights[:, None])
         check_guards()
 
 

@@ -12,6 +12,7 @@ from moe_support import (
     expected_layer,
     expert_weights,
     options_for,
+    overflowing_layer,
     routed_tokens,
 )
 from support import (
@@ -62,6 +63,14 @@ def check_batch_sizes(inputs, w, biting=False, **options):
         assert result.dtype == inputs[0].dtype
         assert relative_error(result, answer[:tokens]) < limit("down_scale" in w), f"batches of {size}"
     assert_close(result, answer, limit("down_scale" in w))
+
+
+@pytest.mark.parametrize("tokens", [1, 600])
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("bias", [0, 49152])
+def test_a_float16_expert_may_exceed_its_type_until_it_is_weighted(device, tokens, top_k, bias):
+    w, *inputs = overflowing_layer(tokens, top_k, bias, device)
+    assert (moe.experts(*inputs, **w, activation="relu") == 12288 * top_k).all()
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from support import BF16, E4M3, F32, dequantize
+from support import BF16, E4M3, F16, F32, dequantize
 
 from gemmsmith._core import vocabulary
 
@@ -104,6 +104,18 @@ def routed_tokens(tokens, hidden, experts, top_k, device, dtype=BF16):
     """x, ids and weights."""
     weights, ids = torch.randn(tokens, experts, device=device).topk(top_k)
     return torch.randn(tokens, hidden, device=device).to(dtype), ids.int(), weights.softmax(-1)
+
+
+def overflowing_layer(tokens, top_k, bias, device, hidden=128, inner=64):
+    """Float16 tensors by name, x, ids and weights. With relu, each expert gives 98304 everywhere, and weighs 1/8."""
+
+    def full(value, *shape):
+        return torch.full(shape, value, dtype=F16, device=device)
+
+    w = {"gate_up": full(8 / hidden, 2, 2 * inner, hidden), "down": full((98304 - bias) / 64 / inner, 2, hidden, inner)}
+    w |= {"down_bias": full(bias, 2, hidden)} if bias else {}
+    ids = torch.arange(tokens * top_k, device=device).view(tokens, top_k) % 2
+    return w, full(1, tokens, hidden), ids, full(1 / 8, tokens, top_k)
 
 
 def expected_layer(x, ids, weights, *, gate_up, down, interleaved=False, weight_input=False, biting=False, **options):

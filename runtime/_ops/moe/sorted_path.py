@@ -151,11 +151,13 @@ def add_launches(builder: Builder, layer: Layer) -> None:
     inputs = hidden if layer.inner else (hidden[0], None)
     second = _product(layer.down, inputs, sizes, layer.out, early_weights=layer.inner > 0)
     scatters = _scatters(builder, layer, second)
+    # An expert's row may overflow float16 until it has its routing weight, so the GEMM applies that before it rounds.
+    gemm_weighs = layer.intermediate_dtype == torch.float16 and not layer.weight_input
+    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input or scatters or gemm_weighs else None
 
     # Unless it scatters, what follows is dead before the second GEMM, whose result takes its place.
     reusable = builder.scratch_end
     tokens = builder.scratch((pairs,), torch.int32)
-    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input or scatters else None
     sort.sort(
         builder,
         layer.ids,
@@ -171,6 +173,8 @@ def add_launches(builder: Builder, layer: Layer) -> None:
         row_weights=row_weights,
     )
     before, after = (row_weights, None) if layer.weight_input else (None, row_weights)
+    if gemm_weighs and after:
+        second, after = replace(second, x_scale=after.with_leading(), weighted=second.bias is not None), None
     if layer.inner:
         (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, before, total, hidden)
     if scatters:
@@ -180,7 +184,7 @@ def add_launches(builder: Builder, layer: Layer) -> None:
 
     y = builder.scratch((pairs, layer.hidden), layer.intermediate_dtype, at=reusable)
     _add(builder, layer, replace(second, out=_padded(y).with_leading()))
-    weights = None if layer.weight_input else layer.weights
+    weights = None if layer.weight_input or gemm_weighs else layer.weights
     builder.launches.append(
         combine.combine(
             builder.device,
