@@ -39,7 +39,7 @@ PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 
 def _general_gemm(platform: str) -> type[Instance]:
     for family in FAMILIES.values():
-        if family.general_gemm and platform in family.platforms:
+        if platform in family.general_on:
             return family
     raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, not {platform}")
 

@@ -100,6 +100,7 @@ def weight_gradients() -> Iterator[Instance]:
     axes = {"groups": "k_grouped", "layout": "tn", "dtype": HALVES}
     yield from cooperative(tile=(128, 256), cluster=[(1, 1), SHARE_W], **axes)
     yield from pingpong(tile=tiles(128, 128, 192), cluster=SHARE_W, **axes)
+    yield from catalog_sm80.t128x128(platform="sm90", **axes)  # for a driver that refuses clipped tensor maps
 
 
 def experts() -> Iterator[Instance]:

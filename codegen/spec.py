@@ -73,7 +73,7 @@ class Instance(ABC):
     params: ClassVar[str]  # the struct that it takes
     platforms: ClassVar[tuple[str, ...]] = ("sm90",)  # that the family is written for
     inherited_by: ClassVar[tuple[str, ...]] = ()  # the platforms that ship Hopper's instances of it as their own
-    general_gemm: ClassVar[bool] = False  # whether it takes every product; each platform has one such family
+    general_on: ClassVar[tuple[str, ...]] = ()  # the platforms where it takes every product; each has one such family
     header_templates: ClassVar[Mapping[str, str]] = {}  # by the file of generated/include that each is rendered to
 
     platform: str = "sm90"

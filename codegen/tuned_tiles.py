@@ -21,7 +21,7 @@ def variants(models: Collection[str], tiles: Sequence[tuple[int, int]], arch: st
     for tile in tiles:
         before, reason = len(found), "it ships already, or does not fit this GPU"
         # The last reason is the one reported, and a general GEMM's says the most.
-        for model in sorted(models, key=lambda name: catalog[name].general_gemm):
+        for model in sorted(models, key=lambda name: catalog[name].platform in catalog[name].general_on):
             try:
                 instance = replace(catalog[model], tile=tile)  # type: ignore[call-arg]
             except IllegalInstanceError as error:

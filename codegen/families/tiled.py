@@ -36,8 +36,8 @@ SPARE_REGISTERS = {"cuda": 32, "hip": 104}  # clang keeps many more addresses in
 class Tiled(Instance):
     family = "tiled"
     params = "TiledParams"
-    platforms = ("sm80", "cdna")
-    general_gemm = True
+    general_on = ("sm80", "cdna")
+    platforms = ("sm90", *general_on)  # on Hopper it stands in for what needs a clipped tensor map
 
     platform: str = "sm80"
     groups: str = "dense"

@@ -50,7 +50,7 @@ class SharedPlan(NamedTuple):
 class Wgmma(Instance):
     family = "wgmma"
     params = "WgmmaParams"
-    general_gemm = True
+    general_on = ("sm90",)
     header_templates: ClassVar = {"wgmma_mma.cuh": "wgmma/mma.cuh.j2"}
 
     groups: str = "dense"

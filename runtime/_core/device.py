@@ -23,7 +23,7 @@ MAX_CARDS = 128  # as many as torch can index
 HOPPER = "sm_90a"
 
 # For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
-# first call.
+# first call. A plan sets "plain_maps" when the driver has refused a clipped tensor map.
 held: dict[str, Any] = {}
 
 Family = TypeVar("Family", bound=Instance)
@@ -39,14 +39,16 @@ class Device:
     manifest: Manifest
     like: Profile  # whose SMs are taken to be as fast as its own
     index: int = -1  # of the card; a profile has none
+    plain_maps: bool = False  # its driver takes only the tensor maps that NVIDIA documents
 
     @functools.cached_property
     def instances(self) -> list[Instance]:
-        """The instances that were built for it and fit."""
+        """The instances that were built for it, fit it and are meant for its driver."""
         return [
             instance
             for instance in self.manifest.instances.values()
             if self.arch in instance.archs and instance.shared_bytes <= self.shared_bytes
+            if instance.suits(clips=self.clips)
         ]
 
     def built(self, family: type[Family], suits: Callable[[Family], bool], purpose: str) -> list[Family]:
@@ -78,6 +80,11 @@ class Device:
     def starts_early(self) -> bool:
         """Whether its kernels are built to start while the one before runs."""
         return self.arch == HOPPER
+
+    @property
+    def clips(self) -> bool:
+        """Whether its kernels may use clipped tensor maps, which templates/wgmma/tma.cuh explains."""
+        return self.arch == HOPPER and not self.plain_maps
 
     @property
     def fp8(self) -> tuple[torch.dtype, torch.dtype]:
@@ -169,7 +176,7 @@ def card(index: int) -> Device:
     sms = properties.multi_processor_count
     clusters = (0, sms, *(_clusters(manifest, index, shared_bytes) if arch == HOPPER else ()))
     shared_bytes = min(shared_bytes, held.get("shared_bytes") or shared_bytes)
-    return Device(properties.name, arch, sms, shared_bytes, clusters, manifest, like, index)
+    return Device(properties.name, arch, sms, shared_bytes, clusters, manifest, like, index, held.get("plain_maps", False))
 
 
 @once(len(PROFILES))

@@ -39,6 +39,10 @@ class Instance:
     def __repr__(self) -> str:
         return self.name
 
+    def suits(self, *, clips: bool) -> bool:
+        """Whether selection should consider it on a device that has, or lacks, clipped tensor maps."""
+        return True
+
     def multiplies(self, w_dtype: str, blockwise: bool) -> bool:
         """Whether it is a GEMM for such weights."""
         return False

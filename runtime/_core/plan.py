@@ -8,6 +8,8 @@ import contextlib
 import functools
 import inspect
 import itertools
+import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from typing import Any
 import torch
 
 from . import settings
-from .device import Device, card, library
+from .device import Device, card, held, library
 from .instance import Instance
 from .row_by_row import RowByRow
 from .view import ALIGNMENT, SLOT_SHIFT, View, round_up
@@ -28,6 +30,7 @@ Copies = dict[int, Callable[[torch.Tensor], torch.Tensor]]  # what replaces the 
 
 MAX_PLANS = 16384
 SCRATCH_ALIGNMENT = 256
+REFUSED_MAP = re.compile("cuTensorMapEncodeTiled failed .* CUDA_ERROR_INVALID_VALUE")
 
 _plans: dict[tuple[Any, ...], Plan] = {}  # the oldest first
 _plans_lock = threading.Lock()  # for changes; a look-up needs none
@@ -110,6 +113,25 @@ def _new_plan(planner: Planner, tensors: Tensors, options: tuple[Any, ...], now:
     if now.record:
         now.record.add(planner, request.arguments)
     return plan
+
+
+def _hold_plain_maps(plain: bool) -> None:
+    with _plans_lock:
+        held["plain_maps"] = plain
+        card.cache_clear()
+        _plans.clear()
+
+
+def _without_clipped_maps(request: Request, tensors: Tensors) -> Any:
+    """Repeats a call whose tensor map the driver refused. The launches before that one wrote only scratch memory."""
+    _hold_plain_maps(True)
+    try:
+        result = call(request.planner, tensors, request.options)
+    except Exception:
+        _hold_plain_maps(False)  # they were not the cause
+        raise
+    logging.getLogger("gemmsmith").warning("the driver refuses clipped tensor maps, so slower kernels run instead")
+    return result
 
 
 def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cpu", "cuda")) -> list[Any]:
@@ -233,7 +255,8 @@ class Builder:
         given = [place for place in places if place < len(self._views)]
         spans = {view.index: view.span_bytes for view in self._views if view and view.numel}
         pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
-        aside = self._request.through_temporary(*given)
+        request, clips = self._request, self.device.clips
+        aside = request.through_temporary(*given)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         increment_version = torch._C._increment_version
         # The allocator of torch.compile's generated code takes a third of the time of torch.empty.
@@ -251,7 +274,12 @@ class Builder:
                     tensor = torch.empty(shape, dtype=dtype, device=place)
                 tensors.append(tensor)
                 pointers.append(tensor.data_ptr())
-            program(current_stream(index), *pointers)
+            try:
+                program(current_stream(index), *pointers)
+            except RuntimeError as error:
+                if not (clips and REFUSED_MAP.match(str(error))):
+                    raise
+                return _without_clipped_maps(request, tensors[: len(request.views)])
             for out in given:  # so that autograd notices if it had saved the old values
                 increment_version((tensors[out],))
             return tensors[places[0]] if len(places) == 1 else tuple(tensors[i] for i in places)

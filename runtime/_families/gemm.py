@@ -69,7 +69,7 @@ class GemmInstance(Instance, ABC):
     cluster: Sequence[int] = (1, 1)  # tiles that share their loads
     min_blocks: int = 1  # that fit an SM together
 
-    hopper_limits: ClassVar[Limits] = {}  # empty for a family that has no instances for Hopper
+    hopper_limits: ClassVar[Limits] = {}  # empty for a family that is ranked by `portable_cost` even on Hopper
 
     # What it accepts.
 

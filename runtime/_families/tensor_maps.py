@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._core.product import MAX_CLIPPED_PITCH
-from .._core.view import View
+from .._core.view import ALIGNMENT, View, round_up
 
 CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH
 SPAN_BYTES = 128  # of an operand in shared memory: one span of the swizzle
@@ -26,14 +26,22 @@ def _map(
     }
 
 
+def _plain_strides(view: View) -> list[int]:
+    """Of a view shaped [groups, lines, elements]. The driver documents each as spanning the dimension below it, even
+    where there is only one line or group."""
+    groups, lines, elements = view.shape
+    line = view.byte_stride(1) if lines > 1 else round_up(elements * view.dtype.itemsize, ALIGNMENT)
+    return [line, view.byte_stride(0) if groups > 1 else lines * line]
+
+
 def operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, row_bytes: int) -> dict[str, Any]:
     tile_k = row_bytes // view.dtype.itemsize
-    (groups, rows, k), (group_pitch, row_pitch, k_pitch) = view.shape, map(view.byte_stride, range(3))
+    (groups, rows, k), k_pitch = view.shape, view.byte_stride(2)
     if clipped:
         return _map(view, [rows, CLIP, k + 1, CLIP + 1], [k_pitch, k_pitch, WRAP - k_pitch], box_rows, tile_k)
     if k_major:
-        return _map(view, [k, rows, groups], [row_pitch, group_pitch], tile_k, box_rows, row_bytes)
-    return _map(view, [rows, k, groups], [k_pitch, group_pitch], box_rows, tile_k)
+        return _map(view, [k, rows, groups], _plain_strides(view), tile_k, box_rows, row_bytes)
+    return _map(view, [rows, k, groups], _plain_strides(view.permuted(0, 2, 1)), box_rows, tile_k)
 
 
 def output_map(view: View, box_cols: int) -> dict[str, Any]:

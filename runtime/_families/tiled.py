@@ -1,4 +1,4 @@
-"""The GEMM for every GPU but Hopper: templates/tiled."""
+"""The GEMM for every GPU but Hopper, and for Hopper's weight gradients without clipped maps: templates/tiled."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -30,6 +30,9 @@ class Tiled(GemmInstance, family="tiled"):
     fast: bool  # it uses the FP8 mma.sync, whose accumulator is narrow on Ada
 
     order_follows_tile_k = True  # it takes the last step of K first
+
+    def suits(self, *, clips: bool) -> bool:
+        return not clips
 
     def objection(self, query: Query, device: Device) -> str | None:
         return None

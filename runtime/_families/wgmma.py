@@ -91,7 +91,13 @@ class Wgmma(GemmInstance, family="wgmma"):
 
     hopper_limits = wgmma_cost.HOPPER_LIMITS
 
+    def suits(self, *, clips: bool) -> bool:
+        """Any other instance can do without clipped maps, by storing its result without TMA."""
+        return clips or (self.groups != "k_grouped" and self.activation == "none")
+
     def objection(self, query: Query, device: Device) -> str | None:
+        if not self.suits(clips=device.clips):
+            return "it needs clipped tensor maps, which the driver refuses"
         if self.activation != "none" and not query.tma_store:
             return "it activates only results that TMA can store"
         if self.splits_across_blocks:
@@ -137,7 +143,8 @@ class Wgmma(GemmInstance, family="wgmma"):
         return maps, edges
 
     def launch(self, product: Product, query: Query, choice: Choice, device: Device) -> Launch:
-        split_k, tma_store = self.splits_across_blocks, product.tma_store and not self.splits_across_blocks
+        split_k = self.splits_across_blocks
+        tma_store = product.tma_store and device.clips and not split_k
         maps, edges = self._operand_maps(product, query)
         if tma_store:
             maps["out"] = output_map(product.out, SUBTILE)

@@ -14,8 +14,9 @@ Model = hopper_cost.Model | portable_cost.Model
 
 
 def _model(candidates: Iterable[Candidate], device: Device, max_sms: int | None) -> Model:
-    model = hopper_cost.Model if device.arch == HOPPER else portable_cost.Model
-    return model(Candidates(candidates, device, max_sms))
+    found = Candidates(candidates, device, max_sms)
+    is_fitted = device.arch == HOPPER and all(instance.hopper_limits for instance, _ in found.each)
+    return hopper_cost.Model(found) if is_fitted else portable_cost.Model(found)
 
 
 @functools.lru_cache(maxsize=256)

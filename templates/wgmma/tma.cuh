@@ -5,6 +5,10 @@
 // has only its first `valid` rows in bounds: a store skips the others and a load reads zeros. That box lies kClip rows
 // too far, so a last coordinate of kClip, with a stride of 2^34 less one row, wraps the address back to `row`.
 // Moving the map's base back instead can fault, as the hardware needs the base itself to be mapped.
+//
+// NVIDIA documents each stride as spanning the dimension below it, and does not promise that addresses wrap. A legal
+// map would have to be rewritten on the device for each group, in scratch memory and behind a fence. If a driver refuses
+// a clipped map, the runtime plans without them from then on: see `Device.clips`.
 #pragma once
 
 #include "wgmma/barrier.cuh"

@@ -137,7 +137,8 @@ def _unfused(
 
 def _scatters(builder: Builder, layer: Layer, second: Product) -> bool:
     """Whether the second GEMM can store the layer's result, so that there is nothing to combine."""
-    if layer.ids.shape[1] != 1 or layer.out.dtype != layer.intermediate_dtype or not second.tma_store:
+    by_tma_epilogue = second.tma_store and builder.device.clips
+    if layer.ids.shape[1] != 1 or layer.out.dtype != layer.intermediate_dtype or not by_tma_epilogue:
         return False
     choice, _ = decide(second.query(layer.fast_accum), builder.device)
     return choice.instance.scatters
