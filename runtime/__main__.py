@@ -5,9 +5,9 @@ import signal
 import sys
 
 from . import __version__, configure, explain
-from ._core.profiles import PROFILES
+from ._core.profiles import PROFILES, profile_key
 from ._tools import demo, info
-from ._tools.names import DTYPES, WEIGHTS, WEIGHTS_METAVAR
+from ._tools.names import DTYPES, WEIGHTS, WEIGHTS_METAVAR, sizes_in
 from ._tools.tune import command
 
 
@@ -17,10 +17,14 @@ def _run_demo(_: argparse.Namespace) -> None:
 
 
 def _run_explain(a: argparse.Namespace) -> None:
+    sizes = sizes_in("x".join(a.sizes))
+    if not sizes or len(sizes) != 3:
+        raise ValueError(f"the sizes must be M N K or MxNxK, such as 16x4096x4096, not {' '.join(a.sizes)}")
+    m, n, k = sizes
     given = {name: value for name in ("table", "batch_invariant") if (value := getattr(a, name))}
     keywords = {name: getattr(a, name) for name in ("groups", "weights", "device", "fast_accum")}
     with configure(**given):
-        print(explain(a.m, a.n, a.k, dtype=DTYPES.get(a.dtype), **keywords))
+        print(explain(m, n, k, dtype=DTYPES.get(a.dtype), **keywords))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,17 +37,21 @@ def _parser() -> argparse.ArgumentParser:
     about.set_defaults(run=lambda _: print("\n".join(info.lines())))
 
     choice = commands.add_parser("explain", help="show the instance that a GEMM would run, and its rivals")
-    for name, meaning in (("m", "rows of x"), ("n", "rows of w"), ("k", "the length of both")):
-        choice.add_argument(name, type=int, help=meaning)
+    choice.add_argument(
+        "sizes", nargs="+", metavar="SIZE", help="M N K or MxNxK: rows of x, rows of w, the length of both"
+    )
     choice.add_argument("--groups", type=int, help="stacked groups that share the rows of x")
-    choice.add_argument("--dtype", choices=DTYPES, help="of x; default: e4m3, or what the weights need")
+    choice.add_argument("--dtype", type=str.lower, choices=DTYPES, help="of x; default: e4m3, or what the weights need")
     choice.add_argument(
         "--weights",
+        type=str.lower,
         choices=WEIGHTS,
         metavar=WEIGHTS_METAVAR,
         help="quantized ones beside a 16-bit --dtype mean `linear`",
     )
-    choice.add_argument("--device", choices=PROFILES, help="default: the current card, or an H100 if there is none")
+    choice.add_argument(
+        "--device", type=profile_key, choices=PROFILES, help="default: the current card, or an H100 if there is none"
+    )
     choice.add_argument("--no-fast-accum", dest="fast_accum", action="store_false", help="sum in float32")
     choice.add_argument("--table", help="a tuned table to follow; default: GEMMSMITH_TABLE")
     choice.add_argument("--batch-invariant", action="store_true", help="choose as that mode does")

@@ -176,7 +176,9 @@ def card(index: int) -> Device:
     sms = properties.multi_processor_count
     clusters = (0, sms, *(_clusters(manifest, index, shared_bytes) if arch == HOPPER else ()))
     shared_bytes = min(shared_bytes, held.get("shared_bytes") or shared_bytes)
-    return Device(properties.name, arch, sms, shared_bytes, clusters, manifest, like, index, held.get("plain_maps", False))
+    return Device(
+        properties.name, arch, sms, shared_bytes, clusters, manifest, like, index, held.get("plain_maps", False)
+    )
 
 
 @once(len(PROFILES))

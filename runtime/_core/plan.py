@@ -49,10 +49,10 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
                 # A device is slow to make and to hash, and torch has one kind of accelerator at a time.
                 if (place := tensor.get_device()) < 0:
                     place = tensor.device
-                key += (tensor.shape, tensor.stride(), tensor.dtype, place, pointer % ALIGNMENT)
+                key += (tensor.shape, tensor.stride(), tensor.dtype, place, pointer % ALIGNMENT, tensor.is_neg())
                 pointers.append(pointer)
         plan = _plans.get(known := tuple(key))
-    except (AttributeError, TypeError):  # no tensor, or an unhashable option: the checks below name it
+    except (AttributeError, TypeError, RuntimeError):  # no dense tensor, or an unhashable option; the checks name it
         plan, known = None, ()
     if plan is None:
         plan = _new_plan(planner, tensors, options, now)
@@ -91,6 +91,25 @@ class Request:
             planner, [copies[i](t) if i in copies else t for i, t in enumerate(tensors)], options
         )
 
+    def after_resolving(self, negated: Sequence[int]) -> Plan:
+        """A plan for views with torch's negative bit, whose memory holds the opposite of their values."""
+        planner, options = self.planner, self.options
+
+        def run(tensors: Tensors, _: list[int]) -> Any:
+            resolved = {i: tensors[i].detach().resolve_neg() for i in negated}
+            views = {id(copy): tensors[i] for i, copy in resolved.items()}
+
+            def written_back(result: Any) -> Any:
+                if id(result) not in views:
+                    return result
+                views[id(result)].detach().copy_(result)
+                return views[id(result)]
+
+            results = call(planner, [resolved.get(i, tensor) for i, tensor in enumerate(tensors)], options)
+            return tuple(map(written_back, results)) if isinstance(results, tuple) else written_back(results)
+
+        return run
+
     def through_temporary(self, *outputs: int) -> Plan:
         """A plan for outputs that kernels cannot write in place: it writes contiguous copies, and copies them back."""
         planner, options = self.planner, self.options
@@ -108,6 +127,8 @@ class Request:
 
 def _new_plan(planner: Planner, tensors: Tensors, options: tuple[Any, ...], now: settings.Settings) -> Plan:
     request = Request(planner, views_of(argument_names(planner), tensors), options)
+    if negated := [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_neg()]:
+        return request.after_resolving(negated)
     with settings.pinned(now):
         plan = request.plan()
     if now.record:
@@ -134,15 +155,22 @@ def _without_clipped_maps(request: Request, tensors: Tensors) -> Any:
     return result
 
 
+def require_dense(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
+
+
 def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cpu", "cuda")) -> list[Any]:
     """Checks that all are tensors on one device, and that the first is not None."""
     for name, tensor in zip(names, tensors, strict=False):
         if not isinstance(tensor, torch.Tensor):
             if tensor is not None or name == names[0]:
                 raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        elif tensor.device.type not in kinds:
+            continue
+        require_dense(name, tensor)
+        if tensor.device.type not in kinds:
             raise ValueError(f"{name} must be on a CPU or CUDA device, not {tensor.device}")
-        elif tensor.device != tensors[0].device:
+        if tensor.device != tensors[0].device:
             raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {tensors[0].device}")
     return [None if tensor is None else View.of(tensor, slot) for slot, tensor in enumerate(tensors, 1)]
 

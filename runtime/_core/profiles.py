@@ -1,5 +1,7 @@
 """Well-known GPUs as their makers describe them. The rates only rank instances; none is a measurement."""
 
+import re
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -30,3 +32,10 @@ PROFILES = {
 }
 
 H100_CLUSTERS = (66, 39, 30, 22, 17, 15, 15)  # of 2 to 8 blocks, that run at once
+
+
+def profile_key(name: str) -> str:
+    """The key of the profile that a name such as "H100" or "NVIDIA A100-SXM4-80GB" means, or else the name itself."""
+    words = re.findall("[a-z0-9]+", name.lower())
+    joined = map("".join, pairwise(words))  # as in "RTX 5090"
+    return next((each for each in (*words, *joined) if each in PROFILES), name)

@@ -10,7 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .._core.plan import Planner, Tensors, argument_names, call
+from .._core.plan import Planner, Tensors, argument_names, call, require_dense
 from .fake import check_on_stand_ins
 from .gradient import Formula, Gradient
 from .namespace import PLAIN, define
@@ -60,6 +60,7 @@ class Operator:
         declared = [*self._names[: self._inputs], *outputs, *self._names[self._inputs :]]
         if argument_names(planner)[: len(declared)] != declared:
             raise TypeError(f"the planner of {name} must take {', '.join(declared)}")
+        self._tensor_names = declared[: self._inputs + self._outputs]
         self._operands = tuple(map(self._names.index, operands))
         self._gradient = Gradient(name, self._names, self._inputs, self._compute)
         if results:
@@ -107,6 +108,9 @@ class Operator:
 
     def _through_torch(self, tensors: Tensors, options: tuple[Any, ...], eager: bool) -> Any:
         tensors = list(tensors)
+        for name, tensor in zip(self._tensor_names, tensors, strict=True):
+            if isinstance(tensor, Tensor):
+                require_dense(name, tensor)
         for i in self._to_narrow(tensors):
             tensors[i] = tensors[i].to(torch.get_autocast_dtype(tensors[i].device.type))
         given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]

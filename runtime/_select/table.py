@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from .._core.device import Device
+from .._core.files import read_bounded
+from .._core.memo import once
 
 FORMAT, VERSION = "gemmsmith-table", 1
+MAX_REMEMBERED = 32  # tables
 
 Problem = tuple[tuple[str, str | int | bool], ...]  # named values, sorted by name
 
@@ -65,12 +68,21 @@ def parse_entry(record: Any) -> Entry:
     return Entry(problem_of(problem), m, (rows[0], rows[1]), choice, library, tuple(tiles))
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def _content(path: Path) -> bytes:
     try:
-        document = json.loads(path.read_bytes())
+        return read_bounded(path)
     except OSError as error:
         raise ValueError(f"cannot read the tuned table {path}: {error.strerror}") from None
-    except ValueError as error:
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    return _document(path, _content(path))
+
+
+def _document(path: Path, content: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is no tuned table, as it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is no tuned table of gemmsmith; `python -m gemmsmith tune` writes one")
@@ -92,9 +104,10 @@ class Table:
             for entry in own:
                 self._entries.setdefault((gpu, entry.problem), []).append(entry)
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        return cls.parse(path, read_document(path))
+    @staticmethod
+    def read(path: Path) -> "Table":
+        """The same object for as long as the file is the same, because plans are remembered by their table."""
+        return _table(path, _content(path))
 
     @classmethod
     def parse(cls, path: Path, document: dict[str, Any]) -> Self:
@@ -115,3 +128,8 @@ class Table:
         """The entry that serves this M and was measured nearest to it."""
         serving = [each for each in self._entries.get((gpu, problem), ()) if each.rows[0] <= m <= each.rows[1]]
         return min(serving, key=lambda each: abs(math.log(each.m) - math.log(m)), default=None)
+
+
+@once(MAX_REMEMBERED)
+def _table(path: Path, content: bytes) -> Table:
+    return Table.parse(path, _document(path, content))

@@ -29,7 +29,7 @@ def _recording(path: File | None) -> settings.Recorder | None:
         return None
     from .tune.record import Recording  # which most programs never need
 
-    return Recording(_absolute("record", path))
+    return Recording.at(_absolute("record", path))
 
 
 def invariant_by_environment() -> bool:

@@ -7,6 +7,7 @@ import torch
 from .._core import checks
 from .._core.device import Device, card, profile
 from .._core.memo import once
+from .._core.profiles import profile_key
 from .._core.public import public
 from .._core.query import Query
 from .._core.view import ceil_div
@@ -126,7 +127,7 @@ def explain(
         dtype: of x; by default e4m3, or what `weights` need. Either e4m3 stands for the device's own.
         weights: "fp8_rowwise", "fp8_block" or "int8", beside which a 16-bit `dtype` means `linear`; or
             "int4_weights", "int8_weights" or "fp8_weights" for a `PackedWeight`. By default they follow `dtype`.
-        device: a profile such as "h100"; by default the current card, or an H100 if there is none.
+        device: a profile such as "h100", in any case; by default the current card, or an H100 if there is none.
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("groups", 1 if groups is None else groups)):
         checks.whole(name, size, 0 if name == "k" else 1)
@@ -135,7 +136,7 @@ def explain(
     if device is None and torch.cuda.is_available():
         target = card(torch.cuda.current_device())
     else:
-        target = _profile("h100" if device is None else str(device))
+        target = _profile("h100" if device is None else profile_key(str(device)))
 
     stored, layout, notes = WEIGHTS[weights], "dense" if groups is None else "stacked", []
     require_kernels(target, "weights", stored.w_dtype, stored.blockwise)

@@ -1,4 +1,6 @@
-"""The names by which `explain` and `tune` are told the types of a product, and by which they print them."""
+"""The names by which `explain` and `tune` are told the sizes and types of a product, and by which they print them."""
+
+import re
 
 import torch
 
@@ -26,6 +28,12 @@ def label_of(format: WeightFormat) -> str:
 def inputs_of(format: WeightFormat) -> tuple[str, ...]:
     """The types of x that `gemm` takes beside it, the usual one first."""
     return tuple(map(_dtype_label, format.inputs))
+
+
+def sizes_in(text: str) -> list[int] | None:
+    """Those of a shape such as 16x4096x4096, or None if the text is no such shape."""
+    parts = re.split("[xX\u00d7]", text)
+    return list(map(int, parts)) if all(re.fullmatch(r"-?\d+", part) for part in parts) else None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

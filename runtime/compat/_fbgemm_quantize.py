@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
+from .._core.checks import MIN_AMAX
 from .._core.public import public
 from .._ops.quantize import quantize_rowwise
-from .._core.checks import MIN_AMAX
 from . import _checks
 from ._products import refuse_int8
 

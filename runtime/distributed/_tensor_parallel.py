@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._core.checks import is_blockwise
 from .._core.public import public
-from .._core.sharding import STEP, share
+from .._core.sharding import inner_share
+from .._core.view import ceil_div
 from .._core.vocabulary import BLOCK
 from .._formats.packed_weight import PackedWeight
 from .._ops.moe.module import Experts
@@ -39,44 +40,36 @@ class TensorParallel(torch.nn.Module):
         (count, _, inner), (rank, ranks) = sizes(experts), place(group)
         packed = isinstance(down := experts.down, PackedWeight)
         group_size = down.group_size if isinstance(down, PackedWeight) else None
-        if group_size and inner < group_size * ranks:
-            raise ValueError(
-                f"down is a PackedWeight, so each of the {ranks} ranks needs whole groups of {group_size}, "
-                f"but the inner size is {inner}"
-            )
         blocks = [
             f"{name}_scale"
             for name in ("gate_up", "down")
             if not packed and is_blockwise(getattr(experts, f"{name}_scale"), getattr(experts, name))
         ]
-        if blocks and (inner % BLOCK or inner < BLOCK * ranks):
-            raise ValueError(
-                f"{blocks[0]} holds block scales, so each of the {ranks} ranks needs whole blocks of {BLOCK}, "
-                f"but the inner size is {inner}"
-            )
-        step = BLOCK if blocks else max(group_size or 1, STEP if inner >= STEP * ranks else 1)
-        steps = share(inner // step, rank, ranks)
-        start, stop = steps.start * step, inner if rank == ranks - 1 else steps.stop * step
         gate_up: Any = experts.gate_up
         rows = gate_up.shape[1]
+        if "gate_up_scale" in blocks and inner % BLOCK and rows != inner and not experts.interleaved:
+            raise ValueError(
+                f"the inner size of {inner} is no multiple of {BLOCK}, so the blocks of gate_up_scale do not begin "
+                "with the up rows and cannot be cut with them; use ExpertParallel"
+            )
+        own = inner_share(inner, rank, ranks, BLOCK if blocks else group_size or 1)
 
-        def part(tensor: Any, dim: int, first: int, last: int) -> Any:
+        def part(name: str, tensor: Any, dim: int, start: int, stop: int) -> Any:
+            first, last = (ceil_div(each, BLOCK if name in blocks else 1) for each in (start, stop))
             return tensor.narrow(dim, first, last - first)
 
         def cut(name: str, tensor: Any) -> Any:
-            unit = BLOCK if name in blocks else 1
-            first, last, up = start // unit, stop // unit, inner // unit
             if name == "down" or (name == "down_scale" and name in blocks):
-                return part(tensor, 2, first, last)
+                return part(name, tensor, 2, own.start, own.stop)
             if name == "down_bias" and rank:
                 return None
-            if not name.startswith("gate_up") or tensor.shape[:2] != (count, rows // unit):
+            if not name.startswith("gate_up") or (name not in blocks and tensor.shape[:2] != (count, rows)):
                 return tensor
             if rows == inner:
-                return part(tensor, 1, first, last)
+                return part(name, tensor, 1, own.start, own.stop)
             if experts.interleaved:
-                return part(tensor, 1, 2 * first, 2 * last)
-            halves = [part(tensor, 1, first, last), part(tensor, 1, up + first, up + last)]
+                return part(name, tensor, 1, 2 * own.start, 2 * own.stop)
+            halves = [part(name, tensor, 1, first + own.start, first + own.stop) for first in (0, inner)]
             return PackedWeight.cat(halves) if isinstance(tensor, PackedWeight) else torch.cat(halves, 1)
 
         return cls(rebuilt(experts, cut), group)

@@ -31,9 +31,9 @@ struct RowParams {
   int64_t rows_per_count;  // zero if one count serves all rows
   bool zero_rest;          // clear the rows that are not valid; not with block scales
   bool limit_is_scale;     // a static scale, whatever the row holds
-  Type in_type;         // where the instance is not compiled for one
-  Type out_type;        // unless it is quantized
-  float min_amax;       // the floor under a row's maximum, which keeps its scale a normal number
+  Type in_type;            // where the instance is not compiled for one
+  Type out_type;           // unless it is quantized
+  float min_amax;          // the floor under a row's maximum, which keeps its scale a normal number
 
   // The rest serves rows/sources.cuh.
   Vector index;   // the row of `in` that each row is gathered from

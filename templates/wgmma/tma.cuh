@@ -7,8 +7,8 @@
 // Moving the map's base back instead can fault, as the hardware needs the base itself to be mapped.
 //
 // NVIDIA documents each stride as spanning the dimension below it, and does not promise that addresses wrap. A legal
-// map would have to be rewritten on the device for each group, in scratch memory and behind a fence. If a driver refuses
-// a clipped map, the runtime plans without them from then on: see `Device.clips`.
+// map would have to be rewritten on the device for each group, in scratch memory and behind a fence. If a driver
+// refuses a clipped map, the runtime plans without them from then on: see `Device.clips`.
 #pragma once
 
 #include "wgmma/barrier.cuh"

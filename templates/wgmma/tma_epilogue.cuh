@@ -62,7 +62,8 @@ class TmaEpilogue {
           }
         }
         const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
-        const bool bf16 = scaling == Scaling::None || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
+        const bool bf16 =
+            scaling == Scaling::None || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
         bf16 ? to_shared<Type::BF16>(buffer, values, fragments, tail)
              : to_shared<Type::F16>(buffer, values, fragments, tail);
         if (C::scatters && p_.scatter.tokens) {

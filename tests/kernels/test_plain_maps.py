@@ -20,7 +20,10 @@ on_hopper = pytest.mark.skipif(TARGET.arch != device.HOPPER, reason="only Hopper
 
 def is_documented(dims, strides, element_bytes, **_):
     """The rule of cuTensorMapEncodeTiled: each stride spans the dimension below it."""
-    return all(above >= size * below for size, (below, above) in zip(dims, itertools.pairwise([element_bytes, *strides]), strict=False))
+    return all(
+        above >= size * below
+        for size, (below, above) in zip(dims, itertools.pairwise([element_bytes, *strides]), strict=False)
+    )
 
 
 @pytest.mark.slow

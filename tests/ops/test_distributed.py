@@ -102,7 +102,7 @@ def test_wrong_arguments_raise_on_every_rank(ranks):
         "too many tokens": "max_tokens is 8",
         "shape": "weights [T, k]",
         "ids": "ids must be",
-        "packed": "needs whole groups of 32",
+        "blocks": "192 is no multiple of 128",
         "valid": "valid_tokens",
     }
     if len(ranks) > 1:

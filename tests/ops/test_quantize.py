@@ -80,7 +80,7 @@ def test_a_row_of_zeros_has_the_floor_scale(device):
 
 
 @pytest.mark.parametrize("k", [33, 1024, 16384])
-@pytest.mark.parametrize(("dtype", "size"), [(torch.int8, 1e-5), (E4M3, 1e-9), (E5M2, 1e-12), (E4M3, 1e-33)], ids=label)
+@pytest.mark.parametrize(("dtype", "size"), [(torch.int8, 1e-5), (E4M3, 1e-9), (E5M2, 1e-13), (E4M3, 1e-33)], ids=label)
 def test_without_a_floor_tiny_rows_are_as_accurate_as_others(device, dtype, size, k):
     def error(x, **options):
         return relative_error(dequantize(*gs.quantize_rowwise(x, dtype=dtype, **options)), x)

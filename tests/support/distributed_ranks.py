@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from moe_support import expert_weights, routed_tokens
-from packed_support import packed
 from support import F16, block_scales, capture, counts, dequantize, expected_blocks
 
 import gemmsmith as gs
@@ -149,7 +148,7 @@ def refusals(device):
         "top-k": lambda: layer(x, ids[:, : 1 + first], weights[:, : 1 + first]),
         "gradient": lambda: layer(x.clone().requires_grad_(first), ids, weights),
         "bias": lambda: TensorParallel(whole),
-        "packed": lambda: TensorParallel.shard(gs.Experts(*[packed((2, 8, 8), "int4", F16, "cpu", 32)] * 2)),
+        "blocks": lambda: TensorParallel.shard(whole_layer("cpu", inner=192, fp8=True, blocks=True)),
     }
     messages = dict.fromkeys(calls)
     for name, call in calls.items():

@@ -181,7 +181,7 @@ def test_a_failed_write_leaves_the_table_whole(bench, table, monkeypatch):
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(OSError, match="No space"):
         tune(bench, "9x64x64", "--table", table)
-    assert table.read_bytes() == before and not list(table.parent.glob("*.tmp"))
+    assert table.read_bytes() == before and not any(each.is_dir() for each in table.parent.glob(".*"))
 
 
 def test_another_file_is_never_overwritten(bench, tmp_path):

@@ -11,9 +11,11 @@ import gemmsmith as gs
 from gemmsmith.__main__ import main
 from gemmsmith._core import settings
 from gemmsmith._tools.tune.command import read_shapes
+from gemmsmith._tools.tune.shape import HEADER
 
 CLEAN = "m,n,k,groups,weights,layer\n16,4096,14336,,e4m3,down\n2048,768,2048,128,bf16,experts\n"
 EXPECTED = [shape(m=16, n=4096, k=14336), shape(m=2048, n=768, k=2048, groups=128, weights="bf16")]
+HIGH = bytes(range(128, 256)) * 2  # takes every byte out of ASCII
 
 
 def read(*words):
@@ -68,6 +70,45 @@ SAVED = {
 def test_a_file_as_spreadsheets_save_it(tmp_path, content):
     (path := tmp_path / "shapes.csv").write_bytes(content)
     assert read(path) == EXPECTED
+
+
+@pytest.mark.parametrize("delimiter", ";,\t|")
+def test_no_byte_of_a_name_moves_a_cell(tmp_path, delimiter):
+    names = [bytes([byte]) for byte in range(128, 256)] + [random.randbytes(6).translate(HIGH) for _ in range(30)]
+    for name in names:
+        content = b"name;m;n;k;layers\n%s;16;4096;1024;32\n" % name
+        (path := tmp_path / "shapes.csv").write_bytes(content.replace(b";", delimiter.encode()))
+        assert read(path) == [shape(m=16, n=4096, k=1024)], name
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("cp1252", "couche cach\u00e9e"),
+        ("cp1250", "skryt\u00e1 \u0159ada"),
+        ("cp1251", "\u0441\u043b\u043e\u0439"),
+        ("utf-8", "\u5c64"),
+        ("utf-16", "\u5c64"),
+    ],
+)
+@pytest.mark.parametrize("separator", "\u00a0\u2019")
+def test_a_locales_names_and_thousands(tmp_path, encoding, name, separator):
+    (path := tmp_path / "shapes.csv").write_text(f"name;m;n;k\n{name};16;4{separator}096;14{separator}336\n", encoding)
+    assert read(path) == EXPECTED[:1]
+
+
+def test_a_recording_that_is_cut_anywhere_is_refused_by_its_line(tmp_path):
+    first, last = shape(m=8, n=64, k=64), shape(m=16, n=4096, k=4096, weights="bf16", max_sms=120)
+    starts = [last.line()[: end + 1] for end in range(len(last.line()))]
+    for start in (each for each in starts if not each.endswith(("true", "true,"))):  # as a whole row may end
+        (path := tmp_path / "run.csv").write_text(f"{HEADER}\n{first.line()}\n{start}")
+        with pytest.raises(ValueError, match=r"run\.csv, line 3: "):
+            read(path)
+    path.write_text(f"{HEADER}\ngemm,16,4096,40")
+    with gs.configure(record=path):
+        gs.gemm(*torch.ones(2, 8, 8, dtype=BF16))
+    with pytest.raises(ValueError, match="line 2: it is cut off after 4 of"):
+        read(path)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,21 @@
 """The files of a checkpoint, and the account of which of their tensors were used."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..._core.files import read_bounded, replacing
+
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 MOST_LISTED = 8
 
 
@@ -21,7 +27,7 @@ def listed(names: Collection[str]) -> str:
 def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
     try:
         content = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{source} must hold a JSON object, not {type(content).__name__}")
@@ -29,7 +35,7 @@ def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
 
 
 def read_json(path: str | PathLike[str]) -> dict[str, Any]:
-    return parse_json(Path(path).read_bytes(), path)
+    return parse_json(read_bounded(Path(path)), path)
 
 
 def read_tensors(path: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -39,6 +45,30 @@ def read_tensors(path: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+@contextmanager
+def raising_os_errors(path: str | PathLike[str]) -> Iterator[None]:
+    """safetensors reports a failed write as an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Writes them as transformers names and shards them. The earlier weights stay until all the new ones are whole."""
+    from huggingface_hub import save_torch_state_dict
+
+    with TemporaryDirectory(prefix=".", dir=folder) as aside, raising_os_errors(folder):
+        save_torch_state_dict(tensors, aside)
+        written = {file.name: file for file in Path(aside).iterdir()}
+        for name, file in written.items():
+            with replacing(folder / name) as partial:
+                file.replace(partial)
+    for file in folder.iterdir():
+        if WEIGHT_FILE.fullmatch(file.name) and file.name not in written:
+            file.unlink()
 
 
 class Stored:

@@ -4,16 +4,16 @@ import json
 from collections import Counter
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
 
+from ..._core.files import replacing
 from .. import metadata
 from . import configs
-from .files import Stored, parse_json, read_tensors
+from .files import Stored, parse_json, raising_os_errors, read_tensors
 from .fill import fill
 
 
@@ -42,9 +42,8 @@ def save(model: Module, path: str | PathLike[str]) -> None:
     _check(model)
     target, header = Path(path).resolve(), {"format": "pt", metadata.METHOD: json.dumps(metadata.describe(model))}
     target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=target.parent) as folder:
-        save_file(_tensors(model), partial := Path(folder, target.name), header)
-        partial.replace(target)
+    with replacing(target) as partial, raising_os_errors(path):
+        save_file(_tensors(model), partial, header)
 
 
 def load(model: Module, path: str | PathLike[str], device: torch.device | str | None) -> Module:

@@ -33,7 +33,7 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
     vLLM and transformers read that without gemmsmith. The codes are copied, and the model is not changed. A
     layer that the format cannot hold is named in a ValueError before anything is written.
     """
-    from huggingface_hub import save_torch_state_dict
+    from ..checkpoints.files import write_weights
 
     if not transformers_experts.is_transformers(model):
         raise TypeError(f"model must be a model of transformers, not {type(model).__name__}")
@@ -64,7 +64,7 @@ def save_compressed_tensors(model: Any, path: str | PathLike[str]) -> None:
     Path(path).mkdir(parents=True, exist_ok=True)
     for name, tensor in tensors.items():  # safetensors takes no views
         tensors[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    save_torch_state_dict(tensors, Path(path))
+    write_weights(tensors, Path(path))
     config.save_pretrained(path)
     if model.can_generate():
         model.generation_config.save_pretrained(path)

@@ -20,7 +20,11 @@ from . import reference
 
 @public("gemmsmith")
 def quantize_blockwise(
-    x: Tensor, *, block: tuple[int, int] = (1, BLOCK), min_amax: float = checks.MIN_AMAX, out: tuple[Tensor, Tensor] | None = None
+    x: Tensor,
+    *,
+    block: tuple[int, int] = (1, BLOCK),
+    min_amax: float = checks.MIN_AMAX,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantizes each block of `x` to e4m3, by the formula of `quantize_rowwise`, and returns `(q, scale)`.
 
@@ -39,7 +43,13 @@ def quantize_blockwise(
 
 
 def plan(
-    request: Request, x: View, out: View | None, out_scale: View | None, block_rows: int, min_amax: float, instance: str | None = None
+    request: Request,
+    x: View,
+    out: View | None,
+    out_scale: View | None,
+    block_rows: int,
+    min_amax: float,
+    instance: str | None = None,
 ) -> Plan:
     if block_rows not in (1, BLOCK):
         raise ValueError(f"block_rows must be 1 or {BLOCK}, not {block_rows}")

@@ -12,7 +12,9 @@ def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
     return (values if dtype.is_floating_point else values.round_().nan_to_num_(0)).to(dtype)
 
 
-def quantize_rowwise(x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | None = None, min_amax: float = MIN_AMAX) -> tuple[Tensor, Tensor]:
+def quantize_rowwise(
+    x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | None = None, min_amax: float = MIN_AMAX
+) -> tuple[Tensor, Tensor]:
     values = x.float()
     amax = values.abs().amax(-1) if x.shape[-1] else values.new_zeros(x.shape[:-1])
     if scale_ub is not None:
@@ -24,7 +26,11 @@ def quantize_rowwise(x: Tensor, dtype: torch.dtype, scale_ub: Tensor | float | N
 
 
 def quantize_blockwise(
-    x: Tensor, dtype: torch.dtype, block_rows: int = 1, scale_ub: Tensor | float | None = None, min_amax: float = MIN_AMAX
+    x: Tensor,
+    dtype: torch.dtype,
+    block_rows: int = 1,
+    scale_ub: Tensor | float | None = None,
+    min_amax: float = MIN_AMAX,
 ) -> tuple[Tensor, Tensor]:
     matrices = x[..., None, :] if block_rows == 1 else x
     rows, k = matrices.shape[-2:]

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shlex
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from ..._core import settings
 from ..._select import tuned_libraries
 from ..._select.table import Gpu
 from ..configure import invariant_by_environment
-from ..names import WEIGHTS_METAVAR
+from ..names import WEIGHTS_METAVAR, sizes_in
 from . import csv_file, model
 from .bench import Bench
 from .search import Search
@@ -25,7 +24,6 @@ from .store import Store
 from .tiles import Tiles, sizes_of
 
 ROWS = [2**power for power in range(14)]
-SIZES = re.compile(r"(?:(-?\d+)[x\u00d7])?(-?\d+)[x\u00d7](-?\d+)", re.IGNORECASE)
 DEFAULTS = {  # the columns that have a flag
     **{name: f"--{name.replace('_', '-')}" for name in ("operator", "weights", "dtype", "groups", "top_k")},
     "fast_accum": "--no-fast-accum",
@@ -61,14 +59,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--again", action="store_true", help="also measure what the table has already")
     add("--list", action="store_true", help="print the shapes as CSV and stop; needs no GPU")
     add = parser.add_argument_group("for shapes that do not say").add_argument
-    add("--operator", choices=WORDS["operator"], help="default: experts with --top-k, grouped with --groups, else gemm")
+    add(
+        "--operator",
+        type=str.lower,
+        choices=WORDS["operator"],
+        help="default: experts with --top-k, grouped with --groups, else gemm",
+    )
     add(
         "--weights",
+        type=str.lower,
         choices=WORDS["weights"],
         metavar=WEIGHTS_METAVAR,
         help="default: fp8_rowwise, or as the model is quantized",
     )
-    add("--dtype", choices=WORDS["dtype"], help="of x")
+    add("--dtype", type=str.lower, choices=WORDS["dtype"], help="of x")
     add("--groups", type=_count, help="or experts")
     add("--top-k", type=_count)
     add("--no-fast-accum", dest="fast_accum", action="store_false", default=None, help="sum in float32")
@@ -80,8 +84,8 @@ def _is_model(source: str) -> bool:
 
 def _given(source: str, a: argparse.Namespace) -> Iterator[tuple[dict[str, Any], str]]:
     path = Path(source)
-    if sizes := SIZES.fullmatch(source):
-        yield {name: int(size) for name, size in zip("mnk", sizes.groups(), strict=True) if size}, source
+    if (sizes := sizes_in(source)) and len(sizes) in (2, 3):
+        yield dict(zip("mnk"[-len(sizes) :], sizes, strict=True)), source
     elif not path.exists():
         raise ValueError(f"{source} is neither a file nor a shape such as 16x4096x4096")
     elif _is_model(source):

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import io
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -12,9 +13,12 @@ from typing import Any
 import charset_normalizer
 import torch
 
+from ..._core.files import read_bounded
 from ..names import DTYPES
 from .shape import COLUMNS, FLAGS, WORDS
 
+# Beside Unicode, the code pages that spreadsheets save in. All keep ASCII as it is, so a wrong guess moves no cell.
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1250", "cp1251", "latin_1"]
 DELIMITERS = ",;\t|"
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 SYNONYMS = {"fp16": "f16", "fp32": "f32", "fp8": "e4m3"} | {
@@ -115,9 +119,25 @@ def _is_comment(titles: list[str], cells: list[str]) -> bool:
     return first.startswith("#") and (is_no_name or not any(cells[1:]))
 
 
+def _check_whole(titles: list[str], cells: list[str], ends_line: bool) -> None:
+    """A recording that was cut would else give a wrong size, and defaults for the rest.
+
+    It fills each row up to fast_accum. A spreadsheet may drop the empty max_sms after that, and an editor the line end.
+    """
+    if titles == COLUMNS and any(cells):
+        if not any(cells[COLUMNS.index("fast_accum") :]) and len(cells) < len(COLUMNS):
+            raise ValueError(
+                f"it is cut off after {len(cells)} of a recording's {len(COLUMNS)} cells; complete or delete it"
+            )
+        if not ends_line and any(cells[len(COLUMNS) - 1 :]):
+            raise ValueError("it may be cut off in its last cell, as it has no line end; add one, or delete the line")
+
+
 def read(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """The filled cells of each row below a header, and where the row is."""
-    text = str(charset_normalizer.from_bytes(path.read_bytes()).best() or "")
+    text = str(
+        charset_normalizer.from_bytes(read_bounded(path), cp_isolation=ENCODINGS, threshold=math.inf).best() or ""
+    )
     lines = text.splitlines()
     delimiter = next((each for line in lines for each in DELIMITERS if _is_header(line.split(each))), None)
     if delimiter is None:
@@ -134,7 +154,9 @@ def read(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
                 _check_header(titles := cells, origin)
             elif titles and TOTAL.fullmatch(next(filter(None, cells), "")):
                 print(f"{origin}: not reading a row of totals", file=sys.stderr)
-            elif titles and not _is_comment(titles, cells) and (values := _shape(titles, cells, delimiter)):
-                yield values, origin
+            elif titles and not _is_comment(titles, cells):
+                _check_whole(titles, cells, line < rows[-1][0] or text.endswith(("\n", "\r")))
+                if values := _shape(titles, cells, delimiter):
+                    yield values, origin
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None

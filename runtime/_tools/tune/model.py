@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._core.files import read_bounded
 from ..._models import choice, transformers_experts, tree
 from ..._models.checkpoints import configs
 from ..._models.layers import is_linear, linear_shape
@@ -47,9 +48,10 @@ def read(path: Path, ranks: int, weights: str | None = None, dtype: str | None =
 
 
 def _json(path: Path) -> dict[str, Any]:
+    text = read_bounded(path)
     try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path}: it must hold a JSON object")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..._core.sharding import STEP, share
+from ..._core.sharding import inner_share
 from ..._core.vocabulary import BLOCK
 
 Size = tuple[int, int]  # N and K
@@ -98,12 +98,8 @@ class Ranks:
         return size // self.count
 
     def expert_sizes(self, inner: int, blocks: bool) -> Iterator[int]:
-        """Each rank's inner size, as `TensorParallel.shard` cuts it."""
-        step = BLOCK if blocks else STEP if inner >= STEP * self.count else 1
-        if self.count > 1 and inner < step * self.count:
-            raise ValueError(
-                f"its experts' inner size of {inner} cannot be shared among {self.count} GPUs in steps of {step}"
-            )
+        """The inner size of each rank that has any, as `TensorParallel.shard` cuts it."""
         for rank in range(self.count):
-            steps = share(inner // step, rank, self.count)
-            yield (inner if rank == self.count - 1 else steps.stop * step) - steps.start * step
+            own = inner_share(inner, rank, self.count, BLOCK if blocks else 1)
+            if own.stop > own.start:
+                yield own.stop - own.start

@@ -1,14 +1,17 @@
 """Writes down the shapes that a running program calls."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from ..._core import checks
+from ..._core.files import read_bounded
 from ..._core.plan import Planner
 from ..._core.view import View
 from ..._core.vocabulary import TYPE_NAMES
@@ -27,6 +30,8 @@ OPERATORS = {
 SIGNATURE = "operator,m,n,k,"  # of a header, whatever columns its release has
 STEPS = 4  # values of M that are kept, from one power of two to the next
 MAX_REMEMBERED = 65536
+
+_recordings: WeakValueDictionary[Path, "Recording"] = WeakValueDictionary()  # kept alive by their plans
 
 
 def _weights(w: View, scale: View | None, packing: str | None) -> str:
@@ -76,21 +81,35 @@ def _columns(name: str, a: Mapping[str, Any]) -> dict[str, Any]:
     return common | {"operator": "grouped" if len(x.shape) == 2 else "padded", "groups": w.shape[0], "m": x.shape[-2]}
 
 
+def _ready(path: Path) -> list[str]:
+    """Makes the file end with a whole line under this release's header, and returns the lines that it had."""
+    try:
+        with path.open("a") as file:
+            lines = re.split(r"\r\n?|\n", read_bounded(path).decode("utf-8-sig", "replace"))
+            if any(lines) and not lines[0].startswith(SIGNATURE):
+                raise ValueError(f"{path} exists and is no recording; record to another file")
+            headers = [line for line in lines if line.startswith(SIGNATURE)]
+            file.write("\n" * bool(lines[-1]) + f"{HEADER}\n" * (headers[-1:] != [HEADER]))
+    except OSError as error:
+        raise ValueError(f"cannot record to {path}: {error.strerror}") from None
+    return lines
+
+
 class Recording:
     """A CSV file that any number of threads and processes add to."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._seen: set[Shape] = set()
-        try:
-            with path.open("a") as file:
-                lines = path.read_text("utf-8-sig", "replace").split("\n")
-                if any(lines) and not lines[0].startswith(SIGNATURE):
-                    raise ValueError(f"{path} exists and is no recording; record to another file")
-                headers = [line for line in lines if line.startswith(SIGNATURE)]
-                file.write("\n" * bool(lines[-1]) + f"{HEADER}\n" * (headers[-1:] != [HEADER]))
-        except OSError as error:
-            raise ValueError(f"cannot record to {path}: {error.strerror}") from None
+        self._seen: dict[Shape, str] = {}  # with the line that was written
+
+    @classmethod
+    def at(cls, path: Path) -> "Recording":
+        """The same object while the file has all that it wrote. Plans are remembered by their recording, and only a new
+        plan is recorded."""
+        lines, last = _ready(path), _recordings.get(path)
+        if last is None or not set(last._seen.values()) <= set(lines):
+            last = _recordings[path] = cls(path)
+        return last
 
     def add(self, planner: Planner, arguments: Mapping[str, Any]) -> None:
         if operator := OPERATORS.get(planner):
@@ -111,7 +130,7 @@ class Recording:
             with self.path.open("a") as file:
                 if is_new := not file.tell():  # it was taken away meanwhile
                     self._seen.clear()
-                self._seen.add(rounded)  # two threads may both write it, and `tune` reads it once
+                self._seen[rounded] = shape.line()  # two threads may both write it, and `tune` reads it once
                 file.write(f"{HEADER}\n" * is_new + f"{shape.line()}\n")
         except OSError as error:  # which must not stop the program
             warn(f"cannot record to {self.path}: {error.strerror}")
