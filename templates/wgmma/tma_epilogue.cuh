@@ -17,11 +17,8 @@ class TmaEpilogue {
 
   GS_DEVICE void run(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
     if constexpr (kPrescaled)
-      if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data)
-        return write<Scaling::None>(acc, tile, scale_bias);
-    if constexpr (kWeighsRows<C>)
-      if (p_.problem.out.weighted) return write<Scaling::Weighted>(acc, tile, scale_bias);
-    write<Scaling::Usual>(acc, tile, scale_bias);
+      if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data) return write<true>(acc, tile, scale_bias);
+    write<false>(acc, tile, scale_bias);
   }
 
   // Shared memory must stay until the last store has read it.
@@ -32,10 +29,8 @@ class TmaEpilogue {
  private:
   static constexpr bool kPrescaled = C::blockwise && !C::swap;  // by the main loop
 
-  // None is for a tile that needs no scales and no bias, and whose type is bfloat16. Weighted obeys Output::weighted.
-  enum class Scaling { None, Usual, Weighted };
-
-  template <Scaling scaling>
+  // A `Plain` tile needs no scales and no bias, and its type is bfloat16.
+  template <bool Plain>
   GS_DEVICE void write(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
     constexpr int kInputs = C::EpilogueOp::kInputs;  // each is an atom
 #pragma unroll
@@ -51,19 +46,24 @@ class TmaEpilogue {
         const bool tail = !C::swap && fragments < 8;  // a last subtile of fewer columns
         const Scatterer scatterer(C::scatters ? p_.scatter : Scatter{}, tile, row);
         float4 values[8];
+        if (kWeighsRows<C> && p_.problem.out.weighted) {
 #pragma unroll
-        for (int i = 0; i < fragments; ++i) {
-          values[i] = scale<scaling>(acc[atom], subtile * 8 + i, first, scale_bias);
-          if constexpr (C::gated) {
-            values[i] =
-                C::EpilogueOp::apply(p_, values[i], scale<scaling>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
-          } else {
-            values[i] = C::EpilogueOp::apply(p_, values[i]);
+          for (int i = 0; i < fragments; ++i)
+            values[i] = scale<Plain, true>(acc[atom], subtile * 8 + i, first, scale_bias);
+        } else {
+#pragma unroll
+          for (int i = 0; i < fragments; ++i) {
+            values[i] = scale<Plain>(acc[atom], subtile * 8 + i, first, scale_bias);
+            if constexpr (C::gated) {
+              values[i] =
+                  C::EpilogueOp::apply(p_, values[i], scale<Plain>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
+            } else {
+              values[i] = C::EpilogueOp::apply(p_, values[i]);
+            }
           }
         }
         const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
-        const bool bf16 =
-            scaling == Scaling::None || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
+        const bool bf16 = Plain || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
         bf16 ? to_shared<Type::BF16>(buffer, values, fragments, tail)
              : to_shared<Type::F16>(buffer, values, fragments, tail);
         if (C::scatters && p_.scatter.tokens) {
@@ -92,8 +92,8 @@ class TmaEpilogue {
     return {{scale_bias.x_scale[row], scale_bias.x_scale[row + 8]}, {}};
   }
 
-  // This thread's four values of a fragment, which is 8 rows of B.
-  template <Scaling scaling>
+  // This thread's four values of a fragment, which is 8 rows of B. `Weighted` is Output::weighted.
+  template <bool Plain, bool Weighted = false>
   GS_DEVICE static float4 scale(const typename T::Accumulator* acc, int fragment, const RowScaleBias& row,
                                 const ScaleBias<C>& scale_bias) {
     const auto* s = acc + 4 * fragment;
@@ -101,9 +101,9 @@ class TmaEpilogue {
       return *reinterpret_cast<const float2*>(all + 8 * fragment + fragment_col());
     };
     const auto affine = [](float sum, float x_scale, float w_scale, float bias) {
-      return scaled(sum, x_scale, w_scale, scaling == Scaling::Weighted ? bias * x_scale : bias);
+      return scaled(sum, x_scale, w_scale, Weighted ? bias * x_scale : bias);
     };
-    if constexpr (scaling == Scaling::None) {
+    if constexpr (Plain) {
       return {s[0], s[1], s[2], s[3]};
     } else if constexpr (kPrescaled) {
       const float2 bias = pair(scale_bias.bias);

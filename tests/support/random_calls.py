@@ -26,6 +26,7 @@ from support import (
     F32,
     FAST,
     block_scales,
+    expected_blocks,
     expected_grouped,
     expected_quantized,
     expected_wgrad,
@@ -218,14 +219,8 @@ def quantize_rowwise():
 
 def quantize_blockwise():
     x, rows, floor = _rows_of_any_size(size(300, 1), size(900, 1)), random.choice([1, 128]), random.choice([0, 1 / 512])
-    bands = [x] if rows == 1 else x.split(rows)
-    blocks = [band.split(128, 1) for band in bands]
-    codes, scales = [], []
-    for band in blocks:
-        parts = [expected_quantized(each.reshape(-1, each[:rows].numel()), E4M3, min_amax=floor) for each in band]
-        codes.append(torch.cat([q.float().view(each.shape) for (q, _), each in zip(parts, band, strict=True)], 1))
-        scales.append(torch.stack([scale for _, scale in parts], 1))
-    answers = [Answer(torch.cat(codes), E4M3), Answer(torch.cat(scales), F32)]
+    q, scale = expected_blocks(x, rows, E4M3, floor)
+    answers = [Answer(q.float(), E4M3), Answer(scale, F32)]
     return Call(gs.quantize_blockwise, {"x": x, "block": (rows, 128), "min_amax": floor}, answers)
 
 
