@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._core.layer import Layer, Projection
 from ..._core.plan import Builder, Plan, Request, call
+from ..._core.product import Product
 from ..._core.view import View
 from ..._core.vocabulary import ACTIVATIONS, Activation
 from ..._families.decode import Decode
@@ -17,14 +18,15 @@ from ..._families.gemm import GemmInstance
 from ..._formats.activations import checked_activation
 from ..._formats.operands import check as check_packing
 from ..._formats.packed_weight import PackedWeight
+from ..._ops.gemm.launch import add_product
 from ..._ops.moe import experts_plan, sorted_path
 from ..._ops.moe.experts import packed_arguments
 from .answers import dequantize, expected_grouped
-from .compare import ACCURATE, FAST, assert_error_below, assert_untouched
+from .compare import ACCURATE, FAST, assert_error_below, assert_exact, assert_untouched
 from .kinds import PACKED, Types, group_sizes, half_for, operands, size_patterns, weights_for
 from .memory import guarded, laid_out
 from .moe_answers import expected_activation, expected_layer, options_for
-from .operands import F32, counts, operand, plain
+from .operands import F32, counts, integer_bias, operand, plain
 
 STORED = ("gate_up", "down", "gate_up_scale", "down_scale", "gate_up_bias", "down_bias")
 
@@ -155,4 +157,39 @@ def check_first_gemm(instance: GemmInstance, further: Sequence[tuple[int, bool, 
         answer = expected_activation(gate, up, biting=not positive, **constants)
         assert_error_below(out[used], answer, ACCURATE if instance.is_accurate else FAST)
         assert_untouched(out[~used])
+        check_guards()
+
+
+def _plan_weighted(
+    request: Request,
+    x: View,
+    weights: View,
+    w: View,
+    pairs: View | None,
+    w_scale: View | None,
+    bias: View,
+    sizes: View,
+    out: View,
+    name: str,
+    packing: tuple[str, int, int],
+) -> Plan:
+    builder, (x, rows, weights) = Builder(request), (each.with_leading() for each in (x, out, weights))
+    product = Product("stacked", w.shape[0], x, w, rows, weights, w_scale, bias, sizes, weighted=True)
+    if pairs:
+        product = replace(product, packing=check_packing("w", "[G, N, K]", w, pairs, w_scale, *packing, x))
+    add_product(builder, product, product.query(True), name)
+    return builder.finish(out)
+
+
+def check_weighted_rows(instance: GemmInstance) -> None:
+    """As the second GEMM of float16 experts, which multiplies each row and its bias by the routing weight."""
+    rows, k, sizes = instance.tile[0] + 21, 256, counts([3, 0, instance.tile[0] + 18], "cuda")
+    for n, dtype in ((instance.tile[1] + 8, torch.float16), (instance.tile[1] + 5, F32)):
+        x, w, _, w_scale = operands(instance, (rows, k), (3, n, k), group_sizes(instance)[0])
+        weights, bias = torch.randint(-3, 2, (rows,), device="cuda").exp2(), integer_bias((3, n), "cuda")
+        stored, packing = (w._operands(x), w._options) if instance.w_dtype in PACKED else ((w, None, w_scale), ())
+        out, check_guards = guarded((rows, n), dtype, "cuda", pad=8)
+        call(_plan_weighted, (x, weights, *stored, bias, sizes, out), (instance.name, packing))
+        answer, _ = expected_grouped(x, plain(w), None, w_scale, group_sizes=sizes, bias=bias)
+        assert_exact(out, answer * weights[:, None])
         check_guards()
