@@ -25,6 +25,7 @@ COMPILING_TESTS = {
 
 def pytest_addoption(parser):
     parser.addoption("--arch", help="run this architecture of the build, such as the stand-in sm_80@sm_90")
+    parser.addoption("--compilers", metavar="FOLDER", help="where .ci/oldest has put the oldest compilers")
     parser.addoption("--emulate", metavar="GFX", help="run the GPU tests on the host's emulation of this AMD GPU")
     parser.addoption("--shared-bytes", type=int, help="let selection see no more shared memory a block than this")
 

@@ -74,7 +74,7 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> None:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a float, not {value!r}")
     if not abs(value) <= torch.finfo(torch.float32).max:
         raise ValueError(f"{name} must be finite in float32, not {value}")
@@ -201,7 +201,7 @@ def pair(out: Any, names: str = "(q, scale)") -> tuple[Any, Any]:
     """The two tensors of `out=`, or None twice."""
     if out is None:
         return None, None
-    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(each, torch.Tensor) for each in out):
+    if not isinstance(out, (tuple, list)) or len(out) != 2 or not all(isinstance(each, torch.Tensor) for each in out):
         raise TypeError(f"out must be a pair of tensors {names}, not {type(out).__name__}")
     return out[0], out[1]
 
@@ -218,7 +218,7 @@ def amax_limit(tensor: View | None, number: Any) -> dict[str, Any]:
         return {"amax_limit_tensor": {"data": tensor.address, "type": tensor.dtype}}
     if number is None:
         return {"amax_limit": math.inf}
-    if isinstance(number, bool) or not isinstance(number, int | float):
+    if isinstance(number, bool) or not isinstance(number, (int, float)):
         raise TypeError(f"scale_ub must be a float or a tensor, not {number!r}")
     if not number > 0:
         raise ValueError(f"scale_ub must be above zero, not {number}")

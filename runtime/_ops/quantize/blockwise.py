@@ -35,7 +35,7 @@ def quantize_blockwise(
         min_amax: a floor under each block's largest magnitude. With 0, tiny blocks are as accurate as any other.
         out: a `(q, scale)` pair to write to.
     """
-    if not isinstance(block, tuple | list) or tuple(block) not in ((1, BLOCK), (BLOCK, BLOCK)):
+    if not isinstance(block, (tuple, list)) or tuple(block) not in ((1, BLOCK), (BLOCK, BLOCK)):
         raise ValueError(f"block must be (1, {BLOCK}) or ({BLOCK}, {BLOCK}), not {block!r}")
     q, scale = checks.pair(out)
     result: tuple[Tensor, Tensor] = QUANTIZE.run((x, q, scale), (int(block[0]), min_amax))
