@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ._core import checks
 from ._core.device import own_e4m3
+from ._core.plan import require_dense
 from ._formats.e4m3 import to_fnuz
 
 __all__ = ["convert"]
@@ -25,6 +26,7 @@ def convert(
     """
     for name, tensor, allowed in (("w", w, checks.E4M3S), ("scale", scale, checks.FLOATS)):
         if isinstance(tensor, Tensor):
+            require_dense(name, tensor)
             checks.dtype_in(name, tensor.dtype, allowed)
         elif tensor is not None or name == "w":
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")

@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .._core.plan import require_dense
+
 
 def tensor(name: str, value: Any, *shapes: str) -> None:
     """`shapes` spell those that it may have, as in "[M, K]"; none means any."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    require_dense(name, value)
     if shapes and value.dim() not in [shape.count(",") + 1 for shape in shapes]:
         raise ValueError(f"{name} must be shaped {' or '.join(shapes)}, not {list(value.shape)}")
 

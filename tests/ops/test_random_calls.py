@@ -8,6 +8,7 @@ from random_calls import PRODUCTS, STAGES, draw
 from support import VIEWS, assert_exact, guarded, poison, untouched
 
 import gemmsmith as gs
+from gemmsmith.compat.torch import grouped_mm
 
 DRAWS = dict.fromkeys(PRODUCTS, 48) | dict.fromkeys(STAGES, 12)
 every_kind = pytest.mark.parametrize("kind", DRAWS, ids=lambda kind: kind.__name__)
@@ -83,7 +84,7 @@ def test_any_call_equals_float64(device, kind):
         call = draw(kind, seed)
         try:
             check(call, device)
-        except BaseException as error:  # pytest.fail raises no Exception
+        except Exception as error:
             error.add_note(f"seed {seed}: { {name: described(value) for name, value in call.arguments.items()} }")
             raise
 
@@ -93,7 +94,7 @@ def test_a_wrong_element_is_noticed(kind):
     call = next(each for seed in range(99) if (each := draw(kind, seed)).answers[0].values.abs().sum() > 9)
     values = call.answers[0].values.clone(memory_format=torch.contiguous_format)
     values.view(-1)[(values != 0).flatten().nonzero()[0]] += values.abs().max()
-    with pytest.raises((AssertionError, pytest.fail.Exception)):
+    with pytest.raises(AssertionError):
         check(call._replace(answers=[call.answers[0]._replace(values=values, used=None), *call.answers[1:]]), "cpu")
 
 
@@ -129,3 +130,17 @@ def test_sparse_and_nested_tensors_are_refused_by_name(kind):
         for make in IRREGULAR.values():
             with pytest.raises(TypeError, match=rf"^{name} must be a dense tensor"):
                 call.operator(**call.arguments | {name: make()})
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype) sta")
+@pytest.mark.parametrize("make", IRREGULAR.values(), ids=IRREGULAR)
+def test_what_wraps_an_operator_refuses_them_too(make):
+    w = torch.ones(1, 2, 2)
+    for function in (
+        lambda tensor: gs.PackedWeight.quantize(tensor, "int4"),
+        lambda tensor: gs.fp8.convert(w.to(torch.float8_e4m3fn), tensor),
+        lambda tensor: gs.Experts(tensor, w),
+        lambda tensor: grouped_mm(tensor, w),
+    ):
+        with pytest.raises(TypeError, match="must be a dense tensor"):
+            function(make())

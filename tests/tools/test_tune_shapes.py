@@ -97,6 +97,12 @@ def test_a_locales_names_and_thousands(tmp_path, encoding, name, separator):
     assert read(path) == EXPECTED[:1]
 
 
+@pytest.mark.parametrize("encoding", ["cp932", "gbk", "cp949", "cp950"])
+def test_names_in_an_east_asian_code_page(tmp_path, encoding):
+    (path := tmp_path / "shapes.csv").write_text("name,m,n,k\n\u8868\u793a\u80fd\u529b,16,4096,14336\n", encoding)
+    assert read(path) == EXPECTED[:1]
+
+
 def test_a_recording_that_is_cut_anywhere_is_refused_by_its_line(tmp_path):
     first, last = shape(m=8, n=64, k=64), shape(m=16, n=4096, k=4096, weights="bf16", max_sms=120)
     starts = [last.line()[: end + 1] for end in range(len(last.line()))]
