@@ -27,7 +27,7 @@ class Case(NamedTuple):
     run: Callable[[], None]  # raises AssertionError if a result is wrong
 
 
-def _drivers(instance: Instance) -> list[Callable[[Any], None]]:
+def drivers_of(instance: Instance) -> list[Callable[[Any], None]]:
     match instance:
         case GemmInstance() if instance.activation != "none":
             return [experts.check_first_gemm]
@@ -68,7 +68,7 @@ def check_instance(instance: Instance) -> None:
             outer(name)
 
     with settings.change(preferred=instance.name, on_launch=note):
-        for driver in _drivers(instance):
+        for driver in drivers_of(instance):
             driver(instance)
     if instance.name not in planned:
         raise RuntimeError(f"the driver launched {', '.join(sorted(planned)) or 'nothing'}, but not {instance.name}")

@@ -40,9 +40,7 @@ class OnHost(torch.overrides.TorchFunctionMode):
         return func(*map(here, args), **{name: here(value) for name, value in (kwargs or {}).items()})
 
 
-@functools.cache
-def runtime(folder):
-    """The stand-in for HIP's runtime, loaded as torch would load the real one."""
+def _build_runtime(folder):
     folder.mkdir(exist_ok=True)
     cxx = [*find_cxx().command, *SHARED, f"-I{ROOT}/templates"]
     images = [
@@ -58,6 +56,13 @@ def runtime(folder):
     library = [f"-I{ROOT}/templates/host/hip", ROOT / "templates/host/library.cpp", "images.cpp", "-ldl"]
     subprocess.run([*cxx, *library, "-o", "libgemmsmith_hip.so"], cwd=folder, check=True)
     subprocess.run([*cxx, "-O2", HERE / "runtime.cpp", "-o", "libamdhip64.so"], cwd=folder, check=True)
+
+
+@functools.cache
+def runtime(folder):
+    """The stand-in for HIP's runtime, loaded as torch would load the real one. Another process may have built it."""
+    if not (folder / "libamdhip64.so").exists():
+        _build_runtime(folder)
     return ctypes.CDLL(folder / "libamdhip64.so", ctypes.RTLD_GLOBAL)
 
 
