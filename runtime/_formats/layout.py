@@ -89,14 +89,16 @@ def _shuffled(codes: Tensor, scheme: Scheme) -> Tensor:
     return join_nibbles(ordered) if bits == 4 else ordered
 
 
+def as_read(values: Tensor, bits: int) -> Tensor:
+    """The row that kernels see in codes of so many bits, if those lie in this order. It must hold whole pieces."""
+    pieces = values.shape[-1] * bits // (8 * PIECE)
+    return torch.unflatten(values, -1, (pieces, 8, 16 // bits)).mT.flatten(-3)
+
+
 def _unshuffled(packed: Tensor, scheme: Scheme) -> Tensor:
-    bits, pieces = scheme.format.bits, scheme.row_bytes // PIECE
+    bits = scheme.format.bits
     ordered = split_nibbles(packed.view(torch.int8)) if bits == 4 else packed
-    return (
-        torch.unflatten(ordered, -1, (pieces, 8, 16 // bits))
-        .mT.flatten(-3)[..., : scheme.k]
-        .view(scheme.format.code_dtype)
-    )
+    return as_read(ordered, bits)[..., : scheme.k].view(scheme.format.code_dtype)
 
 
 def by_row(pairs: Tensor) -> Tensor:

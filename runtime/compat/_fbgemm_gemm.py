@@ -8,8 +8,9 @@ from torch import Tensor
 from .._core.public import public
 from .._ops.gemm import grouped_gemm_wgrad
 from . import _checks
-from ._checks import as_rows
+from ._checks import as_result, as_rows
 from ._products import gemm, grouped_gemm
+from .torch import scaled_grouped_mm
 
 Tensors = Sequence[Tensor]
 
@@ -51,6 +52,26 @@ def f8f8bf16_rowwise_batched(
     _checks.tensor("XQ", XQ, "[B, M, K]")
     scales = as_rows(x_scale, XQ), as_rows(w_scale, WQ)
     return grouped_gemm(XQ, WQ, *scales, bias=as_rows(bias, WQ), out=output, fast_accum=use_fast_accum)
+
+
+@public("gemmsmith.compat.fbgemm")
+def matmul_fp8_row(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor,
+    bias: Tensor | None = None,
+    dot_out_dtype: torch.dtype | None = None,
+    allow_tf32: bool = True,
+    fp8_fast_accum: bool = True,
+    imprecise_acc: bool = False,
+    tma_persistent: bool = True,
+    no_use_persistent: bool | None = None,
+    use_warp_specialization: bool = False,
+) -> Tensor:
+    """`f8f8bf16_rowwise` with a result in `dot_out_dtype`. The arguments that pick a Triton kernel have no effect."""
+    scales = as_rows(a_scale, a), as_rows(b_scale, b)
+    return gemm(a, b, *scales, bias=bias, out_dtype=dot_out_dtype, fast_accum=fp8_fast_accum)
 
 
 def _groups(**lists: Tensors) -> list[tuple[Tensor, ...]]:
@@ -111,6 +132,28 @@ def f8f8bf16_rowwise_grouped_dynamic(
 
 
 @public("gemmsmith.compat.fbgemm")
+def f8f8bf16_rowwise_grouped_mm(
+    XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, offsets: Tensor | None, output: Tensor
+) -> Tensor:
+    """The four forms of torch's `_scaled_grouped_mm`, but with `WQ` as `[N, K]` or `[G, N, K]`. Returns `output`."""
+    _checks.tensor("XQ", XQ, "[M, K]", "[G, M, K]")
+    _checks.tensor("WQ", WQ, "[N, K]", "[G, N, K]")
+    _checks.tensor("output", output, "[M, N]" if XQ.dim() != WQ.dim() else "[G, M, N]")
+    if (offsets is None) != (XQ.dim() == WQ.dim() == 3):
+        raise ValueError("offsets is needed if XQ or WQ has two dimensions, and must be None if not")
+    scales = as_rows(x_scale, XQ), as_rows(w_scale, WQ)
+    if WQ.dim() == 3:
+        grouped_gemm(XQ, WQ, *scales, group_ends=offsets, out=output)
+    elif XQ.dim() == 3:  # N is split, which is the stacked form transposed
+        grouped_gemm(WQ, XQ, *scales[::-1], group_ends=offsets, out=output.T)
+    else:
+        result = scaled_grouped_mm(XQ, WQ.T, *scales, offsets, out_dtype=output.dtype)
+        _checks.shaped("output", output, result.shape)
+        output.copy_(result)
+    return output
+
+
+@public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped(X: Tensors, W: Tensors) -> list[Tensor]:
     """A product for each place in the lists, which may differ in every size."""
     return [gemm(*group) for group in _groups(X=X, W=W)]
@@ -122,12 +165,20 @@ def bf16bf16bf16_grouped_cat(X: Tensors, W: Tensors) -> Tensor:
     return _joined(_groups(X=X, W=W))
 
 
+def _stacked(X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None, num_sms: int | None) -> Tensor:
+    if out is not None:
+        _checks.tensor("X", X)
+        _checks.tensor("W", W, "[G, N, K]")
+        out = as_result(out, *X.shape[:-1], W.shape[1])
+    return grouped_gemm(X, W, group_sizes=M_sizes, out=out, max_sms=num_sms)
+
+
 @public("gemmsmith.compat.fbgemm")
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
     """`[M, K]` and `[G, N, K]` give `[M, N]`."""
-    return grouped_gemm(X, W, group_sizes=M_sizes, out=out, max_sms=num_sms)
+    return _stacked(X, W, M_sizes, out, num_sms)
 
 
 @public("gemmsmith.compat.fbgemm")
@@ -142,7 +193,7 @@ def bf16bf16bf16_grouped_grad(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
     """The input's gradient `[M, K]`, from the output's `[M, N]` and the weights' transposed view `[G, K, N]`."""
-    return grouped_gemm(X, W, group_sizes=M_sizes, out=out, max_sms=num_sms)
+    return _stacked(X, W, M_sizes, out, num_sms)
 
 
 @public("gemmsmith.compat.fbgemm")
@@ -155,4 +206,9 @@ def bf16bf16bf16_grouped_wgrad(
     num_sms: int | None = None,
 ) -> Tensor:
     """The weights' gradient `[G, N, K]`, from the output's gradient `X` `[M, N]` and the input `W` `[M, K]`."""
+    if output is not None:
+        _checks.tensor("X", X, "[M, N]")
+        _checks.tensor("W", W, "[M, K]")
+        _checks.tensor("M_sizes", M_sizes, "[G]")
+        output = as_result(output, M_sizes.shape[0], X.shape[1], W.shape[1])
     return grouped_gemm_wgrad(X, W, group_sizes=M_sizes, out=output, accumulate=output_accum, max_sms=num_sms)

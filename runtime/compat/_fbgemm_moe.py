@@ -11,6 +11,7 @@ from .._core.device import own_e4m3
 from .._core.public import public
 from .._ops.quantize import quantize_rowwise
 from . import _checks
+from ._fbgemm_quantize import EPS
 from ._products import refuse_int8
 
 
@@ -28,11 +29,8 @@ def index_shuffling(
     """
     _checks.tensor("routing_scores", routing_scores, "[T, E]")
     tokens, experts = routing_scores.shape
-    start, end = expert_index_start or 0, experts if expert_index_end is None else expert_index_end
-    if not 0 <= start <= end <= experts:
-        raise ValueError(
-            f"expert_index_start and expert_index_end must lie in order in 0..{experts}, not {start}, {end}"
-        )
+    names = "expert_index_start and expert_index_end"
+    start, end = _checks.expert_range(names, expert_index_start, expert_index_end, experts)
     ids, _ = moe.route(routing_scores.detach(), top_k, method="sigmoid")
     counts, row_experts, row_tokens = ids.new_zeros(experts + 2 + 2 * tokens * top_k).split(
         (experts + 2, tokens * top_k, tokens * top_k)
@@ -83,7 +81,7 @@ def gather_scale_quant_dense_tokens(
 ) -> tuple[Tensor, Tensor]:
     """`gather_scale_dense_tokens`, quantized per row."""
     _checks.tensor("x", x)
-    keywords = {"out_dtype": _e4m3_for(x), "scale_ub": scale_ub, "valid_rows": valid_token_count}
+    keywords = {"out_dtype": _e4m3_for(x), "scale_ub": scale_ub, "min_amax": EPS, "valid_rows": valid_token_count}
     result: tuple[Tensor, Tensor] = _gather(x, token_indices, expert_indices, scores, **keywords)
     return result
 
@@ -102,14 +100,21 @@ def scatter_add_padded_tokens(
 ) -> None:
     """Adds `in_tokens[r, i]` to `out_tokens[token_indices[i]]`, where rank r holds the expert of sorted pair i."""
     _checks.tensor("in_tokens", in_tokens, "[EP, T * k, D]")
-    _checks.tensor("token_counts", token_counts, "[E]")
+    _checks.counts("token_counts", token_counts, "[E]")
     ranks, pairs, _ = in_tokens.shape
+    _checks.shaped("token_indices", token_indices, (pairs,))
     if not ranks or token_counts.shape[0] % ranks:
         raise ValueError(f"token_counts has {token_counts.shape[0]} experts, which {ranks} ranks cannot share equally")
-    ends = token_counts.clamp(0, pairs).reshape(ranks, token_counts.shape[0] // ranks).sum(1).cumsum(0)
-    places = torch.arange(pairs, device=in_tokens.device)
-    rows = moe.gather(in_tokens.flatten(0, 1), places.add(torch.searchsorted(ends, places, right=True), alpha=pairs))
-    moe.scatter_add(rows, token_indices, out=out_tokens, valid_rows=ends[-1:])
+    sizes = token_counts.clamp(0, pairs).reshape(ranks, token_counts.shape[0] // ranks).sum(1, keepdim=True)
+    ends, places = sizes.cumsum(0), torch.arange(pairs, device=in_tokens.device)
+    targets = token_indices.where((ends - sizes <= places) & (places < ends), -1)
+    moe.scatter_add(in_tokens.flatten(0, 1), targets.flatten(), out=out_tokens)
+
+
+@public("gemmsmith.compat.fbgemm")
+def scatter_add_along_first_dim(Dst: Tensor, Src: Tensor, Index: Tensor) -> None:
+    """Adds `Src[i]` to `Dst[Index[i]]`."""
+    moe.scatter_add(Src, Index, out=Dst)
 
 
 @public("gemmsmith.compat.fbgemm")
@@ -126,7 +131,9 @@ def silu_mul_quant(
 ) -> tuple[Tensor, Tensor]:
     """`silu_mul`, quantized per row."""
     _checks.tensor("x1", x1)
-    q, scale = moe.activate(x0, x1, out_dtype=_e4m3_for(x1), scale_ub=scale_ub, valid_rows=valid_token_count)
+    q, scale = moe.activate(
+        x0, x1, out_dtype=_e4m3_for(x1), scale_ub=scale_ub, min_amax=EPS, valid_rows=valid_token_count
+    )
     return q, scale
 
 
