@@ -8,6 +8,8 @@ import contextlib
 import functools
 import inspect
 import itertools
+import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from typing import Any
 import torch
 
 from . import settings
-from .device import Device, card, library
+from .device import Device, card, held, library
 from .instance import Instance
 from .row_by_row import RowByRow
 from .view import ALIGNMENT, SLOT_SHIFT, View, round_up
@@ -28,6 +30,7 @@ Copies = dict[int, Callable[[torch.Tensor], torch.Tensor]]  # what replaces the 
 
 MAX_PLANS = 16384
 SCRATCH_ALIGNMENT = 256
+REFUSED_MAP = re.compile("cuTensorMapEncodeTiled failed .* CUDA_ERROR_INVALID_VALUE")
 
 _plans: dict[tuple[Any, ...], Plan] = {}  # the oldest first
 _plans_lock = threading.Lock()  # for changes; a look-up needs none
@@ -46,10 +49,10 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
                 # A device is slow to make and to hash, and torch has one kind of accelerator at a time.
                 if (place := tensor.get_device()) < 0:
                     place = tensor.device
-                key += (tensor.shape, tensor.stride(), tensor.dtype, place, pointer % ALIGNMENT)
+                key += (tensor.shape, tensor.stride(), tensor.dtype, place, pointer % ALIGNMENT, tensor.is_neg())
                 pointers.append(pointer)
         plan = _plans.get(known := tuple(key))
-    except (AttributeError, TypeError):  # no tensor, or an unhashable option: the checks below name it
+    except (AttributeError, TypeError, RuntimeError):  # no dense tensor, or an unhashable option; the checks name it
         plan, known = None, ()
     if plan is None:
         plan = _new_plan(planner, tensors, options, now)
@@ -88,6 +91,25 @@ class Request:
             planner, [copies[i](t) if i in copies else t for i, t in enumerate(tensors)], options
         )
 
+    def after_resolving(self, negated: Sequence[int]) -> Plan:
+        """A plan for views with torch's negative bit, whose memory holds the opposite of their values."""
+        planner, options = self.planner, self.options
+
+        def run(tensors: Tensors, _: list[int]) -> Any:
+            resolved = {i: tensors[i].detach().resolve_neg() for i in negated}
+            views = {id(copy): tensors[i] for i, copy in resolved.items()}
+
+            def written_back(result: Any) -> Any:
+                if id(result) not in views:
+                    return result
+                views[id(result)].detach().copy_(result)
+                return views[id(result)]
+
+            results = call(planner, [resolved.get(i, tensor) for i, tensor in enumerate(tensors)], options)
+            return tuple(map(written_back, results)) if isinstance(results, tuple) else written_back(results)
+
+        return run
+
     def through_temporary(self, *outputs: int) -> Plan:
         """A plan for outputs that kernels cannot write in place: it writes contiguous copies, and copies them back."""
         planner, options = self.planner, self.options
@@ -105,11 +127,37 @@ class Request:
 
 def _new_plan(planner: Planner, tensors: Tensors, options: tuple[Any, ...], now: settings.Settings) -> Plan:
     request = Request(planner, views_of(argument_names(planner), tensors), options)
+    if negated := [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_neg()]:
+        return request.after_resolving(negated)
     with settings.pinned(now):
         plan = request.plan()
     if now.record:
         now.record.add(planner, request.arguments)
     return plan
+
+
+def _hold_plain_maps(plain: bool) -> None:
+    with _plans_lock:
+        held["plain_maps"] = plain
+        card.cache_clear()
+        _plans.clear()
+
+
+def _without_clipped_maps(request: Request, tensors: Tensors) -> Any:
+    """Repeats a call whose tensor map the driver refused. The launches before that one wrote only scratch memory."""
+    _hold_plain_maps(True)
+    try:
+        result = call(request.planner, tensors, request.options)
+    except Exception:
+        _hold_plain_maps(False)  # they were not the cause
+        raise
+    logging.getLogger("gemmsmith").warning("the driver refuses clipped tensor maps, so slower kernels run instead")
+    return result
+
+
+def require_dense(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
 
 
 def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cpu", "cuda")) -> list[Any]:
@@ -118,9 +166,11 @@ def views_of(names: Sequence[str], tensors: Tensors, kinds: Sequence[str] = ("cp
         if not isinstance(tensor, torch.Tensor):
             if tensor is not None or name == names[0]:
                 raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        elif tensor.device.type not in kinds:
+            continue
+        require_dense(name, tensor)
+        if tensor.device.type not in kinds:
             raise ValueError(f"{name} must be on a CPU or CUDA device, not {tensor.device}")
-        elif tensor.device != tensors[0].device:
+        if tensor.device != tensors[0].device:
             raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {tensors[0].device}")
     return [None if tensor is None else View.of(tensor, slot) for slot, tensor in enumerate(tensors, 1)]
 
@@ -236,7 +286,8 @@ class Builder:
         given = [place for place in places if place < len(self._views)]
         spans = {view.index: view.span_bytes for view in self._views if view and view.numel}
         pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
-        aside = self._request.through_temporary(*given)
+        request, clips = self._request, self.device.clips
+        aside = request.through_temporary(*given)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         increment_version = torch._C._increment_version
         # The allocator of torch.compile's generated code takes a third of the time of torch.empty.
@@ -254,7 +305,12 @@ class Builder:
                     tensor = torch.empty(shape, dtype=dtype, device=place)
                 tensors.append(tensor)
                 pointers.append(tensor.data_ptr())
-            program(current_stream(index), *pointers)
+            try:
+                program(current_stream(index), *pointers)
+            except RuntimeError as error:
+                if not (clips and REFUSED_MAP.match(str(error))):
+                    raise
+                return _without_clipped_maps(request, tensors[: len(request.views)])
             for out in given:  # so that autograd notices if it had saved the old values
                 increment_version((tensors[out],))
             return tensors[places[0]] if len(places) == 1 else tuple(tensors[i] for i in places)

@@ -46,14 +46,20 @@ class TmaEpilogue {
         const bool tail = !C::swap && fragments < 8;  // a last subtile of fewer columns
         const Scatterer scatterer(C::scatters ? p_.scatter : Scatter{}, tile, row);
         float4 values[8];
+        if (kWeighsRows<C> && p_.problem.out.weighted) {
 #pragma unroll
-        for (int i = 0; i < fragments; ++i) {
-          values[i] = scale<Plain>(acc[atom], subtile * 8 + i, first, scale_bias);
-          if constexpr (C::gated) {
-            values[i] =
-                C::EpilogueOp::apply(p_, values[i], scale<Plain>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
-          } else {
-            values[i] = C::EpilogueOp::apply(p_, values[i]);
+          for (int i = 0; i < fragments; ++i)
+            values[i] = scale<Plain, true>(acc[atom], subtile * 8 + i, first, scale_bias);
+        } else {
+#pragma unroll
+          for (int i = 0; i < fragments; ++i) {
+            values[i] = scale<Plain>(acc[atom], subtile * 8 + i, first, scale_bias);
+            if constexpr (C::gated) {
+              values[i] =
+                  C::EpilogueOp::apply(p_, values[i], scale<Plain>(acc[atom + 1], subtile * 8 + i, second, scale_bias));
+            } else {
+              values[i] = C::EpilogueOp::apply(p_, values[i]);
+            }
           }
         }
         const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
@@ -86,13 +92,16 @@ class TmaEpilogue {
     return {{scale_bias.x_scale[row], scale_bias.x_scale[row + 8]}, {}};
   }
 
-  // This thread's four values of a fragment, which is 8 rows of B.
-  template <bool Plain>
+  // This thread's four values of a fragment, which is 8 rows of B. `Weighted` is Output::weighted.
+  template <bool Plain, bool Weighted = false>
   GS_DEVICE static float4 scale(const typename T::Accumulator* acc, int fragment, const RowScaleBias& row,
                                 const ScaleBias<C>& scale_bias) {
     const auto* s = acc + 4 * fragment;
     const auto pair = [&](const float* all) {
       return *reinterpret_cast<const float2*>(all + 8 * fragment + fragment_col());
+    };
+    const auto affine = [](float sum, float x_scale, float w_scale, float bias) {
+      return scaled(sum, x_scale, w_scale, Weighted ? bias * x_scale : bias);
     };
     if constexpr (Plain) {
       return {s[0], s[1], s[2], s[3]};
@@ -101,12 +110,12 @@ class TmaEpilogue {
       return {s[0] + bias.x, s[1] + bias.y, s[2] + bias.x, s[3] + bias.y};
     } else if constexpr (C::swap) {
       const float2 x = pair(scale_bias.x_scale);
-      return {scaled(s[0], x.x, row.scale[0], row.bias[0]), scaled(s[1], x.y, row.scale[0], row.bias[0]),
-              scaled(s[2], x.x, row.scale[1], row.bias[1]), scaled(s[3], x.y, row.scale[1], row.bias[1])};
+      return {affine(s[0], x.x, row.scale[0], row.bias[0]), affine(s[1], x.y, row.scale[0], row.bias[0]),
+              affine(s[2], x.x, row.scale[1], row.bias[1]), affine(s[3], x.y, row.scale[1], row.bias[1])};
     } else {
       const float2 w = pair(scale_bias.w_scale), bias = pair(scale_bias.bias);
-      return {scaled(s[0], row.scale[0], w.x, bias.x), scaled(s[1], row.scale[0], w.y, bias.y),
-              scaled(s[2], row.scale[1], w.x, bias.x), scaled(s[3], row.scale[1], w.y, bias.y)};
+      return {affine(s[0], row.scale[0], w.x, bias.x), affine(s[1], row.scale[0], w.y, bias.y),
+              affine(s[2], row.scale[1], w.x, bias.x), affine(s[3], row.scale[1], w.y, bias.y)};
     }
   }
 

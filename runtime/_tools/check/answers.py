@@ -77,17 +77,19 @@ def expected_wgrad(
 
 
 def expected_quantized(
-    x: Tensor, dtype: torch.dtype = E4M3, scale_ub: Tensor | float = math.inf
+    x: Tensor, dtype: torch.dtype = E4M3, scale_ub: Tensor | float = math.inf, min_amax: float = 1 / 512
 ) -> tuple[Tensor, Tensor]:
     """The documented formula. It runs on the CPU, where a division is never a product with a reciprocal."""
     values, largest = x.cpu().float(), 127 if dtype == torch.int8 else torch.finfo(dtype).max
     amax = values.abs().amax(-1) if x.shape[-1] else values.new_zeros(x.shape[:-1])
-    scale = amax.clamp(max=float(scale_ub)).clamp(min=1 / 512) / torch.full_like(amax, largest)
+    scale = (amax.clamp(max=float(scale_ub)).clamp(min=min_amax) / torch.full_like(amax, largest)).clamp(min=2**-126)
     q = (values / scale[..., None]).clamp(-largest, largest)
     return (q.round().nan_to_num(0) if dtype == torch.int8 else q).to(dtype).to(x.device), scale.to(x.device)
 
 
-def expected_blocks(x: Tensor, rows: int, dtype: torch.dtype = E4M3) -> tuple[Tensor, Tensor]:
+def expected_blocks(
+    x: Tensor, rows: int, dtype: torch.dtype = E4M3, min_amax: float = 1 / 512
+) -> tuple[Tensor, Tensor]:
     """The same formula for each block of `rows` x 128."""
     *leading, height, width = x.shape
     values = x.cpu()
@@ -97,6 +99,8 @@ def expected_blocks(x: Tensor, rows: int, dtype: torch.dtype = E4M3) -> tuple[Te
             down = band if isinstance(band, slice) else slice(rows * band, rows * (band + 1))
             part = (..., down, slice(128 * block, 128 * (block + 1)))
             own = values[part]
-            codes, scale[..., band, block] = expected_quantized(own if rows == 1 else own.flatten(-2), dtype)
+            codes, scale[..., band, block] = expected_quantized(
+                own if rows == 1 else own.flatten(-2), dtype, min_amax=min_amax
+            )
             q[part] = codes.view(own.shape)
     return q.to(x.device), scale.to(x.device)
