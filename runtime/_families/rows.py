@@ -85,7 +85,6 @@ def quantize(
     scale: View,
     params: dict[str, Any],
     follows: bool = False,
-    name: str | None = None,
 ) -> Launch:
     """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
     axes = {
@@ -95,7 +94,7 @@ def quantize(
         "blockwise": len(scale.shape) == 2,
     }
     loops = bool(params.get("valid")) and not params.get("zero_rest")
-    instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes | ({"name": name} if name else {}))
+    instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes)
     params = {"in": matrix(x), **_scales(scale), **params}
     return launch(device, instance, q, params, follows)
 

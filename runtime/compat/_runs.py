@@ -10,7 +10,7 @@ def clamped_ends(sizes: Tensor, rows: int) -> Tensor:
 
 
 def sources(from_starts: Tensor, to_starts: Tensor, sizes: Tensor, rows: int) -> Tensor:
-    """The row that each of `rows` rows receives, or -1, if runs move. They are listed in the order that they land in."""
+    """The row that each of `rows` rows receives, or -1, when runs move. They are listed by where they land."""
     from_starts, to_starts, sizes = from_starts.flatten(), to_starts.flatten(), sizes.flatten()
     row = torch.arange(rows, device=sizes.device)
     run = torch.searchsorted(to_starts + sizes, row, right=True)

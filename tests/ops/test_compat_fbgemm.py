@@ -222,7 +222,9 @@ def in_blocks(shape, height, width, device):
     return q, scale, q.float() * scale.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :k]
 
 
-@pytest.mark.parametrize("shape", [(270, 300, 400), (2, 40, 48), (2, 300, 48), (0, 8, 16), (4, 0, 16), (4, 8, 0)], ids=label)
+@pytest.mark.parametrize(
+    "shape", [(270, 300, 400), (2, 40, 48), (2, 300, 48), (0, 8, 16), (4, 0, 16), (4, 8, 0)], ids=label
+)
 def test_products_with_block_scales(device, shape):
     m, n, k = shape
     for blocks in ((128, 128, 128), (256, 256, 256), (3, 256, 128), (1, 128, 128)):
@@ -505,7 +507,9 @@ QUANTIZING = ["gather_scale_quant_dense_tokens", "silu_mul_quant", "quantize_fp8
 
 def from_mslk(name):
     pytest.importorskip("mslk")
-    modules = map(importlib.import_module, ("mslk.moe", "mslk.quantize.triton.fp8_quantize", "mslk.gemm.triton.fp8_gemm"))
+    modules = map(
+        importlib.import_module, ("mslk.moe", "mslk.quantize.triton.fp8_quantize", "mslk.gemm.triton.fp8_gemm")
+    )
     return next((getattr(each, name) for each in modules if hasattr(each, name)), None) or getattr(torch.ops.mslk, name)
 
 

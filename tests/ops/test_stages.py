@@ -338,6 +338,8 @@ REFUSALS = {
         ({"index": lambda a: a["index"][None]}, ValueError, "index"),
         ({"scale": lambda a: a["x"][0]}, ValueError, "scale"),
         ({"scale_ub": 1.0}, ValueError, "scale_ub"),
+        ({"min_amax": 0.0}, ValueError, "min_amax"),
+        ({"min_amax": -1.0, "out_dtype": E4M3}, ValueError, "min_amax"),
         ({"out_dtype": torch.uint8}, TypeError, "out_dtype"),
         ({"out": lambda a: a["x"].to(E4M3)}, TypeError, "out"),
         ({"out": lambda a: a["x"].clone(), "out_dtype": E4M3}, ValueError, "out_dtype"),

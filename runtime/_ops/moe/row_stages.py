@@ -30,6 +30,7 @@ def gather(
     *,
     out_dtype: torch.dtype | None = None,
     scale_ub: Tensor | float | None = None,
+    min_amax: float | None = None,
     valid_rows: Tensor | None = None,
     out: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> Any:
@@ -41,11 +42,12 @@ def gather(
         scale: `[R]`.
         out_dtype: x's by default. With e4m3 or int8 the result is `(q, scale)`, as from `quantize_rowwise`.
         scale_ub: if quantizing, a cap on each row's largest magnitude.
+        min_amax: if quantizing, a floor under it; 1/512 by default.
         valid_rows: how many rows count, on the device. The others are zero in a new result and untouched in `out`.
         out: a tensor, or a `(q, scale)` pair, to write to.
     """
     limit, number = checks.split_limit(scale_ub)
-    return GATHER.run((x, index, scale, limit, valid_rows, *_outputs(out)), (out_dtype, number))
+    return GATHER.run((x, index, scale, limit, valid_rows, *_outputs(out)), (out_dtype, number, min_amax))
 
 
 @public("gemmsmith.moe")
@@ -58,10 +60,11 @@ def activate(
     limit: float | None = None,
     out_dtype: torch.dtype | None = None,
     scale_ub: Tensor | float | None = None,
+    min_amax: float | None = None,
     valid_rows: Tensor | None = None,
     out: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> Any:
-    """Returns `activation(gate) * up`, computed in float32. The last four arguments are those of `gather`.
+    """Returns `activation(gate) * up`, computed in float32. The last five arguments are those of `gather`.
 
     Args:
         gate: `[R, I]` in bfloat16, float16 or float32.
@@ -73,7 +76,7 @@ def activate(
         limit: by default 7 for `swiglu_clamped` and 10 for `silu_clamped`.
     """
     bound, number = checks.split_limit(scale_ub)
-    options = (out_dtype, number, activation, alpha, limit)
+    options = (out_dtype, number, activation, alpha, limit, min_amax)
     return ACTIVATE.run((gate, up, bound, valid_rows, *_outputs(out)), options)
 
 
@@ -95,6 +98,7 @@ class _Sink:
     out_scale: View | None
     out_dtype: Any
     scale_ub_number: Any
+    min_amax: Any
 
     def __post_init__(self) -> None:
         if self.out_dtype is not None:
@@ -108,8 +112,12 @@ class _Sink:
             raise ValueError(f"out_dtype is {self.out_dtype}, but out is {self.out.dtype}")
         self.dtype = self.out.dtype if self.out else self.out_dtype or self.default
         self.limit = checks.amax_limit(self.scale_ub, self.scale_ub_number)
-        if self.dtype not in checks.QUANTIZED and (self.scale_ub or self.scale_ub_number is not None):
-            raise ValueError(f"scale_ub applies only to a result in e4m3 or int8, not in {self.dtype}")
+        if self.dtype in checks.QUANTIZED:
+            floor = checks.MIN_AMAX if self.min_amax is None else self.min_amax
+            self.limit["min_amax"] = checks.amax_floor(floor, self.dtype)
+        else:
+            quantizing = {"scale_ub": self.scale_ub or self.scale_ub_number, "min_amax": self.min_amax}
+            checks.only_for(["a result in e4m3 or int8"], f"one in {self.dtype}", **quantizing)
         checks.one_count("valid_rows", self.valid_rows)
 
     def cpu_plan(self, source: Callable[..., Tensor]) -> Plan:
@@ -118,7 +126,8 @@ class _Sink:
             values, used = source(*inputs), used_rows(self.shape[0], valid)
             if self.dtype not in checks.QUANTIZED:
                 return deliver(values, used, out, self.dtype)
-            q, scale = quantize_rowwise(values, self.dtype, self.scale_ub_number if limit is None else limit)
+            scale_ub = self.scale_ub_number if limit is None else limit
+            q, scale = quantize_rowwise(values, self.dtype, scale_ub, self.limit["min_amax"])
             return deliver(q, used, out, self.dtype), deliver(scale, used, out_scale, torch.float32)
 
         return on_cpu(compute)
@@ -145,12 +154,14 @@ def plan_gather(
     out_scale: View | None,
     out_dtype: Any,
     scale_ub_number: Any,
+    min_amax: Any,
 ) -> Plan:
     checks.required("x", x, checks.FLOATS, "[T, H]")
     checks.within_limit("x", 2 * x.shape[1])
     checks.required("index", index, checks.INTEGERS, "[R]")
     checks.floats("scale", scale, index.shape)
-    sink = _Sink((index.numel, x.shape[1]), x.dtype, scale_ub, valid_rows, out, out_scale, out_dtype, scale_ub_number)
+    shape = (index.numel, x.shape[1])
+    sink = _Sink(shape, x.dtype, scale_ub, valid_rows, out, out_scale, out_dtype, scale_ub_number, min_amax)
     if x.device.type == "cpu":
         return sink.cpu_plan(reference.gather)
     builder = Builder(request)
@@ -170,6 +181,7 @@ def plan_activate(
     activation: Any,
     alpha: Any,
     limit: Any,
+    min_amax: Any,
 ) -> Plan:
     checks.required("gate", gate, checks.FLOATS, "[R, I]")
     checks.within_limit("gate", 2 * gate.shape[1])
@@ -177,7 +189,7 @@ def plan_activate(
         checks.dtype_in("up", up.dtype, (gate.dtype,))
         checks.shaped("up", up, gate.shape)
     checked = checked_activation(activation, alpha, limit)
-    sink = _Sink(gate.shape, gate.dtype, scale_ub, valid_rows, out, out_scale, out_dtype, scale_ub_number)
+    sink = _Sink(gate.shape, gate.dtype, scale_ub, valid_rows, out, out_scale, out_dtype, scale_ub_number, min_amax)
     if gate.device.type == "cpu":
         return sink.cpu_plan(partial(reference.activate, activation=checked))
     builder = Builder(request)
@@ -194,7 +206,7 @@ GATHER = Operator(
     "gather",
     plan_gather,
     inputs="Tensor x, Tensor index, Tensor? scale=None, Tensor? scale_ub=None, Tensor? valid_rows=None",
-    options=_SINK,
+    options=f"{_SINK}, float? min_amax=None",
     outputs=("out", "out_scale"),
     results=lambda a: _results((a.index.shape[0], a.x.shape[1]), a.out_dtype or a.x.dtype),
     returns="Tensor[]",
@@ -203,7 +215,7 @@ ACTIVATE = Operator(
     "activate",
     plan_activate,
     inputs="Tensor gate, Tensor? up=None, Tensor? scale_ub=None, Tensor? valid_rows=None",
-    options=f'{_SINK}, str activation="silu", float? alpha=None, float? limit=None',
+    options=f'{_SINK}, str activation="silu", float? alpha=None, float? limit=None, float? min_amax=None',
     outputs=("out", "out_scale"),
     results=lambda a: _results(a.gate.shape, a.out_dtype or a.gate.dtype),
     returns="Tensor[]",

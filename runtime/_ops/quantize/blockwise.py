@@ -49,7 +49,6 @@ def plan(
     out_scale: View | None,
     block_rows: int,
     min_amax: float,
-    instance: str | None = None,
 ) -> Plan:
     if block_rows not in (1, BLOCK):
         raise ValueError(f"block_rows must be 1 or {BLOCK}, not {block_rows}")
@@ -80,7 +79,7 @@ def plan(
         return request.after_copying({x.index: Tensor.contiguous})
     if x.numel and block_rows == 1:
         limit = {**rows.scaling(None), "min_amax": floor}
-        builder.launches.append(rows.quantize(builder.device, flat_x, flat_q, flat_scale, limit, name=instance))
+        builder.launches.append(rows.quantize(builder.device, flat_x, flat_q, flat_scale, limit))
     elif x.numel:
         builder.launches.append(rows.quantize_tiles(builder.device, flat_x, flat_q, flat_scale, x.shape[-2], floor))
     return builder.finish(q, scale)

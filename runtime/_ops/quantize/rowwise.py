@@ -57,7 +57,6 @@ def plan(
     dtype: torch.dtype | None,
     scale_ub_number: float | None,
     min_amax: float,
-    instance: str | None = None,
 ) -> Plan:
     checks.required("x", x, checks.FLOATS, "[..., K]")
     checks.within_limit("x", 2 * x.shape[-1])
@@ -106,7 +105,7 @@ def plan(
             "rows_per_count": x.shape[-2] if per_matrix else 0,
             "zero_rest": out is None,
         }
-        builder.launches.append(rows.quantize(builder.device, flat_x, flat_q, flat_scale, params, name=instance))
+        builder.launches.append(rows.quantize(builder.device, flat_x, flat_q, flat_scale, params))
     return builder.finish(q, scale)
 
 
