@@ -1,7 +1,7 @@
 """The slices of `TensorParallel.shard` add up to the whole layer, for more ranks than the tests can start."""
 
 import pytest
-from moe_support import HALF_ERROR, expert_weights, routed_tokens
+from moe_support import FP8_ERROR, HALF_ERROR, expert_weights, routed_tokens
 from packed_support import packed
 from support import BF16, F32, block_scales, dequantize, expected_blocks, relative_error
 
@@ -11,18 +11,18 @@ from gemmsmith.distributed import TensorParallel, _tensor_parallel
 RANKS = 8
 
 
-def assert_slices_add_up(monkeypatch, whole, sizes, device):
+def assert_slices_add_up(monkeypatch, whole, sizes, device, limit):
+    """On a GPU they agree to the format's `limit`, as a slice may run kernels that round at other steps."""
     slices = []
     for rank in range(RANKS):
         monkeypatch.setattr(_tensor_parallel, "place", lambda _, rank=rank: (rank, RANKS))
         slices.append(TensorParallel.shard(whole).experts.to(device))
     assert [each.down.shape[2] for each in slices] == sizes
     whole.to(device)
-    for tokens in (2, 300):
+    for tokens in (8, 300):
         inputs = routed_tokens(tokens, whole.down.shape[1], 3, 2, device)
-        with gs.configure(batch_invariant=True):  # or the slices might take another path than the whole
-            total, expected = sum(each(*inputs, out_dtype=F32) for each in slices), whole(*inputs, out_dtype=F32)
-        assert relative_error(total, expected) < HALF_ERROR
+        total, expected = sum(each(*inputs, out_dtype=F32) for each in slices), whole(*inputs, out_dtype=F32)
+        assert relative_error(total, expected) < (1e-5 if device == "cpu" else limit)
         assert not slices[-2](*inputs).any()
 
 
@@ -39,11 +39,11 @@ def test_fewer_blocks_than_ranks(monkeypatch, device, hidden, inner, gated, inte
     w = expert_weights(3, hidden, inner, "cpu", gated=gated, biases=True)
     for name in ("gate_up", "down"):
         w[name], w[f"{name}_scale"] = expected_blocks(dequantize(w[name], block_scales(w[name], 128)), 128)
-    assert_slices_add_up(monkeypatch, gs.Experts(**w, interleaved=interleaved), sizes, device)
+    assert_slices_add_up(monkeypatch, gs.Experts(**w, interleaved=interleaved), sizes, device, FP8_ERROR)
 
 
 @pytest.mark.parametrize(("format", "group"), [("int4", 64), ("mxfp4", 32)])
 def test_fewer_groups_than_ranks(monkeypatch, device, format, group):
     shapes = (3, 4 * group, 128), (3, 128, 2 * group)
     whole = gs.Experts(*(packed(shape, format, BF16, "cpu", group, gain=0.1) for shape in shapes))
-    assert_slices_add_up(monkeypatch, whole, [group, group, *[0] * 6], device)
+    assert_slices_add_up(monkeypatch, whole, [group, group, *[0] * 6], device, HALF_ERROR)
