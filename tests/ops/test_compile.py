@@ -104,9 +104,17 @@ def registered_calls(case, device):
     return recorder.calls
 
 
+def tracing_rounds_silu_backward():
+    """torch 2.8 traces its own operator as steps that each round to bfloat16, and so fails its own check."""
+    x, backward = torch.linspace(-4, 4, 256, dtype=BF16), torch.ops.aten.silu_backward
+    return not torch.equal(torch.compile(lambda x: backward(x, x), backend="aot_eager")(x), backward(x, x))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_opcheck(device, case, monkeypatch):
+    if case in ("layer trained", "activate trained") and tracing_rounds_silu_backward():
+        pytest.skip("this torch's silu_backward gives other bits when it is traced")
     allclose = torch.allclose  # opcheck looks for changed inputs with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
     for op, arguments, keywords in registered_calls(case, device):

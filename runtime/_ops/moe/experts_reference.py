@@ -42,7 +42,7 @@ def run_experts(layer: Layer, tensors: Sequence[Any]) -> Tensor:
     result = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert in local[local < layer.experts].unique().tolist():
         token, slot = (local == expert).nonzero(as_tuple=True)
-        rows, weight = x[token].float(), weights[token, slot, None].float()
+        rows, weight = x.index_select(0, token).float(), weights[token, slot, None].float()
         scales = None if x_scale is None else x_scale[token].float()
         if layer.weight_input:
             rows, scales = (rows * weight, None) if scales is None else (rows, scales * weight)

@@ -53,8 +53,9 @@ def sort_pairs(
             and zero in a new result.
     """
     fields = len(SortedPairs._fields)
+    # torch 2.8 cannot trace a slice of a named tuple.
     if out is not None and not (
-        isinstance(out, tuple) and len(out) == fields and all(isinstance(each, Tensor) for each in out[:-1])
+        isinstance(out, tuple) and len(out) == fields and all(isinstance(each, Tensor) for each in [*out][:-1])
     ):
         raise TypeError(f"out must be a SortedPairs of tensors, not {type(out).__name__}")
     tensors = (ids, weights, expert_map, valid_tokens, *(out or (None,) * fields))
