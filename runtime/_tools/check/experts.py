@@ -47,7 +47,7 @@ def layer_case(
 def layer_answer(
     x: Tensor, ids: Tensor, weights: Tensor, stored: Sequence[Any], weight_input: bool, **options: Any
 ) -> Tensor:
-    named = dict(zip(STORED, map(plain, stored), strict=True)) | {"activation": "gelu"} | options
+    named: dict[str, Any] = {**dict(zip(STORED, map(plain, stored), strict=True)), "activation": "gelu", **options}
     return expected_layer(x, ids, weights, **named, weight_input=weight_input, biting=True)
 
 

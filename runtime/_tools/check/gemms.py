@@ -132,10 +132,10 @@ def check_grouped(instance: GemmInstance) -> None:
             answer, used = expected_grouped(x, plain(w), x_scale, w_scale, bias=bias, **given)
             spoilt = laid_out(x.float().masked_fill(~used[..., None], torch.nan).to(x.dtype), instance.layout[0] == "n")
             unused = ~used[..., None] if instance.blockwise else ~used
-            arguments = (spoilt, w, None if x_scale is None else x_scale.masked_fill(unused, torch.nan), w_scale)
+            arguments: Any = (spoilt, w, None if x_scale is None else x_scale.masked_fill(unused, torch.nan), w_scale)
             for keywords in variants(instance):
                 out, check_guards = guarded((*leading, n), dtype, "cuda", pad=8)
-                grouped_gemm(*arguments, bias=bias, out=out, **given, **keywords)
+                grouped_gemm(*arguments, bias=bias, out=out, **given | keywords)
                 assert_exact(out[used], answer[used])
                 assert_untouched(out[~used])
                 check_guards()

@@ -54,6 +54,6 @@ def laid_out(values: Tensor, k_major: bool = True) -> Tensor:
     stored = values if k_major else values.mT
     copy = guarded(stored.shape, stored.dtype, stored.device, pad=16 + -stored.shape[-1] % 16)[0]
     if stored.dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
-        copy.untyped_storage().fill_(0x80)
+        copy.untyped_storage().fill_(0x80)  # type: ignore[attr-defined]
     copy.copy_(stored)
     return copy if k_major else copy.mT

@@ -15,6 +15,14 @@ def _swish(g: Tensor, alpha: float = 1) -> Tensor:
     return g * (alpha * g).sigmoid()
 
 
+def _swiglu_clamped(g: Tensor, u: Tensor, alpha: float = 1.702, limit: float = 7.0) -> tuple[Tensor, Tensor]:
+    return _swish(g.clamp(max=limit), alpha), u.clamp(-limit, limit) + 1
+
+
+def _silu_clamped(g: Tensor, u: Tensor, limit: float = 10.0) -> tuple[Tensor, Tensor]:
+    return _swish(g.clamp(max=limit)), u.clamp(-limit, limit)
+
+
 # The two factors of each activation, with the documented constants. Without gating, the result is the first.
 FORMULAS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "silu": lambda g, u: (_swish(g), u),
@@ -22,11 +30,8 @@ FORMULAS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "gelu_tanh": lambda g, u: (g * (1 + (math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)).tanh()) / 2, u),
     "relu": lambda g, u: (g.clamp(min=0), u),
     "relu2": lambda g, u: (g.clamp(min=0) ** 2, u),
-    "swiglu_clamped": lambda g, u, alpha=1.702, limit=7.0: (
-        _swish(g.clamp(max=limit), alpha),
-        u.clamp(-limit, limit) + 1,
-    ),
-    "silu_clamped": lambda g, u, limit=10.0: (_swish(g.clamp(max=limit)), u.clamp(-limit, limit)),
+    "swiglu_clamped": _swiglu_clamped,
+    "silu_clamped": _silu_clamped,
 }
 
 

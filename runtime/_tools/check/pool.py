@@ -1,6 +1,5 @@
 """Shares cases out among worker processes, and replaces a worker that dies, faults or stops answering."""
 
-import contextlib
 import multiprocessing
 import signal
 import time
@@ -35,7 +34,7 @@ class _Worker:
 
     def give(self, case: str, seconds: float) -> None:
         self.case, self.kernels, self.deadline = case, [], time.monotonic() + seconds
-        with contextlib.suppress(BrokenPipeError):  # `receive` then finds that it has died
+        if self.process.is_alive():  # else `receive` says how it died
             self.pipe.send(case)
 
     def receive(self) -> Ready | Unable | Planned | Done:

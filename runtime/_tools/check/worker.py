@@ -41,8 +41,10 @@ class Done(NamedTuple):
 
 def _describe(device: Device) -> list[str]:
     runtime = f"HIP {torch.version.hip}" if device.is_amd else f"CUDA {torch.version.cuda}"
+    module = Path("/sys/module", "amdgpu" if device.is_amd else "nvidia", "version")
+    driver = f"of version {module.read_text().strip()}" if module.is_file() else "of an unknown version"
     return [
-        f"torch {torch.__version__} with {runtime}",
+        f"torch {torch.__version__} with {runtime}, on a driver {driver}",
         f"{device.name}, with {device.sms} SMs and {device.shared_bytes} bytes of shared memory a block",
         f"kernels for {device.arch}, compiled by {json.loads(library().manifest())['compiler']}",
     ]
