@@ -9,7 +9,8 @@ from functools import partial
 
 from . import catalog_cdna, catalog_sm80
 from .catalog_portable import HALVES
-from .families import Codes, Combine, Decode, Direct, Route, Router, Rows, Sort, Wgmma
+from .families import Codes, Combine, Decode, Dequantize, Direct, HiddenGradient, Route, Router, Rows, Sort, Wgmma
+from .families.dequantize import QUANTIZED_WEIGHTS
 from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each, packed_with
 from .vocabulary import FP8
 
@@ -222,8 +223,13 @@ def moe_stages() -> Iterator[Instance]:
     yield from computed(source=["gather", "activate"], packs=1, aligned=False)
 
 
+def backward_stages() -> Iterator[Instance]:
+    yield from each(HiddenGradient, aligned=[True, False])
+    yield from each(Dequantize, weights=list(QUANTIZED_WEIGHTS))
+
+
 def shipped() -> list[Instance]:
     products = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, block_scaled, int8, weight_only)
-    hopper = [instance for part in (*products, quantizers, moe_stages) for instance in part()]
+    hopper = [instance for part in (*products, quantizers, moe_stages, backward_stages) for instance in part()]
     uninherited = [Decode(stage="down", fp8_weights=True, unroll=3)]  # for grids of one block an SM
     return [*hopper, *uninherited, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]

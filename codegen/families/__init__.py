@@ -4,7 +4,9 @@ from ..spec import Instance
 from .codes import Codes as Codes
 from .combine import Combine as Combine
 from .decode import Decode as Decode
+from .dequantize import Dequantize as Dequantize
 from .direct import Direct as Direct
+from .hidden_gradient import HiddenGradient as HiddenGradient
 from .route import Route as Route
 from .router import Router as Router
 from .rows import Rows as Rows

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::TiledParams) == 376);
+static_assert(sizeof(gemmsmith::TiledParams) == 424);
 static_assert(offsetof(gemmsmith::TiledParams, x.data) == 0);
 static_assert(offsetof(gemmsmith::TiledParams, x.row_bytes) == 8);
 static_assert(offsetof(gemmsmith::TiledParams, x.group_bytes) == 16);
@@ -61,3 +61,12 @@ static_assert(offsetof(gemmsmith::TiledParams, blocks.w.block_stride) == 352);
 static_assert(offsetof(gemmsmith::TiledParams, blocks.row_step) == 360);
 static_assert(offsetof(gemmsmith::TiledParams, blocks.up_row) == 364);
 static_assert(offsetof(gemmsmith::TiledParams, blocks.group_shift) == 368);
+static_assert(offsetof(gemmsmith::TiledParams, kept.data) == 376);
+static_assert(offsetof(gemmsmith::TiledParams, kept.row_stride) == 384);
+static_assert(offsetof(gemmsmith::TiledParams, kept.col_stride) == 392);
+static_assert(offsetof(gemmsmith::TiledParams, kept.group_stride) == 400);
+static_assert(offsetof(gemmsmith::TiledParams, kept.type) == 408);
+static_assert(offsetof(gemmsmith::TiledParams, kept.accumulate) == 412);
+static_assert(offsetof(gemmsmith::TiledParams, kept.aligned) == 413);
+static_assert(offsetof(gemmsmith::TiledParams, kept.zero_rest) == 414);
+static_assert(offsetof(gemmsmith::TiledParams, kept_up) == 416);

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::WgmmaParams) == 1344);
+static_assert(sizeof(gemmsmith::WgmmaParams) == 1664);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.m) == 0);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.n) == 4);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.k) == 8);
@@ -80,3 +80,6 @@ static_assert(offsetof(gemmsmith::WgmmaParams, w_edge.opaque) == 832);
 static_assert(offsetof(gemmsmith::WgmmaParams, up.opaque) == 960);
 static_assert(offsetof(gemmsmith::WgmmaParams, out.opaque) == 1088);
 static_assert(offsetof(gemmsmith::WgmmaParams, out_tail.opaque) == 1216);
+static_assert(offsetof(gemmsmith::WgmmaParams, kept.opaque) == 1344);
+static_assert(offsetof(gemmsmith::WgmmaParams, kept_up.opaque) == 1472);
+static_assert(offsetof(gemmsmith::WgmmaParams, keep) == 1600);

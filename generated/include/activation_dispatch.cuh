@@ -53,6 +53,70 @@ GS_DEVICE float activate(Activation kind, const ActivationConstants& constants, 
   return activate(kind, constants, gate) * up;
 }
 
+GS_DEVICE Factor gate_factor(Activation kind, const ActivationConstants& constants, float gate) {
+  if (kind == Activation::Silu) {
+    using Fn = ActivationFn<Activation::Silu>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  if (kind == Activation::Gelu) {
+    using Fn = ActivationFn<Activation::Gelu>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  if (kind == Activation::GeluTanh) {
+    using Fn = ActivationFn<Activation::GeluTanh>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  if (kind == Activation::Relu) {
+    using Fn = ActivationFn<Activation::Relu>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  if (kind == Activation::Relu2) {
+    using Fn = ActivationFn<Activation::Relu2>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  if (kind == Activation::SwigluClamped) {
+    using Fn = ActivationFn<Activation::SwigluClamped>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  if (kind == Activation::SiluClamped) {
+    using Fn = ActivationFn<Activation::SiluClamped>;
+    return {Fn::gate(gate, constants), Fn::gate_slope(gate, constants)};
+  }
+  return {gate, 1.f};
+}
+
+GS_DEVICE Factor up_factor(Activation kind, const ActivationConstants& constants, float up) {
+  if (kind == Activation::Silu) {
+    using Fn = ActivationFn<Activation::Silu>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  if (kind == Activation::Gelu) {
+    using Fn = ActivationFn<Activation::Gelu>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  if (kind == Activation::GeluTanh) {
+    using Fn = ActivationFn<Activation::GeluTanh>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  if (kind == Activation::Relu) {
+    using Fn = ActivationFn<Activation::Relu>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  if (kind == Activation::Relu2) {
+    using Fn = ActivationFn<Activation::Relu2>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  if (kind == Activation::SwigluClamped) {
+    using Fn = ActivationFn<Activation::SwigluClamped>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  if (kind == Activation::SiluClamped) {
+    using Fn = ActivationFn<Activation::SiluClamped>;
+    return {Fn::up(up, constants), Fn::up_slope(up, constants)};
+  }
+  return {up, 1.f};
+}
+
 GS_DEVICE NeutralUp neutral_up(Activation kind) {
   if (kind == Activation::Silu) return NeutralUp::of<ActivationFn<Activation::Silu>>();
   if (kind == Activation::Gelu) return NeutralUp::of<ActivationFn<Activation::Gelu>>();

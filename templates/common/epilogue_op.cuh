@@ -37,6 +37,16 @@ struct IdentityOp {
   }
 };
 
+template <class Op>
+constexpr bool kActivates = true;
+
+template <>
+inline constexpr bool kActivates<IdentityOp> = false;
+
+// Whether an instance can also store its op's inputs, as the first GEMM of an expert must for a training step.
+template <class C>
+constexpr bool kKeepsInputs = C::gather && kActivates<typename C::EpilogueOp> && kIsHalf<C::w_type>;
+
 template <class Which>
 struct ActivationOp {
   static constexpr int kInputs = 1;

@@ -42,6 +42,14 @@ GS_DEVICE uint32_t encode_fp8(float value) {
   return value != value ? 0x7F : code | (__float_as_uint(value) >> 24 & 0x80);
 }
 
+// Exactly, in the GPU's own kind of e4m3.
+GS_DEVICE float decode_e4m3(uint32_t code) {
+  const uint32_t magnitude = code & 0x7F;
+  if (kFnuz ? code == 0x80 : magnitude == 0x7F) return __uint_as_float(0x7FC00000);
+  const float value = magnitude < 8 ? magnitude * (1.f / 512) : __uint_as_float((magnitude << 20) + (120 << 23));
+  return (code & 0x80 ? -value : value) * (kFnuz ? 0.5f : 1.f);
+}
+
 // An e5m2 value is the high byte of a float16.
 GS_DEVICE uint2 spread_e5m2(uint32_t word) { return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)}; }
 

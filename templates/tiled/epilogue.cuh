@@ -110,8 +110,15 @@ class Epilogue {
       const int row = (staged / 16 * kRounds + round) * 16 + staged % 16;
       if (row >= tile.rows) break;
       float4 result = scaled_product(shared, staged, row, col);
+      const auto keep = [&](const float4& input, int64_t offset) {
+        if (kKeepsInputs<C> && params.kept.data)
+          store(params.kept, offset_of(params.kept, 0, tile.row + row, tile.col + col) + offset, input, valid);
+      };
+      keep(result, 0);
       if constexpr (C::gated) {
-        result = C::EpilogueOp::apply(params, result, scaled_product(shared, staged, row, col + C::tile_cols));
+        const float4 up = scaled_product(shared, staged, row, col + C::tile_cols);
+        keep(up, params.kept_up);
+        result = C::EpilogueOp::apply(params, result, up);
       } else {
         result = C::EpilogueOp::apply(params, result);
       }

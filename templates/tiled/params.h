@@ -23,6 +23,10 @@ struct TiledParams {
   ActivationConstants clamp;
 
   ScalesAlongK blocks;
+
+  // Where a training step keeps what the activation takes, or null data. The up half lies `kept_up` elements on.
+  Output kept;
+  int64_t kept_up;
 };
 
 }  // namespace gemmsmith

@@ -24,6 +24,9 @@ struct Scatter {
   Counts valid;              // of the tokens
 };
 
+// Whether a training step keeps what the activation takes, and how gate and up then lie in its rows.
+enum class Keep : int32_t { Nothing, Halves, Interleaved };
+
 struct WgmmaParams {
   Problem problem;
   int32_t band_strips;   // in a band; see common/scheduler.h
@@ -48,6 +51,9 @@ struct WgmmaParams {
   TensorMap up;  // with gating, where `w` is the gate half
   TensorMap out;
   TensorMap out_tail;  // for the columns that remain of a tile after its whole subtiles
+  TensorMap kept;      // the gate half, or whole interleaved rows
+  TensorMap kept_up;   // the up half, or the same rows
+  Keep keep;
 };
 
 }  // namespace gemmsmith

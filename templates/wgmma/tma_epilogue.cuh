@@ -16,6 +16,8 @@ class TmaEpilogue {
       : p_(p), shared_(shared), consumer_(consumer), first_atom_(first_atom) {}
 
   GS_DEVICE void run(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
+    if constexpr (kKeepsInputs<C>)
+      if (p_.keep != Keep::Nothing) keep_inputs(acc, tile, scale_bias);
     if constexpr (kPrescaled)
       if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data) return write<true>(acc, tile, scale_bias);
     write<false>(acc, tile, scale_bias);
@@ -70,6 +72,51 @@ class TmaEpilogue {
         buffer_.advance();
       }
     }
+  }
+
+  // Stores the op's inputs. For each subtile of the result, a gated tile has two subtiles of them.
+  GS_DEVICE void keep_inputs(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
+    static_assert(C::swap && kIsHalf<C::x_type>);
+    constexpr int kInputs = C::EpilogueOp::kInputs;
+    const bool interleaved = C::gated && p_.keep == Keep::Interleaved;
+#pragma unroll
+    for (int atom = 0; atom < T::atoms; atom += kInputs) {
+      const int col = (first_atom_ + atom) / kInputs * kAtomRows;
+#pragma unroll
+      for (int subtile = 0; subtile < T::subtiles; ++subtile) {
+        if (subtile * kSubtile >= tile.rows) break;
+        const int fragments = lesser(8, T::b_rows / 8 - subtile * 8);
+        const auto input = [&](int half, int i) {
+          return scale<false>(acc[atom + half], subtile * 8 + i, row_scale_bias(scale_bias, atom + half), scale_bias);
+        };
+#pragma unroll
+        for (int half = 0; half < kInputs; ++half) {
+          const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
+          if (!interleaved) {
+            float4 values[8];
+#pragma unroll
+            for (int i = 0; i < fragments; ++i) values[i] = input(half, i);
+            to_shared<C::x_type>(buffer, values, fragments, false);
+          } else if (warp_in_group() / 2 == half) {
+#pragma unroll
+            for (int i = 0; i < fragments; ++i) interleave_to_shared(buffer, i, input(0, i), input(kInputs - 1, i));
+          }
+          store_by_tma(buffer, half ? p_.kept_up : p_.kept, tile, subtile * kSubtile,
+                       interleaved ? tile.col + 2 * col + half * kSubtile : col);
+          buffer_.advance();
+        }
+      }
+    }
+  }
+
+  // A swizzled row of a subtile holds the 32 pairs of gate and up that two warps have.
+  GS_DEVICE static void interleave_to_shared(uint32_t buffer, int fragment, const float4& gate, const float4& up) {
+    const auto put = [&](int later_row, int later_pair, float gate, float up) {
+      const int row = fragment_col() + later_row, pair = fragment_row() % 32 + later_pair;
+      store_shared(buffer + (8 * fragment + row) * kSpanBytes + (pair / 4 ^ row) * 16 + pair % 4 * 4,
+                   int32_t(pack<C::x_type>(gate, up)));
+    };
+    put(0, 0, gate.x, up.x), put(1, 0, gate.y, up.y), put(0, 8, gate.z, up.z), put(1, 8, gate.w, up.w);
   }
 
   // Of this thread's two rows of A.

@@ -291,6 +291,7 @@ namespace gemmsmith {
 template <>
 struct ActivationFn<Activation::Square> : UpUnchanged {
   GS_DEVICE static float gate(float g, const ActivationConstants&) { return g * g; }
+  GS_DEVICE static float gate_slope(float g, const ActivationConstants&) { return 2.f * g; }
 };
 }
 """
