@@ -1,6 +1,7 @@
 """A checked expert layer, in the form that its decode path and its sorted path both take."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -44,6 +45,18 @@ class Projection:
         return replace(self, w=self.w.sliced(1, start, count, step), scale=scale or self.scale, bias=bias)
 
 
+class Kept(NamedTuple):
+    """What a layer that is trained writes for its backward pass. All but the first are results of the sort."""
+
+    preactivation: View  # [pairs, rows of gate_up]
+    sizes: View
+    total: View
+    tokens: View
+    experts: View
+    positions: View
+    row_weights: View
+
+
 @dataclass(frozen=True)
 class Layer:
     x: View  # [tokens, hidden]
@@ -62,6 +75,7 @@ class Layer:
     interleaved: bool = False
     weight_input: bool = False
     fast_accum: bool = True
+    kept: Kept | None = None
 
     @property
     def experts(self) -> int:

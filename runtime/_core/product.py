@@ -73,6 +73,7 @@ class Product:
     packing: Packing | None = None
     activation: Activation = NO_ACTIVATION
     gating: Gating = Gating()
+    kept: View | None = None  # [1, m, rows of the stored weights], for what the activation takes
     gather: Gather | None = None
     scatter: Scatter | None = None
     prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before

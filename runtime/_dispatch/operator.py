@@ -6,9 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._core.plan import Planner, Tensors, argument_names, call
 from .fake import check_on_stand_ins
@@ -16,6 +22,8 @@ from .gradient import Formula, Gradient
 from .namespace import PLAIN, define
 
 Layout = tuple[tuple[int, ...], torch.dtype]
+# Stands in for an operator in a call that needs a gradient. It takes the inputs and the options, and may return None.
+Training = Callable[[Tensors, tuple[Any, ...]], Any]
 
 
 class Operator:
@@ -27,7 +35,7 @@ class Operator:
     Args:
         planner: takes the inputs, the outputs and the options, in that order and under the schema's names.
         inputs, options: those parts of the schema.
-        outputs: the names of the tensors to write to.
+        outputs: the names of the tensors to write to. Without any there is no `<name>_out`.
         results: gives each result's shape and type from the checked arguments. None if the operator only writes.
         returns: that part of the schema. `Tensor[]` is for results whose number depends on the arguments.
         reverse: the registered form returns its results last first. opcheck cannot differentiate an operator whose
@@ -52,16 +60,17 @@ class Operator:
         self._inputs, self._outputs, self._step = inputs.count(",") + 1, len(outputs), -1 if reverse else 1
         self._no_outs = (None,) * self._outputs
         arguments = f"{inputs}, *, {options}" if options else inputs
-        written = ", ".join(f"Tensor(a{i}!){'?' if i else ''} {each}" for i, each in enumerate(outputs))
-        self._writing = define(
-            f"{name}_out({written}, {arguments}) -> ()", self._write, self._fake_write, self._write_directly
-        )
-        self._names = [argument.name for argument in self._writing._schema.arguments[self._outputs :]]
+        self._names = [argument.name for argument in torch._C.parse_schema(f"{name}({arguments}) -> ()").arguments]
         declared = [*self._names[: self._inputs], *outputs, *self._names[self._inputs :]]
         if argument_names(planner)[: len(declared)] != declared:
             raise TypeError(f"the planner of {name} must take {', '.join(declared)}")
         self._operands = tuple(map(self._names.index, operands))
-        self._gradient = Gradient(name, self._names, self._inputs, self._compute)
+        self._gradient = Gradient(name, self._names, self._inputs, self._compute_directly)
+        if outputs:
+            written = ", ".join(f"Tensor(a{i}!){'?' if i else ''} {each}" for i, each in enumerate(outputs))
+            self._writing = define(
+                f"{name}_out({written}, {arguments}) -> ()", self._write, self._fake_write, self._write_directly
+            )
         if results:
             self._pure = define(
                 f"{name}({arguments}) -> {returns}", self._compute, self._fake_compute, self._compute_directly
@@ -71,20 +80,48 @@ class Operator:
     def differentiate(self, formula: Formula, **saving: Any) -> None:
         self._gradient.define(formula, **saving)
 
-    def run(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+    def run(self, tensors: Tensors, options: tuple[Any, ...], training: Training | None = None) -> Any:
         """Every eager call passes here, so rare cases that planning refuses anyway are told apart only after it."""
         if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0:
-            return self._through_torch(tensors, options, eager=False)
-        recording = is_grad_enabled()
+            return self._through_torch(tensors, options, training, eager=False)
+        recording, recorded = is_grad_enabled(), False
         for tensor in tensors:
-            if tensor is not None and (type(tensor) not in PLAIN or (recording and tensor.requires_grad)):
-                return self._through_torch(tensors, options, eager=self._has_memory(tensors))
+            if tensor is not None:
+                if type(tensor) not in PLAIN:
+                    return self._through_torch(tensors, options, training, eager=self._has_memory(tensors))
+                if recording and tensor.requires_grad:
+                    recorded = True
+        if recorded:
+            if self._is_usual(tensors):
+                return self._record(tensors[: self._inputs], options, training)
+            return self._through_torch(tensors, options, training, eager=self._has_memory(tensors))
         try:
             return call(self.planner, tensors, options)
         except (TypeError, ValueError, RuntimeError):
             if self._has_memory(tensors) and not self._to_narrow(tensors):
                 raise
-        return self._through_torch(tensors, options, eager=self._has_memory(tensors))
+        return self._through_torch(tensors, options, training, eager=self._has_memory(tensors))
+
+    def _is_usual(self, tensors: Tensors) -> bool:
+        """Whether plain tensors can go to autograd as they are."""
+        return not (
+            tensors[0] is None
+            or tensors[0].is_meta
+            or (self._outputs and tensors[self._inputs] is not None)
+            or _are_functorch_transforms_active()
+            or (_is_any_autocast_enabled() and self._to_narrow(tensors))
+        )
+
+    def _record(self, inputs: Tensors, options: tuple[Any, ...], training: Training | None) -> Any:
+        if training and (result := training(inputs, options)) is not None:
+            return result
+        return self._returned(self._gradient.apply(*inputs, options))
+
+    def _returned(self, declared: Any) -> Any:
+        """From the results of the registered form to those of `run`."""
+        if isinstance(declared, Tensor):
+            return declared
+        return declared[0] if len(declared) == 1 else tuple(declared[:: self._step])
 
     def _has_memory(self, tensors: Tensors) -> bool:
         """What is no tensor at all counts as having it, so that planning names the argument."""
@@ -105,7 +142,7 @@ class Operator:
             and torch.is_autocast_enabled(tensors[i].device.type)
         ]
 
-    def _through_torch(self, tensors: Tensors, options: tuple[Any, ...], eager: bool) -> Any:
+    def _through_torch(self, tensors: Tensors, options: tuple[Any, ...], training: Training | None, eager: bool) -> Any:
         tensors = list(tensors)
         for i in self._to_narrow(tensors):
             tensors[i] = tensors[i].to(torch.get_autocast_dtype(tensors[i].device.type))
@@ -114,21 +151,23 @@ class Operator:
             raise RuntimeError(f"{self.name} has no forward-mode derivative")
         inputs, outs = tensors[: self._inputs], tensors[self._inputs :]
         recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-        writes = outs[0] is not None or self._results is None
+        writes = self._results is None or (self._outputs > 0 and outs[0] is not None)
         if recorded and writes:
             raise RuntimeError(
                 f"{self.name} has no gradient when it writes to out, but an argument requires one; "
                 "call it under torch.no_grad(), or use a form that returns a new tensor"
             )
-        if eager and not recorded:
-            return call(self.planner, tensors, options)
+        if eager:
+            return self._record(inputs, options, training) if recorded else call(self.planner, tensors, options)
+        # A program that is saved must not depend on whether its parameters required gradients.
+        trains = recorded and not (is_exporting() or torch.jit.is_tracing())
+        if trains and training and (result := training(inputs, options)) is not None:
+            return result
         keywords = dict(zip(self._names[self._inputs :], options, strict=True))
-        if writes:
-            self._writing(*outs, *inputs, **keywords)
-            results = [out for out in outs if out is not None]
-        else:
-            result = self._gradient.apply(*inputs, *options) if eager else self._pure(*inputs, **keywords)
-            results = [result] if isinstance(result, Tensor) else result[:: self._step]
+        if not writes:
+            return self._returned(self._pure(*inputs, **keywords))
+        self._writing(*outs, *inputs, **keywords)
+        results = [out for out in outs if out is not None]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _split(self, outs: Tensors, arguments: Tensors) -> tuple[Tensors, tuple[Any, ...]]:

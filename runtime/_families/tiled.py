@@ -62,6 +62,10 @@ class Tiled(GemmInstance, family="tiled"):
             "gating": params.gating(product.gating),
             **params.run_time_activation(product.activation, device),
         }
+        if product.kept:
+            step = product.gating.row_step
+            fields["kept"] = params.output(product.kept.sliced(2, 0, product.n, step)) | {"aligned": step == 1}
+            fields["kept_up"] = product.gating.up_row
         return Launch(self, (blocks, 1, 1), self.threads, self.shared_bytes, fields)
 
     @classmethod

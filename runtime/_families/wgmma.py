@@ -6,7 +6,7 @@ from .._core.device import MAX_CLUSTER, Device
 from .._core.plan import Launch
 from .._core.product import Product
 from .._core.query import Query
-from .._core.view import ceil_div
+from .._core.view import View, ceil_div
 from .._core.vocabulary import FP8
 from . import params, wgmma_cost
 from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
@@ -71,6 +71,14 @@ def _indexed_rows(product: Product) -> params.Struct:
             "valid": params.counts(scatter.valid_tokens),
         }
     return fields
+
+
+def _kept_maps(product: Product, kept: View) -> dict[str, params.Struct]:
+    """TMA cannot store every second column, so the kernel interleaves gate and up itself."""
+    gate = up = kept
+    if product.gating.up and product.gating.row_step == 1:
+        gate, up = kept.sliced(2, 0, product.n), kept.sliced(2, product.gating.up_row, product.n)
+    return {"kept": output_map(gate, SUBTILE), "kept_up": output_map(up, SUBTILE)}
 
 
 class Wgmma(GemmInstance, family="wgmma"):
@@ -143,6 +151,10 @@ class Wgmma(GemmInstance, family="wgmma"):
             maps["out"] = output_map(product.out, SUBTILE)
             if self.result_cols % SUBTILE:
                 maps["out_tail"] = output_map(product.out, self.result_cols % SUBTILE)
+        keep = "nothing"
+        if product.kept:
+            maps |= _kept_maps(product, product.kept)
+            keep = "halves" if product.gating.row_step == 1 else "interleaved"
 
         strip_rows = self.tile[0] * self.cluster[0]
         units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
@@ -168,6 +180,7 @@ class Wgmma(GemmInstance, family="wgmma"):
                 "tma_store": tma_store,
                 "early_weights": product.early_weights,
                 "clamp": params.clamp(product.activation),
+                "keep": device.manifest.enumerator("Keep", keep),
                 "gating": params.gating(product.gating),
                 "prefetch": product.prefetch and params.prefetch(product.prefetch, params.PREFETCH_BYTES, device.sms),
                 **_eviction(query, strip_rows),

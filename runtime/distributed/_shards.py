@@ -29,7 +29,7 @@ def sizes(experts: Any) -> tuple[int, int, int]:
 
 def rebuilt(experts: Experts, cut: Callable[[str, Any], Any]) -> Experts:
     """A layer with the same options, and copies of the cut tensors so that the whole ones can be freed."""
-    arguments: dict[str, Any] = {name: getattr(experts, name) for name in OPTIONS}
+    arguments: dict[str, Any] = {name: getattr(experts, name) for name in (*OPTIONS, "recompute")}
     for name in TENSORS:
         whole = getattr(experts, name)
         if isinstance(whole, PackedWeight):

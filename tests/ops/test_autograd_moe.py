@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -31,6 +32,10 @@ from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
 from gemmsmith import moe
+from gemmsmith._core import plan
+from gemmsmith._ops.moe import experts_plan
+
+both_ways = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 
 # The layer
 
@@ -41,11 +46,11 @@ def layer_problem(device, tokens=150, experts=5, top_k=2, hidden=72, inner=56, d
     return ids, {"x": x, "weights": weights, **expert_weights(experts, hidden, inner, device, dtype, **options)}
 
 
-def check_layer(ids, tensors, biting=False, **options):
+def check_layer(ids, tensors, biting=False, recompute=False, **options):
     def formula(gate_up, down, **others):  # the float64 answer takes weights through float32, which loses nothing here
         return expected_layer(ids=ids, gate_up=gate_up, down=down, biting=biting, **others, **options)
 
-    return check_gradients(lambda **tensors: moe.experts(ids=ids, **tensors, **options), formula, tensors, LAYER_ERROR)
+    return check_gradients(partial(moe.experts, ids=ids, recompute=recompute, **options), formula, tensors, LAYER_ERROR)
 
 
 @pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
@@ -64,11 +69,12 @@ def test_layer_whose_clamps_act(device, activation, gated):
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
 @pytest.mark.parametrize("options", [{}, {"interleaved": True}, {"weight_input": True}], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_layer_options(device, options, transposed, dtype):
+@both_ways
+def test_layer_options(device, options, transposed, dtype, recompute):
     ids, tensors = layer_problem(device, dtype=dtype, biases=True)
     if transposed:
         tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
-    found = check_layer(ids, tensors, **options)
+    found = check_layer(ids, tensors, recompute=recompute, **options)
     assert all(found[name].stride() == tensors[name].stride() for name in ("gate_up", "down"))
 
 
@@ -84,23 +90,25 @@ def test_random_layers(device, seed):
 
 @pytest.mark.parametrize("name", ["x", "weights", "gate_up", "down", "gate_up_bias", "down_bias"])
 @pytest.mark.parametrize("weight_input", [False, True])
-def test_one_gradient_alone_is_the_same(device, name, weight_input):
+@both_ways
+def test_one_gradient_alone_is_the_same(device, name, weight_input, recompute):
     ids, tensors = layer_problem(device, tokens=20, biases=True)
     upstream = torch.randn_like(tensors["x"])
 
     def layer(**leaves):
-        return moe.experts(ids=ids, **tensors | leaves, weight_input=weight_input)
+        return moe.experts(ids=ids, **tensors | leaves, weight_input=weight_input, recompute=recompute)
 
     assert_same_bits(gradients(layer, {name: tensors[name]}, upstream)[name], gradients(layer, tensors, upstream)[name])
 
 
 @pytest.mark.parametrize("weight_input", [False, True])
-def test_idle_experts_dropped_slots_and_padding_get_exact_zeros(device, weight_input):
+@both_ways
+def test_idle_experts_dropped_slots_and_padding_get_exact_zeros(device, weight_input, recompute):
     ids, tensors = layer_problem(device, tokens=60, biases=True)
     ids[ids == 3], upstream = -1, torch.randn_like(tensors["x"])
 
     def layer(tokens, **keywords):
-        return lambda **leaves: moe.experts(ids=ids[:tokens], **leaves, weight_input=weight_input, **keywords)
+        return partial(moe.experts, ids=ids[:tokens], weight_input=weight_input, recompute=recompute, **keywords)
 
     short = gradients(layer(45), tensors | {name: tensors[name][:45] for name in ("x", "weights")}, upstream[:45])
     tensors["x"][45:] = tensors["weights"][45:] = upstream[45:] = tensors["weights"][ids < 0] = math.nan
@@ -132,15 +140,66 @@ def test_a_share_of_the_experts(device):
         )
 
 
-def test_training_gives_the_bits_of_inference_and_keeps_only_the_inputs(device):
+@both_ways
+def test_what_a_layer_saves(device, recompute):
     ids, tensors = layer_problem(device)
-    layer = gs.Experts(*(torch.nn.Parameter(tensors[name]) for name in ("gate_up", "down")))
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
-        y = layer(tensors["x"], ids, tensors["weights"])
-    assert y.requires_grad
-    assert set(saved) == {tensor.data_ptr() for tensor in (ids, *tensors.values())}
-    assert_same_bits(y.detach(), moe.experts(ids=ids, **tensors))
+    layer = gs.Experts(*(torch.nn.Parameter(tensors[name]) for name in ("gate_up", "down")), recompute=recompute)
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.update({tensor.data_ptr(): tensor}), print):
+        layer(tensors["x"], ids, tensors["weights"])
+    for tensor in (ids, *tensors.values()):
+        del saved[tensor.data_ptr()]
+    if recompute:
+        assert not saved
+    else:
+        preactivation, *of_the_sort = sorted(saved.values(), key=torch.numel, reverse=True)
+        assert preactivation.shape == (ids.numel(), tensors["gate_up"].shape[1]) and preactivation.dtype == BF16
+        assert all(each.numel() <= ids.numel() for each in of_the_sort)
+
+
+@pytest.mark.parametrize("path", ["decode", "sorted"])
+@pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.parametrize("form", ["gated", "plain", "interleaved", "transposed", "both", "odd"])
+def test_training_gives_the_bits_of_inference_on_every_path(device, form, top_k, path, monkeypatch):
+    monkeypatch.setattr(plan, "_plans", {})
+    monkeypatch.setattr(experts_plan, "decode_pays", lambda *_: path == "decode")
+    inner = 51 if form == "odd" else 56
+    ids, tensors = layer_problem(device, 40, top_k=top_k, hidden=80, inner=inner, gated=form != "plain", biases=True)
+    if form in ("transposed", "both"):
+        tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    ids[::7, 0], options = -1, {"interleaved": form in ("interleaved", "both"), "weight_input": top_k == 1}
+    trained = moe.experts(
+        ids=ids, **{name: each.detach().requires_grad_() for name, each in tensors.items()}, **options
+    )
+    assert_same_bits(trained.detach(), moe.experts(ids=ids, **tensors, **options))
+    check_layer(ids, tensors, **options)
+
+
+@both_ways
+def test_a_second_backward_pass_gives_the_same_bits(device, recompute):
+    ids, tensors = layer_problem(device, biases=True)
+    leaves = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+    y = moe.experts(ids=ids, **leaves, recompute=recompute)
+    first, second = (torch.autograd.grad(y, list(leaves.values()), y.detach(), retain_graph=True) for _ in range(2))
+    for pair in zip(first, second, strict=True):
+        assert_same_bits(*pair)
+
+
+@both_ways
+def test_a_second_derivative_raises(device, recompute):
+    ids, tensors = layer_problem(device)
+    x, down = tensors["x"].requires_grad_(), tensors["down"].requires_grad_()
+    (d_down,) = torch.autograd.grad(moe.experts(ids=ids, **tensors, recompute=recompute).sum(), down, create_graph=True)
+    with pytest.raises(RuntimeError, match="has no gradient for preactivation"):
+        torch.autograd.grad(d_down.sum(), x)
+
+
+def test_recompute_must_be_a_flag():
+    ids, tensors = layer_problem("cpu")
+    with pytest.raises(TypeError, match="recompute must be True or False"):
+        gs.Experts(tensors["gate_up"], tensors["down"], recompute=1)
+    with pytest.raises(TypeError, match="recompute must be True or False"):
+        moe.experts(ids=ids, **tensors, recompute="no")
 
 
 def test_checkpointing_and_changing_the_result_in_place(device):
@@ -173,12 +232,13 @@ def test_no_product_of_the_backward_pass_is_torchs(device):
 
 
 @pytest.mark.gpu
-def test_a_training_step_replays_with_other_routing():
+@both_ways
+def test_a_training_step_replays_with_other_routing(recompute):
     ids, tensors = layer_problem("cuda", biases=True)
     upstream = torch.randn_like(tensors["x"])
 
     def step():
-        return gradients(lambda **leaves: moe.experts(ids=ids, **leaves), tensors, upstream)
+        return gradients(partial(moe.experts, ids=ids, recompute=recompute), tensors, upstream)
 
     step()
     graph, found = capture(step)

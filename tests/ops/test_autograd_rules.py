@@ -28,9 +28,10 @@ def without_gradient(device):
         "fp8 operand": (q, "w", lambda t: gs.gemm(q.detach(), t)),
         "fp8 group": (q, "x", lambda t: gs.grouped_gemm(t, q.detach()[None], group_sizes=sizes)),
         "scale": (x_scale, "x_scale", lambda t: gs.gemm(x, x, t)),
-        "linear": (x, "x", lambda t: gs.linear(t, q, scale)),
-        "fp8 layer": (x, "x", lambda t: moe.experts(t, ids, weights, **w)),
-        "fp8 layer's routing": (weights, "weights", lambda t: moe.experts(x, ids, t, **w)),
+        "linear": (q, "w", lambda t: gs.linear(x, t, scale)),
+        "linear's scale": (scale, "w_scale", lambda t: gs.linear(x, q, t)),
+        "fp8 layer": (w["down"], "down", lambda t: moe.experts(x, ids, weights, **w | {"down": t})),
+        "routing of codes": (weights, "weights", lambda t: moe.experts(q, ids, t, **w, x_scale=scale)),
         "gather": (x, "x", lambda t: moe.gather(t, index, out_dtype=E4M3)[0].float()),
         "activate": (x, "gate", lambda t: moe.activate(t, out_dtype=E4M3)[1]),
     }

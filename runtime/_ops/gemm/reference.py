@@ -27,6 +27,14 @@ def per_row(scale: Tensor | None, rows: tuple[int, ...]) -> Tensor | None:
     return scale.reshape(rows) if scale.numel() == math.prod(rows) else scale.reshape(rows[0], 1).expand(rows)
 
 
+def dequantized_weights(w: Tensor, scale: Tensor | None) -> Tensor:
+    """In float32."""
+    if scale is not None and is_blockwise(scale, w):
+        return _dequantized(w, scale, BLOCK, torch.float32)
+    scale = per_row(scale, w.shape[:-1])
+    return w.float() if scale is None else w.float() * scale[..., None]
+
+
 def gemm(
     x: Tensor,
     w: Tensor,

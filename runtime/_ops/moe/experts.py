@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core import checks
 from ..._core.public import public
 from ..._dispatch.operator import Layout, Operator
 from ..._formats import operands
 from ..._formats.packed_weight import PackedWeight
-from .experts_plan import default_dtype, plan, plan_packed
+from .experts_plan import OPTIONS_SCHEMA, default_dtype, plan, plan_packed
+from .training import run_keeping
 
 
 @public("gemmsmith.moe")
@@ -38,6 +40,7 @@ def experts(
     out: Tensor | None = None,
     x_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    recompute: bool = False,
 ) -> Tensor:
     """Returns `sum_j weights[t, j] * down_e(activation(gate_e(x[t])) * up_e(x[t]))`, with `e = ids[t, j]`.
 
@@ -63,7 +66,10 @@ def experts(
         x_scale: of a quantized `x`: one for each token or one in all, or one for each 1 x 128 block beside block
             scales. It takes the place of `gate_up_input_scale`.
         out_dtype: bfloat16, float16 or float32. The default is x's type, or bfloat16 if `x` is quantized.
+        recompute: save only the inputs for the backward pass, which then repeats the first projection. Without it
+            16-bit weights also save that projection's result.
     """
+    checks.flag("recompute", recompute)
     options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
     scales, input_scales = (gate_up_scale, down_scale), (gate_up_input_scale, down_input_scale)
     if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
@@ -75,7 +81,8 @@ def experts(
         )
     else:
         stored = (gate_up, down, *scales, gate_up_bias, down_bias, *input_scales)
-        y = EXPERTS.run((x, ids, weights, *stored, expert_map, valid_tokens, x_scale, out), (*options, out_dtype))
+        tensors = (x, ids, weights, *stored, expert_map, valid_tokens, x_scale, out)
+        y = EXPERTS.run(tensors, (*options, out_dtype), None if recompute else run_keeping)
     return y
 
 
@@ -94,17 +101,13 @@ def _results(a: Any) -> list[Layout]:
     return [(a.x.shape, a.out_dtype or default_dtype(a.x.dtype))]
 
 
-_OPTIONS = (
-    'str activation="silu", bool interleaved=False, bool weight_input=False, float? alpha=None, '
-    "float? limit=None, int first_expert=0, bool fast_accum=True"
-)
 EXPERTS = Operator(
     "experts",
     plan,
     inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_scale=None, "
     "Tensor? down_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? gate_up_input_scale=None, "
     "Tensor? down_input_scale=None, Tensor? expert_map=None, Tensor? valid_tokens=None, Tensor? x_scale=None",
-    options=f"{_OPTIONS}, ScalarType? out_dtype=None",
+    options=f"{OPTIONS_SCHEMA}, ScalarType? out_dtype=None",
     results=_results,
     operands=("x", "gate_up", "down"),
 )
@@ -114,7 +117,7 @@ PACKED_EXPERTS = Operator(
     inputs="Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_pairs, Tensor? gate_up_row_scale, "
     "Tensor down, Tensor down_pairs, Tensor? down_row_scale, Tensor? gate_up_bias=None, Tensor? down_bias=None, "
     "Tensor? expert_map=None, Tensor? valid_tokens=None",
-    options=f"{_OPTIONS}, {operands.schema('gate_up_')}, {operands.schema('down_')}, ScalarType? out_dtype=None",
+    options=f"{OPTIONS_SCHEMA}, {operands.schema('gate_up_')}, {operands.schema('down_')}, ScalarType? out_dtype=None",
     results=_results,
     operands=("x",),
 )

@@ -1,7 +1,7 @@
 """The gradient of the expert layer.
 
-The forward pass is the fused one and keeps only its inputs, so this repeats the first projection. The second is not
-repeated: a routing weight's gradient, `dy · (down @ hidden)`, is also `(dy @ down) · hidden`.
+It needs the sort and the pre-activation, and computes them again if the forward pass has not kept them. The second
+projection is never repeated: a routing weight's gradient, `dy · (down @ hidden)`, is also `(dy @ down) · hidden`.
 """
 
 from collections.abc import Collection
@@ -11,75 +11,133 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import HALVES
+from ..._core.layer import Kept
 from ..gemm import gemm, grouped_gemm
+from ..gemm.dequantized import Frozen, dequantized_gemm
 from ..gemm.gradient import group_sums
 from .combine import combine
-from .experts import EXPERTS
-from .gradient_steps import activation_gradients, row_dots, scaled_rows, unsorted, weight_gradient
-from .row_stages import activate, gather
-from .sort_pairs import sort_pairs
+from .experts import EXPERTS, PACKED_EXPERTS
+from .gradient_steps import row_dots, unsorted, weight_gradient
+from .hidden_gradient import HIDDEN_GRADIENT
+from .row_stages import gather
+from .sort_pairs import SortedPairs, sort_pairs
+from .training import TRAINING_EXPERTS
+
+Weights = Tensor | Frozen
+SECOND = ("down", "down_bias")  # whose gradients need nothing from further back
 
 
-def _halves(a: Any, both: Tensor) -> tuple[Tensor, Tensor | None]:
-    inner = a.down.shape[2]
-    if both.shape[1] == inner:
-        return both, None
-    return (both[:, ::2], both[:, 1::2]) if a.interleaved else (both[:, :inner], both[:, inner:])
+def _project(rows: Tensor, w: Weights, sizes: Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(w, Frozen):
+        return dequantized_gemm(rows, w, over_rows=False, group_sizes=sizes, bias=bias)
+    return grouped_gemm(rows, w, group_sizes=sizes, bias=bias)
 
 
-def _joined(a: Any, gate: Tensor, up: Tensor | None) -> Tensor:
-    if up is None:
-        return gate
-    return torch.stack((gate, up), 2).flatten(1) if a.interleaved else torch.cat((gate, up), 1)
+def _project_back(rows: Tensor, w: Weights, sizes: Tensor) -> Tensor:
+    if isinstance(w, Frozen):
+        return dequantized_gemm(rows, w, over_rows=True, group_sizes=sizes)
+    return grouped_gemm(rows, w.mT, group_sizes=sizes)
 
 
-def _backward(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
-    if a.down.dtype not in HALVES or a.gate_up_scale is not None or a.down_scale is not None:
-        return {}
-    found, dy = {}, dy.to(a.x.dtype)
-    local = {"expert_map": a.expert_map, "first_expert": a.first_expert, "valid_tokens": a.valid_tokens}
-    pairs = sort_pairs(a.ids, a.down.shape[0], weights=a.weights, **local)
-    assert pairs.weights is not None
-    sizes, on_input = pairs.sizes, pairs.weights if a.weight_input else None
+def _shape(w: Weights) -> tuple[int, ...]:
+    if isinstance(w, Frozen):
+        return w.w.shape if w.pairs is None else (*w.w.shape[:2], w.k)
+    return w.shape
+
+
+def _gradients(
+    a: Any, needs: Collection[str], dy: Tensor, gate_up: Weights, down: Weights, pairs: SortedPairs, both: Tensor | None
+) -> dict[str, Tensor]:
+    """`both` is the pre-activation, if it was kept. Rows are dropped as early as possible, for the peak of memory."""
+    found, dy, sizes = {}, dy.to(a.x.dtype), pairs.sizes
+    on_input, on_output = (pairs.weights, None) if a.weight_input else (None, pairs.weights)
+    goes_further = any(name not in SECOND for name in needs)
 
     def rows_of(tokens: Tensor, factors: Tensor | None = None) -> Any:
         return gather(tokens, pairs.tokens, factors, valid_rows=pairs.total)
 
-    def weighted(rows: Tensor) -> Tensor:
-        assert pairs.weights is not None
-        return rows if a.weight_input else scaled_rows(rows, pairs.weights)
-
-    x_rows, dy_rows = rows_of(a.x, on_input), rows_of(dy)
-    gate, up = _halves(a, grouped_gemm(x_rows, a.gate_up, group_sizes=sizes, bias=a.gate_up_bias))
-    hidden = activate(gate, up, activation=a.activation, alpha=a.alpha, limit=a.limit)
-    if "down" in needs:
-        found["down"] = weight_gradient(dy_rows, weighted(hidden), a.transposed["down"], sizes)
+    x_rows = None
+    if both is None and (goes_further or "down" in needs):
+        x_rows = rows_of(a.x, on_input)
+        both = _project(x_rows, gate_up, sizes, a.gate_up_bias)
+        x_rows = x_rows if "gate_up" in needs else None
+    dy_rows = rows_of(dy)
     if "down_bias" in needs:
-        found["down_bias"] = group_sums(weighted(dy_rows), sizes)
-    if all(name in ("down", "down_bias") for name in needs):
+        found["down_bias"] = group_sums(dy_rows, sizes, factors=on_output)
+    if not goes_further and "down" not in needs:
         return found
 
-    d_hidden = grouped_gemm(dy_rows, a.down.mT, group_sizes=sizes)
-    if "weights" in needs and not a.weight_input:
-        dots = row_dots(d_hidden, hidden)
-        if a.down_bias is not None and a.down.shape[0]:
-            dots = dots + gemm(dy, a.down_bias.to(dy.dtype), out_dtype=torch.float32)[pairs.tokens, pairs.experts]
-        found["weights"] = unsorted(dots, pairs.positions, a.valid_tokens)
-    d_both = _joined(a, *activation_gradients(a, gate, up, weighted(d_hidden)))
-    del dy_rows, d_hidden, hidden, gate, up  # or they would add to the peak of memory, which is in the steps below
+    d_hidden = _project_back(dy_rows, down, sizes) if goes_further else None
+    dy_rows = dy_rows if "down" in needs else None
+    gated = _shape(gate_up)[1] == 2 * _shape(down)[2]
+    options = (a.activation, a.alpha, a.limit, gated, a.interleaved, "down" in needs)
+    results = HIDDEN_GRADIENT.run((both, d_hidden, on_output, pairs.total), options)
+    results = [results] if isinstance(results, Tensor) else list(results)
+    del both, d_hidden
+    if "down" in needs:
+        found["down"] = weight_gradient(dy_rows, results.pop(), sizes, a.wanted["down"])
+    if not goes_further:
+        return found
+    d_both, d_weights = results
+    del dy_rows, results
 
-    if "gate_up" in needs:
-        found["gate_up"] = weight_gradient(d_both, x_rows, a.transposed["gate_up"], sizes)
+    if "weights" in needs and not a.weight_input:
+        if a.down_bias is not None and sizes.shape[0]:
+            of_bias = gemm(dy, a.down_bias.to(dy.dtype), out_dtype=torch.float32)
+            d_weights = d_weights + of_bias[pairs.tokens, pairs.experts]
+        found["weights"] = unsorted(d_weights, pairs.positions, a.valid_tokens)
     if "gate_up_bias" in needs:
         found["gate_up_bias"] = group_sums(d_both, sizes)
+    if "gate_up" in needs:
+        x_rows = rows_of(a.x, on_input) if x_rows is None else x_rows
+        found["gate_up"] = weight_gradient(d_both, x_rows, sizes, a.wanted["gate_up"])
     del x_rows
     if "x" in needs or ("weights" in needs and a.weight_input):
-        d_rows = grouped_gemm(d_both, a.gate_up.mT, group_sizes=sizes)
-        factors = a.weights if a.weight_input else None
-        found["x"] = combine(d_rows, pairs.positions, factors, valid_tokens=a.valid_tokens)
+        d_rows = _project_back(d_both, gate_up, sizes)
+        del d_both
+        found["x"] = combine(
+            d_rows, pairs.positions, a.weights if a.weight_input else None, valid_tokens=a.valid_tokens
+        )
         if "weights" in needs and a.weight_input:
             found["weights"] = unsorted(row_dots(d_rows, rows_of(a.x)), pairs.positions, a.valid_tokens)
     return found
 
 
-EXPERTS.differentiate(_backward)
+def _recomputing(a: Any, needs: Collection[str], dy: Tensor, gate_up: Weights, down: Weights) -> dict[str, Tensor]:
+    if isinstance(down, Frozen):
+        needs = [name for name in needs if name in ("x", "weights", "gate_up_bias", "down_bias")]
+    local = {"expert_map": a.expert_map, "first_expert": a.first_expert, "valid_tokens": a.valid_tokens}
+    pairs = sort_pairs(a.ids, _shape(down)[0], weights=a.weights, **local)
+    return _gradients(a, needs, dy, gate_up, down, pairs, None)
+
+
+def _plain(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+    if a.x.dtype not in HALVES:
+        return {}
+    if a.down.dtype not in HALVES:
+        return _recomputing(a, needs, dy, Frozen(a.gate_up, a.gate_up_scale), Frozen(a.down, a.down_scale))
+    if a.gate_up_scale is not None or a.down_scale is not None:
+        return {}
+    return _recomputing(a, needs, dy, a.gate_up, a.down)
+
+
+def _packed(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+    parts = ("", "_row_scale", "_pairs", "_packing", "_k", "_group_size")
+    gate_up, down = (Frozen(*(getattr(a, name + part) for part in parts)) for name in ("gate_up", "down"))
+    return _recomputing(a, needs, dy, gate_up, down)
+
+
+def _training(a: Any, needs: Collection[str], dy: Tensor | None, *of_kept: Tensor | None) -> dict[str, Any]:
+    if any(each is not None for each in of_kept):
+        raise RuntimeError("experts has no second derivative")
+    if dy is None:
+        return dict.fromkeys(needs)
+    pairs = SortedPairs(a.sizes, a.total, a.tokens, a.experts, a.positions, a.row_weights)
+    return _gradients(a, needs, dy, a.gate_up, a.down, pairs, a.preactivation)
+
+
+EXPERTS.differentiate(_plain)
+PACKED_EXPERTS.differentiate(_packed)
+TRAINING_EXPERTS.differentiate(
+    _training, results={name: place for place, name in enumerate(Kept._fields, 1)}, absent_as_zeros=False
+)

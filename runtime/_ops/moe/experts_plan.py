@@ -41,6 +41,10 @@ class Options(NamedTuple):
 
 
 OPTIONS = Options._fields
+OPTIONS_SCHEMA = (
+    'str activation="silu", bool interleaved=False, bool weight_input=False, float? alpha=None, '
+    "float? limit=None, int first_expert=0, bool fast_accum=True"
+)
 DIMENSIONS = {"gate_up": "[E, 2I, H]", "down": "[E, H, I]"}
 
 
@@ -252,8 +256,7 @@ def plan_packed(
     return _plan(request, x, None, ids, weights, valid_tokens, out, out_dtype, fields, path)
 
 
-def _plan(
-    request: Request,
+def checked_layer(
     x: View,
     x_scale: View | None,
     ids: View,
@@ -262,8 +265,8 @@ def _plan(
     out: View | None,
     out_dtype: Any,
     fields: dict[str, Any],
-    path: str | None,
-) -> Plan:
+) -> tuple[Layer, torch.dtype]:
+    """The layer and the type of its result. `fields` are those of `check_weights`. Without `out`, x stands for it."""
     projections = {name: fields[name] for name in ("gate_up", "down")}
     x_scale = _check_tokens(x, x_scale, fields["gate_up"])
     for name, projection in projections.items():
@@ -278,7 +281,22 @@ def _plan(
     layer = Layer(
         x, ids, weights, out=out or x, zero_rest=out is None, valid_tokens=valid_tokens, x_scale=x_scale, **fields
     )
+    return layer, dtype
 
+
+def _plan(
+    request: Request,
+    x: View,
+    x_scale: View | None,
+    ids: View,
+    weights: View,
+    valid_tokens: View | None,
+    out: View | None,
+    out_dtype: Any,
+    fields: dict[str, Any],
+    path: str | None,
+) -> Plan:
+    layer, dtype = checked_layer(x, x_scale, ids, weights, valid_tokens, out, out_dtype, fields)
     if x.device.type == "cpu":
 
         def compute(*tensors: Any) -> Tensor:
@@ -288,11 +306,17 @@ def _plan(
         return on_cpu(compute)
 
     builder = Builder(request)
-    layer = replace(layer, out=out or builder.allocate(x.shape, dtype))
-    for name, projection in projections.items():
+    return gpu_plan(request, builder, replace(layer, out=out or builder.allocate(x.shape, dtype)), path)
+
+
+def gpu_plan(request: Request, builder: Builder, layer: Layer, path: str | None = None) -> Plan:
+    for name, projection in (("gate_up", layer.gate_up), ("down", layer.down)):
         require_kernels(builder.device, name, projection.w_dtype, projection.blockwise)
-    if x.numel:
+    if layer.x.numel:
         if copies := _copies(layer):
             return request.after_copying(copies)
-        PATHS[path or _path(layer, builder.device)](builder, layer)
-    return builder.finish(layer.out)
+        path = path or _path(layer, builder.device)
+        PATHS[path](builder, layer)
+    if layer.kept and path != SORTED:
+        sorted_path.add_kept_alone(builder, layer, layer.kept)
+    return builder.finish(layer.out, *layer.kept or ())

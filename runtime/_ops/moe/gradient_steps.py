@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._dispatch.gradient import Wanted
 from ..._formats.activations import Gradients, checked_activation, formula_of
 from ..gemm import grouped_gemm_wgrad
 from .row_stages import activate, gather
@@ -28,19 +29,13 @@ def row_dots(a: Tensor, b: Tensor) -> Tensor:
     return (a.float() * b).sum(-1)
 
 
-def scaled_rows(values: Tensor, factors: Tensor) -> Tensor:
-    """`values * factors[:, None]` rounded once, where torch would round the factors or widen the result."""
-    result: Tensor = gather(values, torch.arange(values.shape[0], device=values.device), factors)
-    return result
-
-
 def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) -> Tensor:
     """Each pair's value, from its sorted row; zero for dropped pairs and padding tokens."""
     return first_rows(gather(per_row[:, None], positions.flatten()).view(positions.shape), valid_tokens)
 
 
-def weight_gradient(dy: Tensor, x: Tensor, transposed: bool, sizes: Tensor) -> Tensor:
+def weight_gradient(dy: Tensor, x: Tensor, sizes: Tensor, wanted: Wanted) -> Tensor:
     """The gradient in the weights' own memory order, which saves autograd a copy."""
-    if transposed:
-        return grouped_gemm_wgrad(x, dy, group_sizes=sizes).mT
-    return grouped_gemm_wgrad(dy, x, group_sizes=sizes)
+    if wanted.transposed:
+        return grouped_gemm_wgrad(x, dy, group_sizes=sizes, out_dtype=wanted.out_dtype).mT
+    return grouped_gemm_wgrad(dy, x, group_sizes=sizes, out_dtype=wanted.out_dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core import checks
 from ..._core.buffers import register_unsaved
 from ..._core.plan import views_of
 from ..._core.public import public
@@ -24,6 +25,7 @@ TENSORS = (
     "down_input_scale",
     "expert_map",
 )
+ARGUMENTS = (*TENSORS, *OPTIONS, "recompute")
 
 
 def _check(tensors: dict[str, Any], options: Options) -> None:
@@ -70,6 +72,8 @@ class Experts(CheckedLoading):
     Parameters may be float32, for calls under `torch.autocast`.
     """
 
+    recompute = False  # which older pickles lack
+
     def __init__(
         self,
         gate_up: Tensor | PackedWeight,
@@ -89,11 +93,13 @@ class Experts(CheckedLoading):
         expert_map: Tensor | None = None,
         first_expert: int = 0,
         fast_accum: bool = True,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
         input_scales = (gate_up_input_scale, down_input_scale)
         tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
         options = Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
+        checks.flag("recompute", recompute)
         _check(dict(zip(TENSORS, tensors, strict=True)), options)
         for name, tensor in zip(TENSORS, tensors, strict=True):
             if isinstance(tensor, torch.nn.Parameter):
@@ -106,6 +112,7 @@ class Experts(CheckedLoading):
                 self.register_buffer(name, tensor)
         for name, option in zip(OPTIONS, options, strict=True):
             setattr(self, name, option)
+        self.recompute = recompute
 
     def forward(
         self,
@@ -118,7 +125,7 @@ class Experts(CheckedLoading):
         x_scale: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        stored = {name: getattr(self, name) for name in TENSORS + OPTIONS}
+        stored = {name: getattr(self, name) for name in ARGUMENTS}
         return experts(
             x, ids, weights, **stored, valid_tokens=valid_tokens, out=out, x_scale=x_scale, out_dtype=out_dtype
         )

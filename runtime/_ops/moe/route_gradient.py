@@ -67,7 +67,11 @@ def _route_tokens(a: Any, needs: Collection[str], upstream: Tensor, _: Tensor) -
     if "x" in needs:
         found["x"] = gemm(d_logits, w.T)
     if "router_weight" in needs:
-        found["router_weight"] = gemm(x.T, d_logits.T).T if a.transposed["router_weight"] else gemm(d_logits.T, x.T)
+        wanted = a.wanted["router_weight"]
+        if wanted.transposed:
+            found["router_weight"] = gemm(x.T, d_logits.T, out_dtype=wanted.out_dtype).T
+        else:
+            found["router_weight"] = gemm(d_logits.T, x.T, out_dtype=wanted.out_dtype)
     return found
 
 

@@ -61,10 +61,10 @@ def sort_pairs(
     return SortedPairs(*SORT_PAIRS.run(tensors, (experts, first_expert)))
 
 
-def _layouts(pairs: tuple[int, ...], experts: int, weighted: bool) -> list[Layout]:
+def layouts(pairs: tuple[int, ...], experts: int, weighted: bool) -> list[Layout]:
     rows = (pairs[0] * pairs[1],)
-    layouts = [(shape, torch.int32) for shape in ((experts,), (1,), rows, rows, pairs)]
-    return [*layouts, (rows, torch.float32)] if weighted else layouts
+    indices = [(shape, torch.int32) for shape in ((experts,), (1,), rows, rows, pairs)]
+    return [*indices, (rows, torch.float32)] if weighted else indices
 
 
 def _compute(experts: int, first_expert: int) -> Plan:
@@ -111,11 +111,11 @@ def plan(
     checks.floats("weights", weights, ids.shape)
     check_local_experts(expert_map, first_expert)
     checks.one_count("valid_tokens", valid_tokens)
-    layouts = _layouts(ids.shape, experts, weights is not None)
+    wanted = layouts(ids.shape, experts, weights is not None)
     if out_sizes and bool(weights) != bool(out_weights):
         raise ValueError("out.weights must be a tensor if weights is given, and None if not")
     given = [view for view in outs if view]
-    for name, view, (shape, dtype) in zip(SortedPairs._fields, given, layouts, strict=False):
+    for name, view, (shape, dtype) in zip(SortedPairs._fields, given, wanted, strict=False):
         checks.output(f"out.{name}", view, shape, (dtype,))
     if ids.device.type == "cpu":
         return _compute(experts, first_expert)
@@ -123,7 +123,7 @@ def plan(
     if any(len(view.shape) == 1 and view.numel > 1 and view.strides != (1,) for view in given):
         return request.through_temporary(*(view.index for view in given))
     builder = Builder(request)
-    results = given or [builder.allocate(*layout) for layout in layouts]
+    results = given or [builder.allocate(*layout) for layout in wanted]
     sizes, total, tokens, row_experts, positions = results[:5]
     sort.sort(
         builder,
@@ -150,7 +150,7 @@ SORT_PAIRS = Operator(
     inputs="Tensor ids, Tensor? weights=None, Tensor? expert_map=None, Tensor? valid_tokens=None",
     options="int experts, int first_expert=0",
     outputs=[f"out_{name}" for name in SortedPairs._fields],
-    results=lambda a: _layouts(a.ids.shape, a.experts, a.weights is not None),
+    results=lambda a: layouts(a.ids.shape, a.experts, a.weights is not None),
     returns="Tensor[]",
     reverse=True,
 )

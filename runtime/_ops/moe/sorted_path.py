@@ -1,10 +1,11 @@
 """The sorted path of an expert layer, for many tokens: sort, first GEMM, second GEMM and, as a rule, combine."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ..._core.layer import Layer, Projection
+from ..._core.layer import Kept, Layer, Projection
 from ..._core.plan import Builder
 from ..._core.product import Gather, Product, Scatter
 from ..._core.view import ALIGNMENT, View, ceil_div, round_up
@@ -96,6 +97,7 @@ def first_gemm(
         _product(layer.gate, x, sizes, _padded(out), early_weights=False),
         activation=layer.activation,
         gating=layer.gating,
+        kept=layer.kept and layer.kept.preactivation.with_leading(),
         gather=Gather(tokens, row_weights),
         prefetch=layer.gate_up.w,
     )
@@ -115,12 +117,12 @@ def _fused(
     return _quantize(builder, hidden, out, layer.down, total, "bridging")
 
 
-def _unfused(
-    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
-) -> None:
+def _preactivation(
+    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View
+) -> View:
     device, pairs, w = builder.device, tokens.numel, layer.gate_up.w
     x = _rows(builder, pairs, layer.gate_up)
-    both = builder.scratch((pairs, w.shape[1]), layer.intermediate_dtype)
+    both = layer.kept.preactivation if layer.kept else builder.scratch((pairs, w.shape[1]), layer.intermediate_dtype)
     if layer.x_scale and x[1]:
         gather = codes.gather(device, layer.x, layer.x_scale, tokens, weights, total, x[0], x[1])
     else:
@@ -128,6 +130,13 @@ def _unfused(
         gather = rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
     builder.launches.append(gather)
     _add(builder, layer, _product(layer.gate_up, x, sizes, _padded(both), early_weights=True))
+    return both
+
+
+def _unfused(
+    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
+) -> None:
+    device, both = builder.device, _preactivation(builder, layer, sizes, tokens, weights, total)
     gate, up = both.sliced(1, *layer.half(up=False)), both.sliced(1, *layer.half(up=True)) if layer.gated else None
     limit = rows.scaling(layer.down.input_scale)
     builder.launches.append(
@@ -143,19 +152,7 @@ def _scatters(builder: Builder, layer: Layer, second: Product) -> bool:
     return choice.instance.scatters
 
 
-def add_launches(builder: Builder, layer: Layer) -> None:
-    pairs = layer.ids.numel
-    sizes, total = builder.scratch((layer.experts,), torch.int32), builder.scratch((1,), torch.int32)
-    positions = builder.scratch((pairs,), torch.int32).reshaped(layer.ids.shape, (layer.ids.shape[1], 1))
-    hidden = _rows(builder, pairs, layer.down)
-    inputs = hidden if layer.inner else (hidden[0], None)
-    second = _product(layer.down, inputs, sizes, layer.out, early_weights=layer.inner > 0)
-    scatters = _scatters(builder, layer, second)
-
-    # Unless it scatters, what follows is dead before the second GEMM, whose result takes its place.
-    reusable = builder.scratch_end
-    tokens = builder.scratch((pairs,), torch.int32)
-    row_weights = builder.scratch((pairs,), torch.float32) if layer.weight_input or scatters else None
+def _sort(builder: Builder, layer: Layer, row_weights: View | None, **results: Any) -> None:
     sort.sort(
         builder,
         layer.ids,
@@ -163,13 +160,49 @@ def add_launches(builder: Builder, layer: Layer) -> None:
         valid_tokens=layer.valid_tokens,
         expert_map=layer.expert_map,
         first_expert=layer.first_expert,
-        sizes=sizes,
-        tokens=tokens,
-        positions=positions,
-        total=total,
         weights=layer.weights if row_weights else None,
         row_weights=row_weights,
+        row_experts=layer.kept and layer.kept.experts,
+        zero_rest=layer.kept is not None,
+        **results,
     )
+
+
+def add_kept_alone(builder: Builder, layer: Layer, kept: Kept) -> None:
+    """Writes what a backward pass needs, for a layer whose result has taken another path."""
+    _sort(
+        builder,
+        layer,
+        kept.row_weights,
+        sizes=kept.sizes,
+        tokens=kept.tokens,
+        positions=kept.positions,
+        total=kept.total,
+    )
+    if layer.ids.numel:
+        weights = kept.row_weights if layer.weight_input else None
+        _preactivation(builder, layer, kept.sizes, kept.tokens, weights, kept.total)
+
+
+def add_launches(builder: Builder, layer: Layer) -> None:
+    pairs, kept = layer.ids.numel, layer.kept
+    if kept:
+        sizes, total, positions = kept.sizes, kept.total, kept.positions
+    else:
+        sizes, total = builder.scratch((layer.experts,), torch.int32), builder.scratch((1,), torch.int32)
+        positions = builder.scratch((pairs,), torch.int32).reshaped(layer.ids.shape, (layer.ids.shape[1], 1))
+    hidden = _rows(builder, pairs, layer.down)
+    inputs = hidden if layer.inner else (hidden[0], None)
+    second = _product(layer.down, inputs, sizes, layer.out, early_weights=layer.inner > 0)
+    scatters = _scatters(builder, layer, second)
+
+    # Unless it scatters, what follows is dead before the second GEMM, whose result takes its place.
+    reusable = builder.scratch_end
+    tokens = kept.tokens if kept else builder.scratch((pairs,), torch.int32)
+    row_weights = kept.row_weights if kept else None
+    if not kept and (layer.weight_input or scatters):
+        row_weights = builder.scratch((pairs,), torch.float32)
+    _sort(builder, layer, row_weights, sizes=sizes, tokens=tokens, positions=positions, total=total)
     before, after = (row_weights, None) if layer.weight_input else (None, row_weights)
     if layer.inner:
         (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, before, total, hidden)

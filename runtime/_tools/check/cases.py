@@ -10,13 +10,15 @@ from ..._core.instance import Instance
 from ..._families.codes import Codes
 from ..._families.combine import Combine
 from ..._families.decode import Decode
+from ..._families.dequantize import Dequantize
 from ..._families.gemm import GemmInstance
+from ..._families.hidden_gradient import HiddenGradient
 from ..._families.route import Route
 from ..._families.router import Router
 from ..._families.rows import Rows
 from ..._families.sort import Sort
 from ..._formats.weights import FORMATS
-from . import experts, gemms, operators, routing, stages
+from . import backward, experts, gemms, operators, routing, stages
 
 OPERATORS = "operators"
 
@@ -30,7 +32,9 @@ class Case(NamedTuple):
 def _drivers(instance: Instance) -> list[Callable[[Any], None]]:
     match instance:
         case GemmInstance() if instance.activation != "none":
-            return [experts.check_first_gemm]
+            return [experts.check_first_gemm] + [backward.check_kept_preactivation] * (
+                instance.w_dtype in ("bf16", "f16")
+            )
         case GemmInstance(groups="dense"):
             return [gemms.check_dense, gemms.check_long_sums]
         case GemmInstance(groups="stacked" | "padded"):
@@ -49,6 +53,10 @@ def _drivers(instance: Instance) -> list[Callable[[Any], None]]:
             return [stages.check_scatter_add if instance.scatter else stages.check_combine]
         case Codes():
             return [stages.check_codes]
+        case Dequantize():
+            return [backward.check_dequantize]
+        case HiddenGradient():
+            return [backward.check_hidden_gradient]
         case Route():
             return [routing.check_route]
         case Router():

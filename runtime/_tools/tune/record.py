@@ -16,14 +16,15 @@ from ..._formats.weights import format_of
 from ..._ops.gemm.functions import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
 from ..._ops.gemm.linear import LINEAR
 from ..._ops.moe.experts import EXPERTS, PACKED_EXPERTS
+from ..._ops.moe.training import TRAINING_EXPERTS
 from ..._select.decision import warn
 from ..names import dtype_name, label_of
 from .shape import HEADER, Shape, shapes
 
 OPERATORS = {
-    each.planner: each
+    each.planner: each.name.removeprefix("packed_")
     for each in (DENSE, GROUPED, WGRAD, LINEAR, EXPERTS, PACKED_DENSE, PACKED_GROUPED, PACKED_EXPERTS)
-}
+} | {TRAINING_EXPERTS.planner: EXPERTS.name}
 SIGNATURE = "operator,m,n,k,"  # of a header, whatever columns its release has
 STEPS = 4  # values of M that are kept, from one power of two to the next
 MAX_REMEMBERED = 65536
@@ -93,9 +94,9 @@ class Recording:
             raise ValueError(f"cannot record to {path}: {error.strerror}") from None
 
     def add(self, planner: Planner, arguments: Mapping[str, Any]) -> None:
-        if operator := OPERATORS.get(planner):
+        if name := OPERATORS.get(planner):
             try:
-                (shape,) = shapes(_columns(operator.name.removeprefix("packed_"), arguments), (), "")
+                (shape,) = shapes(_columns(name, arguments), (), "")
             except ValueError:  # an empty call, for instance, which leaves nothing to tune
                 return
             self._write(shape)
