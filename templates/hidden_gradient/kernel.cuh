@@ -25,14 +25,17 @@ struct PackPair {
         end{p.interleaved ? 2 * p.inner : p.inner, p.gated ? 2 * p.inner : 0} {}
 };
 
+// Both values are read before the choice, or clang would choose between their addresses and spill them.
+GS_DEVICE float choose(bool first, float if_first, float if_second) { return first ? if_first : if_second; }
+
 // From two packs in the order of memory to gate (`half` 0) or up.
 GS_DEVICE Floats separated(const Floats (&packs)[2], bool interleaved, int half) {
-  return Floats::of([&](int i) { return interleaved ? packs[i / 4][i % 4 * 2 + half] : packs[half][i]; });
+  return Floats::of([&](int i) { return choose(interleaved, packs[i / 4][i % 4 * 2 + half], packs[half][i]); });
 }
 
 // From gate and up to pack `which` in the order of memory.
 GS_DEVICE Floats joined(const Floats (&halves)[2], bool interleaved, int which) {
-  return Floats::of([&](int i) { return interleaved ? halves[i % 2][4 * which + i / 2] : halves[which][i]; });
+  return Floats::of([&](int i) { return choose(interleaved, halves[i % 2][4 * which + i / 2], halves[which][i]); });
 }
 
 // Eight hidden columns of a row. It returns their share of the routing weight's gradient.

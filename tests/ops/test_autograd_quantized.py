@@ -76,7 +76,7 @@ def test_a_static_scale_passes_the_gradient_straight_through(device):
 
 
 def test_weights_that_must_be_copied_or_have_no_scale(device):
-    w, scale, values = frozen("fp8_block", (200, 136), device)
+    w, scale, _ = frozen("fp8_block", (200, 136), device)
     x, upstream = normal(9, 136, device=device), normal(9, 200, device=device)
     for weights, factors, expected in (
         (w.T.contiguous().T, scale.bfloat16(), dequantize(w, scale.bfloat16())),
