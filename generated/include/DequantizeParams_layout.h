@@ -31,6 +31,7 @@ static_assert(offsetof(gemmsmith::DequantizeParams, out.type) == 168);
 static_assert(offsetof(gemmsmith::DequantizeParams, out.accumulate) == 172);
 static_assert(offsetof(gemmsmith::DequantizeParams, out.aligned) == 173);
 static_assert(offsetof(gemmsmith::DequantizeParams, out.zero_rest) == 174);
+static_assert(offsetof(gemmsmith::DequantizeParams, out.weighted) == 175);
 static_assert(offsetof(gemmsmith::DequantizeParams, groups) == 176);
 static_assert(offsetof(gemmsmith::DequantizeParams, n) == 180);
 static_assert(offsetof(gemmsmith::DequantizeParams, k) == 184);

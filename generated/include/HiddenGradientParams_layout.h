@@ -13,6 +13,7 @@ static_assert(offsetof(gemmsmith::HiddenGradientParams, preactivation.type) == 3
 static_assert(offsetof(gemmsmith::HiddenGradientParams, preactivation.accumulate) == 36);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, preactivation.aligned) == 37);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, preactivation.zero_rest) == 38);
+static_assert(offsetof(gemmsmith::HiddenGradientParams, preactivation.weighted) == 39);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.data) == 40);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.row_stride) == 48);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.col_stride) == 56);
@@ -21,6 +22,7 @@ static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.type) == 72);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.accumulate) == 76);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.aligned) == 77);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.zero_rest) == 78);
+static_assert(offsetof(gemmsmith::HiddenGradientParams, d_hidden.weighted) == 79);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weights.data) == 80);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weights.stride) == 88);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weights.group_stride) == 96);
@@ -37,6 +39,7 @@ static_assert(offsetof(gemmsmith::HiddenGradientParams, d_preactivation.type) ==
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_preactivation.accumulate) == 172);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_preactivation.aligned) == 173);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_preactivation.zero_rest) == 174);
+static_assert(offsetof(gemmsmith::HiddenGradientParams, d_preactivation.weighted) == 175);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.data) == 176);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.row_stride) == 184);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.col_stride) == 192);
@@ -45,6 +48,7 @@ static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.type) ==
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.accumulate) == 212);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.aligned) == 213);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.zero_rest) == 214);
+static_assert(offsetof(gemmsmith::HiddenGradientParams, weighted_hidden.weighted) == 215);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, d_weights) == 216);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, rows) == 224);
 static_assert(offsetof(gemmsmith::HiddenGradientParams, inner) == 228);

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from instance_support import DTYPES, LONG_K, instances, is_quantized
+from instance_support import DTYPES, LONG_K, gemms, instances, is_quantized
 from moe_support import ACTIVATIONS, FP8_ERROR, HALF_ERROR
 from support import (
     assert_same_bits,
@@ -19,7 +19,14 @@ from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._ops.gemm import launch
 from gemmsmith._ops.moe import sorted_path
 from gemmsmith._select.choose import choose
-from gemmsmith._tools.check.experts import check_decode, check_first_gemm, layer_answer, layer_case, run_layer
+from gemmsmith._tools.check.experts import (
+    check_decode,
+    check_first_gemm,
+    check_weighted_rows,
+    layer_answer,
+    layer_case,
+    run_layer,
+)
 from gemmsmith._tools.check.kinds import PACKED, group_sizes
 
 pytestmark = pytest.mark.gpu
@@ -51,6 +58,11 @@ def test_decode_layer_with_the_longest_sums(instance):
 def test_first_gemm_of_experts(instance):
     long_cases = [(16384, True, [9, 0, 0, 0, 0, 0, 70])] * instance.is_accurate
     check_first_gemm(instance, long_cases + [(LONG_K, False, [79])] * is_quantized(instance))
+
+
+@gemms("stacked", only=lambda each: each.dtype == "f16")
+def test_second_gemm_of_float16_experts_weighs_its_bias_too(instance):
+    check_weighted_rows(instance)
 
 
 @instances(lambda each: isinstance(each, GemmInstance) and each.scatters and each.dtype != "e5m2")

@@ -37,6 +37,8 @@ def _drivers(instance: Instance) -> list[Callable[[Any], None]]:
             )
         case GemmInstance(groups="dense"):
             return [gemms.check_dense, gemms.check_long_sums]
+        case GemmInstance(groups="stacked", dtype="f16"):
+            return [gemms.check_grouped, gemms.check_long_sums, experts.check_weighted_rows]
         case GemmInstance(groups="stacked" | "padded"):
             return [gemms.check_grouped, gemms.check_long_sums]
         case GemmInstance(groups="k_grouped"):
