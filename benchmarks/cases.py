@@ -2,7 +2,7 @@
 
 import tomllib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,11 @@ class Cases:
         return {name: sizes for name, sizes in self.tables[section]["layers"].items() if self.wants(name)}
 
     def rows(self, name: str, section: str, key: str = "rows") -> Iterator[int]:
+        return self.seeded(name, self.row_counts or self.tables[section][key])
+
+    def seeded(self, name: str, usual_rows: Sequence[int]) -> Iterator[int]:
         """Each row count of a layer. It seeds torch, so that a shape is routed alike however it was selected."""
-        for rows in self.row_counts or self.tables[section][key]:
+        for rows in self.row_counts or usual_rows:
             torch.manual_seed(zlib.crc32(f"{name} {rows}".encode()))
             yield rows
 

@@ -7,14 +7,16 @@ import torch
 
 from . import timing
 from .contenders import MissingPeerError
-from .problems.base import Inputs, Problem, widen
+from .problems.base import Answer, Inputs, Problem, widen
 from .report import Result
 from .suites import Adapter
 from .timing import Call
 
 
-def relative_error(result: Any, answer: torch.Tensor) -> float:
-    """`result` is a tensor, or quantized values and their scales."""
+def relative_error(result: Any, answer: Answer) -> float:
+    """`result` is a tensor, or quantized values and their scales. Of several answers the largest error counts."""
+    if isinstance(answer, tuple):  # Python's max would skip NaN
+        return float(torch.tensor([relative_error(*pair) for pair in zip(result, answer, strict=True)]).max())
     values, *scales = timing.result_tensors(result)
     if values.shape != answer.shape:
         raise ValueError(f"the result is {list(values.shape)}, not {list(answer.shape)}")
@@ -22,7 +24,7 @@ def relative_error(result: Any, answer: torch.Tensor) -> float:
     return float(difference.norm() / answer.norm())
 
 
-def checked_error(call: Call, answer: torch.Tensor, tolerance: float) -> float:
+def checked_error(call: Call, answer: Answer, tolerance: float) -> float:
     """The larger error of an eager call and of a replay into NaN, which exposes work that the graph missed."""
     eager = relative_error(call(), answer)
     results = []

@@ -8,8 +8,8 @@ from typing import Any, Generic
 import torch
 
 from .cases import Cases
-from .contenders import mslk, ours, pytorch, vllm
-from .problems import dense, grouped, int4, moe, padding, quantize, router, stages
+from .contenders import mslk, ours, pytorch, sonicmoe, vllm
+from .problems import dense, grouped, int4, moe, padding, quantize, router, stages, train
 from .problems.base import BF16, FP8, Inputs, Problem
 from .timing import Call
 
@@ -73,6 +73,7 @@ SUITES: dict[str, Suite[Any]] = {
     "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
     "moe-block": Suite(partial(moe.layer, dtype=FP8, blocks=True), ours.moe, {"vllm-triton": vllm.triton_moe}),
     "moe-int4": Suite(int4.layer, ours.int4_moe, {"vllm": vllm.int4_moe}),
+    "train": Suite(train.steps, ours.train, {"torch": pytorch.train, "sonicmoe": sonicmoe.train}),
     "router": Suite(router.problems, ours.router, {"torch+route": pytorch.router, "vllm": vllm.router}),
     "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),
     "gather": Suite(partial(stages.problems, make=stages.gather), ours.gather, {"mslk": mslk.gather}),

@@ -15,6 +15,7 @@ from ..problems.moe import Moe
 from ..problems.padding import FACTOR, Padded
 from ..problems.router import Router
 from ..problems.stages import Gated, Gather, Scatter, Scores
+from ..problems.train import Step
 from ..timing import Call
 
 
@@ -41,6 +42,10 @@ def wgrad(p: Wgrad) -> Call:
 def moe(p: Moe) -> Call:
     experts = gs.Experts(p.gate_up, p.down, p.gate_up_scale, p.down_scale, activation="silu")
     return partial(experts, p.x, p.ids, p.weights)
+
+
+def train(p: Step, recompute: bool = False) -> Call:
+    return partial(p.through, lambda x, *trained: gs.moe.experts(x, p.ids, *trained, recompute=recompute))
 
 
 def _packed(w: Int4) -> gs.PackedWeight:

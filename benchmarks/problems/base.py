@@ -11,6 +11,7 @@ BF16 = torch.bfloat16
 BLOCK = 128
 
 Inputs = TypeVar("Inputs")
+Answer = torch.Tensor | tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Problem(Generic[Inputs]):
     name: str
     shape: dict[str, int]
     inputs: Sequence[Inputs]  # timed in turn; the first is also checked
-    solve: Callable[[Inputs], torch.Tensor]  # in float32
+    solve: Callable[[Inputs], Answer]  # in float32
     flops: float
     bytes: float  # when each input is read once and each output written once
     dtype: torch.dtype  # of the products, which sets the peak rate

@@ -1,6 +1,7 @@
 """The `gemmsmith` namespace of torch.library."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,6 +49,14 @@ def _skip_dispatcher(op: Any, direct: Direct) -> None:
         return dispatch(*given, **named)
 
     op._op = enter
+
+
+def by_name(op: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Takes a call of `op` as the dispatcher has it, and hands `function` all arguments as attributes."""
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return lambda *given, **named: function(
+        SimpleNamespace(**defaults | dict(zip(defaults, given, strict=False)) | named)
+    )
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], direct: Direct | None = None) -> Any:

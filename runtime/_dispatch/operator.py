@@ -15,11 +15,13 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.utils.flop_counter import register_flop_formula
 
 from .._core.plan import Planner, Tensors, argument_names, call, require_dense
+from .dtensor import Dimensions, is_dtensor, run_sharded
 from .fake import check_on_stand_ins
 from .gradient import Formula, Gradient
-from .namespace import PLAIN, define
+from .namespace import PLAIN, by_name, define
 
 Layout = tuple[tuple[int, ...], torch.dtype]
 # Stands in for an operator in a call that needs a gradient. It takes the inputs and the options, and may return None.
@@ -66,6 +68,7 @@ class Operator:
             raise TypeError(f"the planner of {name} must take {', '.join(declared)}")
         self._tensor_names = declared[: self._inputs + self._outputs]
         self._operands = tuple(map(self._names.index, operands))
+        self._dimensions: Callable[[Any], Dimensions] | None = None
         self._gradient = Gradient(name, self._names, self._inputs, self._compute_directly)
         if outputs:
             written = ", ".join(f"Tensor(a{i}!){'?' if i else ''} {each}" for i, each in enumerate(outputs))
@@ -80,6 +83,15 @@ class Operator:
 
     def differentiate(self, formula: Formula, **saving: Any) -> None:
         self._gradient.define(formula, **saving)
+
+    def describe(
+        self, dimensions: Callable[[Any], Dimensions] | None = None, flops: Callable[[Any], int] | None = None
+    ) -> None:
+        """Both take the arguments by name. `dimensions` serves DTensors, and `flops` torch's FlopCounterMode."""
+        self._dimensions = dimensions
+        if flops:
+            for op in (self._pure, self._writing) if self._outputs else (self._pure,):
+                register_flop_formula(op.overloadpacket, get_raw=True)(by_name(op, flops))
 
     def run(self, tensors: Tensors, options: tuple[Any, ...], training: Training | None = None) -> Any:
         """Every eager call passes here, so rare cases that planning refuses anyway are told apart only after it."""
@@ -145,6 +157,8 @@ class Operator:
 
     def _through_torch(self, tensors: Tensors, options: tuple[Any, ...], training: Training | None, eager: bool) -> Any:
         tensors = list(tensors)
+        if not eager and self._dimensions and any(map(is_dtensor, tensors)):
+            return self._on_shards(tensors, options, training, self._dimensions)
         for name, tensor in zip(self._tensor_names, tensors, strict=True):
             if isinstance(tensor, Tensor):
                 require_dense(name, tensor)
@@ -173,6 +187,23 @@ class Operator:
         self._writing(*outs, *inputs, **keywords)
         results = [out for out in outs if out is not None]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _on_shards(
+        self, tensors: Tensors, options: tuple[Any, ...], training: Training | None, rule: Callable[[Any], Dimensions]
+    ) -> Any:
+        named = list(zip(self._tensor_names, tensors, strict=True))
+        inputs, outs = dict(named[: self._inputs]), dict(named[self._inputs :])
+        keywords = dict(zip(self._names[self._inputs :], options, strict=True))
+        arguments = SimpleNamespace(**inputs, **outs, **keywords)
+        return run_sharded(
+            self.name,
+            inputs,
+            outs,
+            keywords,
+            lambda: rule(arguments),
+            lambda: [shape for shape, _ in self._results(arguments)] if self._results else [],
+            lambda shards, own_options: self.run(shards, own_options, training),
+        )
 
     def _split(self, outs: Tensors, arguments: Tensors) -> tuple[Tensors, tuple[Any, ...]]:
         return (*arguments[: self._inputs], *outs), tuple(arguments[self._inputs :])

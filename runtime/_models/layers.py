@@ -18,7 +18,7 @@ from .._formats.e4m3 import to_fnuz
 from .._formats.packed_weight import PackedWeight
 from .._ops.gemm.linear import linear
 from .._ops.moe.module import CheckedLoading, Experts
-from .weight_view import WeightView, read_by_a_model
+from .weight_view import WeightView, read_by_a_model, read_by_peft
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -41,9 +41,13 @@ def linear_shape(module: Any) -> tuple[int, int]:
     return (module.nf, module.weight.shape[0]) if is_conv1d(module) else (module.out_features, module.in_features)
 
 
+def _activation_dtype(weight: Any) -> torch.dtype:
+    return weight.dtype if isinstance(weight, PackedWeight) else torch.bfloat16
+
+
 def _in_16_bits(layer: Callable[[Tensor], Tensor], x: Tensor, weight: Any) -> Tensor:
     """Rounding to 16 bits loses little beside such weights. The result has the type that torch's layers would give."""
-    dtype, own = autocast_dtype(x), weight.dtype if isinstance(weight, PackedWeight) else torch.bfloat16
+    dtype, own = autocast_dtype(x), _activation_dtype(weight)
     return layer(x.to(dtype)) if dtype else layer(x.to(own)).float()
 
 
@@ -80,21 +84,23 @@ class _Quantized(CheckedLoading):
 
 
 @public("gemmsmith.nn", formerly="_models.layers")
-class Linear(_Quantized):
+class Linear(_Quantized, torch.nn.Linear):
     """A linear layer with FP8, int8 or packed weights. `gemmsmith.linear` describes the arguments, which it aliases.
 
     `gemmsmith.convert` makes one from a `torch.nn.Linear`. Casting the module changes only the type of the bias.
 
     `weight` is what was given. Only a layer that has replaced another shows the model around it the dequantized
-    weights instead, because that code was written for them.
+    weights instead, because that code was written for them. So does any layer to PEFT, which adapts it as it would
+    the `torch.nn.Linear` that it derives from.
     """
 
-    bias: Tensor | None
+    bias: Tensor | None  # type: ignore[assignment]
     input_scale: Tensor | None
     _input_scales: ClassVar = {"weight": "input_scale"}
     # Of the weight that it has replaced, if any. Older pickles lack both.
     _replaced_dtype: torch.dtype | None = None
     _replaced_transposed = False
+    _is_hf_initialized = True  # or transformers would initialize it as a torch.nn.Linear, and clear its bias
 
     def __init__(
         self,
@@ -106,7 +112,7 @@ class Linear(_Quantized):
         scale_ub: float | None = None,
         fast_accum: bool = True,
     ) -> None:
-        super().__init__()
+        Module.__init__(self)  # torch.nn.Linear's would allocate a weight
         tensors = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": input_scale}
         if isinstance(weight, PackedWeight):
             operands.refuse(weight_scale=weight_scale, input_scale=input_scale, scale_ub=scale_ub)
@@ -155,11 +161,24 @@ class Linear(_Quantized):
             if torch.compiler.is_dynamo_compiling():
                 return self._dequantized()  # which the compiler drops if only its type is read
             if read_by_a_model():
-                if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-                    return self._dequantized()  # torch's tracers take no unknown kind of tensor
-                shape = (self.out_features, self.in_features)[:: -1 if self._replaced_transposed else 1]
-                return WeightView(self, shape, self._replaced_dtype, self._stored_weight().device)
+                return self._shown_weight()
+        elif not torch.compiler.is_dynamo_compiling() and read_by_peft():
+            return self._shown_weight()
         return self._stored_weight()
+
+    def _shown_weight(self) -> Tensor:
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            return self._dequantized()  # torch's tracers take no unknown kind of tensor
+        shape = (self.out_features, self.in_features)[:: -1 if self._replaced_transposed else 1]
+        return WeightView(self, shape, self._shown_dtype(), self._stored_weight().device)
+
+    def _shown_dtype(self) -> torch.dtype:
+        return self._replaced_dtype or _activation_dtype(self._stored_weight())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, WeightView) and value._layer is self:
+            return  # PEFT assigns a layer its own weight when it takes an adapter off
+        super().__setattr__(name, value)
 
     @property
     def weight_scale(self) -> Any:
@@ -195,7 +214,7 @@ class Linear(_Quantized):
                 values = weight.float() * scale[: self.out_features, : self.in_features]
             else:
                 values = weight.float() * scale.reshape(-1, 1)
-        return (values.T.contiguous() if self._replaced_transposed else values).to(self._replaced_dtype)
+        return (values.T.contiguous() if self._replaced_transposed else values).to(self._shown_dtype())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._replaced_dtype is not None:

@@ -36,12 +36,17 @@ def read_by_a_model() -> bool:
     return False
 
 
+def read_by_peft() -> bool:
+    """Whether the caller's caller is PEFT, which would take a layer's codes for its values."""
+    return bool(sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] == "peft")
+
+
 class WeightView(Tensor):
     """A layer's dequantized weight, which is computed only when an operator needs more than its shape or type."""
 
     READ_ONLY = (
         "the model writes to the weight of a quantized layer, which cannot change: name that layer in `ignore` when "
-        "you quantize the model"
+        "you quantize the model, and merge adapters before you do"
     )
     _layer: Any
     _is_hf_initialized = True  # or transformers would fill it with random numbers after loading

@@ -15,6 +15,7 @@ from moe_support import (
     expected_layer,
     expert_weights,
     options_for,
+    overflowing_layer,
     routed_tokens,
 )
 from support import (
@@ -192,6 +193,12 @@ def test_a_second_derivative_raises(device, recompute):
     (d_down,) = torch.autograd.grad(moe.experts(ids=ids, **tensors, recompute=recompute).sum(), down, create_graph=True)
     with pytest.raises(RuntimeError, match="has no gradient for preactivation"):
         torch.autograd.grad(d_down.sum(), x)
+
+
+@both_ways
+def test_training_in_float16_survives_a_row_that_overflows_unweighted(device, recompute):
+    w, x, ids, weights = overflowing_layer(600, 2, 49152, device)
+    assert (moe.experts(x.requires_grad_(), ids, weights, **w, activation="relu", recompute=recompute) == 24576).all()
 
 
 def test_recompute_must_be_a_flag():

@@ -64,6 +64,7 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
+TRAINING_ONLY = {"training_experts", "hidden_gradient", "dequantized_gemm"}
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +95,15 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def training_calls(device):
+    """The operators that only a training step uses."""
+    with Recorder() as recorder:
+        for case in ("layer trained", "packed gemm", "layer"):
+            function, tensors, options = calls(device)[case]
+            function(**tensors | {"x": tensors["x"].requires_grad_()}, **options).sum().backward()
+    return [each for each in recorder.calls if each[0].name().removeprefix("gemmsmith::") in TRAINING_ONLY]
+
+
 def registered_calls(case, device):
     """What the public function hands to torch.ops, for a new result and for `out=`."""
     function, tensors, options = calls(device)[case]
@@ -116,6 +126,15 @@ def test_opcheck(device, case, monkeypatch):
             lambda t, trained=trained: t.clone().requires_grad_(trained and t.is_floating_point()),
             arguments,
         )
+        assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+def test_opcheck_of_what_only_training_uses(device, monkeypatch):
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
+    for op, arguments, keywords in training_calls(device):
+        arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
         assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
 
@@ -148,6 +167,7 @@ def test_the_dispatcher_still_serves_what_only_it_can():
 def test_the_cases_cover_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmsmith::")}
     covered = {op.name() for case in CASES for op, *_ in registered_calls(case, "cpu")}
+    covered |= {op.name() for op, *_ in training_calls("cpu")}
     assert registered == covered | {"gemmsmith::no_gradient"}  # which only raises
     public = {getattr(module, name) for module in (gs, moe) for name in module.__all__}
     operators = {each for each in public if inspect.isfunction(each) and "out" in inspect.signature(each).parameters}
@@ -334,8 +354,10 @@ def test_reduce_overhead(fp8):
     ],
     ids=str,
 )
-def test_compiled_training(device, keywords):
-    block = Block(device, fp8=False)
+@pytest.mark.parametrize("layer", ["kept", "recomputed", "fp8"])
+def test_compiled_training(device, keywords, layer):
+    block = Block(device, fp8=layer == "fp8")
+    block.experts.recompute = layer == "recomputed"
     compiled = torch.compile(block, fullgraph=True, dynamic=True, **keywords)
     for step, count in enumerate((40, 300, 40, 40)):
         x, upstream = tokens(count, device).requires_grad_(), tokens(count, device)
@@ -348,9 +370,10 @@ def test_compiled_training(device, keywords):
 @pytest.mark.slow
 def test_a_compiled_model_without_gradients_raises_only_in_backward(device):
     block, x = Block(device, fp8=True), tokens(5, device)
+    block.experts.down_scale.requires_grad_()
     y = torch.compile(block, backend="aot_eager", fullgraph=True)(x)
     assert_same_bits(y.detach(), block(x).detach())
-    with pytest.raises(RuntimeError, match="experts has no gradient for weights"):
+    with pytest.raises(RuntimeError, match="experts has no gradient for down_scale"):
         y.sum().backward()
 
 
@@ -380,6 +403,7 @@ def test_export(device, fp8, strict):
     shapes = {"x": {0: torch.export.Dim("tokens")}}
     torch.export.save(torch.export.export(block, (tokens(5, device),), dynamic_shapes=shapes, strict=strict), stored)
     loaded = torch.export.load(stored).run_decompositions().module()
+    assert torch.ops.gemmsmith.experts.default in {node.target for node in loaded.graph.nodes}
     for count in (1, 70):
         x = tokens(count, device)
         assert_same_results(loaded(x), block(x))

@@ -1,14 +1,12 @@
 """Expert and tensor parallelism against one undivided layer: gloo on the CPU, and NCCL on the GPUs at hand."""
 
 import functools
-import os
-import subprocess
-import sys
 
 import distributed_ranks
 import pytest
 import torch
 from distributed_ranks import KINDS, LAYERS
+from launching import torchrun
 from moe_support import FP8_ERROR
 from support import assert_same_bits, relative_error
 
@@ -18,23 +16,12 @@ pytestmark = pytest.mark.slow
 ERROR = 0.008
 
 
-def torchrun(count, device, folder):
-    """The ranks meet through files, because torch's TCP store listens on every interface, and talk on loopback."""
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'meeting'}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--local-addr=127.0.0.1"]
-    command = [*launcher, *meeting, distributed_ranks.__file__, device, folder]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-8000:]
-    return [torch.load(folder / f"{rank}.pt", map_location="cpu") for rank in range(count)]
-
-
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     @functools.cache
     def once(ranks):
         count, device = (min(torch.cuda.device_count(), 2), "cuda") if ranks == "nccl" else (ranks, "cpu")
-        return torchrun(count, device, tmp_path_factory.mktemp("ranks"))
+        return torchrun(distributed_ranks, count, device, tmp_path_factory.mktemp("ranks"))
 
     return once
 

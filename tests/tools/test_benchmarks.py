@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import require_caching_allocator
 
+import gemmsmith as gs
 from benchmarks import report, timing
 from benchmarks.__main__ import main
 from benchmarks.cases import Cases, read_tables
@@ -31,6 +32,7 @@ TINY = Cases(
         },
         "moe-int4": {"tokens": [2, 20], "layers": {"tiny": [8, 2, 128, 256]}},
         "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
+        "train": {"layers": {"tiny": [40, 8, 2, 64, 32]}},
         "router": {"tokens": [20], "layers": {"tiny": [8, 2, 128]}},
         "sort": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "quantize": {"rows": [4, 20], "widths": [256]},
@@ -56,7 +58,7 @@ def test_gemmsmith_solves_every_problem(suite):
             assert relative_error(SUITES[suite].ours(inputs)(), problem.solve(inputs)) < problem.tolerance
 
 
-@pytest.mark.parametrize("suite", ["grouped-bf16", "grouped-dgrad", "grouped-wgrad"])
+@pytest.mark.parametrize("suite", ["grouped-bf16", "grouped-dgrad", "grouped-wgrad", "train"])
 def test_torch_solves_the_16_bit_problems(suite):
     for problem in SUITES[suite].problems(TINY):
         inputs = problem.inputs[0]
@@ -68,6 +70,19 @@ def test_padded_problems_have_the_answer_of_their_valid_part():
         inputs = problem.inputs[0]
         assert len(inputs.padded[0]) == 8 * len(inputs.exact[0])
         assert relative_error(SUITES["padding"].peers["unpadded"](inputs)(), problem.solve(inputs)) < problem.tolerance
+
+
+def test_a_step_is_as_wrong_as_its_worst_part():
+    problem = first_problem("train")
+    (step,) = problem.inputs
+    answer, interleaved = problem.solve(step), torch.stack(step.gate_up.chunk(2, 1), 2).flatten(1, 2)
+    layer = partial(gs.moe.experts, interleaved=True)
+    found = step._replace(gate_up=interleaved).through(lambda x, *others: layer(x, step.ids, *others), interleaved=True)
+    assert relative_error(found, answer) < problem.tolerance
+    for place in range(len(found)):
+        for factor in (1.1, torch.nan):
+            spoiled = [part * factor if i == place else part for i, part in enumerate(found)]
+            assert not relative_error(spoiled, answer) < problem.tolerance
 
 
 def test_a_linear_layer_in_two_steps():

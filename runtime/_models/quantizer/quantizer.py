@@ -86,7 +86,7 @@ class _Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # with adapters, which transformers checks for itself
 
     @property
     def is_compileable(self) -> bool:
