@@ -1,4 +1,4 @@
-"""Trains a transformers model with Qwen3-30B-A3B's layers under each implementation of experts, from the same weights."""
+"""Trains a transformers model with Qwen3-30B-A3B's layers under each implementation of experts, from one start."""
 
 import argparse
 import statistics
@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         apart = max(abs(own - first) for own, first in zip(run.losses, runs[0].losses, strict=True))
         print(
             f"{name}: {batches[0].numel() / run.seconds:.0f} tokens/s, {run.peak_bytes / 1e9:.2f} GB, loss from "
-            f"{run.losses[0]:.3f} to {run.losses[-1]:.3f}, at most {apart:.4f} from that of {arguments.implementations[0]}",
+            f"{run.losses[0]:.3f} to {run.losses[-1]:.3f}, at most {apart:.4f} from the first one's",
             flush=True,
         )
 

@@ -168,7 +168,7 @@ CASES = {
     "scatter_add": (scatter_add, rows, {"x": 1}, "S(1)"),
     "quantize rows": (partial(gs.quantize_rowwise, dtype=torch.int8), single("x", 9, 24), {"x": 0}, "S(0)"),
     "a row stays whole": (partial(gs.quantize_rowwise, dtype=torch.int8), single("x", 9, 24), {"x": 1}, "R"),
-    "quantize blocks": (lambda x: gs.quantize_blockwise(x)[1], single("x", 9, 256), {"x": 1}, "S(1)"),
+    "quantize blocks": (lambda x: gs.quantize_blockwise(x.detach())[1], single("x", 9, 256), {"x": 1}, "S(1)"),
 }
 COMPILED = ["gemm depth", "experts by expert"]
 ON_TWO_AXES = {"tokens and experts": ({"x": 0}, of_experts), "experts twice": (of_experts, of_experts)}
