@@ -28,6 +28,14 @@ class Dimensions(NamedTuple):
     offsets: Mapping[str, str] = {}  # for a letter, the option that says where a rank's part of it begins
 
 
+class Arguments:
+    """A call's arguments as attributes. torch.compile cannot trace the making of a SimpleNamespace."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        for name, value in named.items():
+            setattr(self, name, value)
+
+
 def pieces_of(size: int, step: int) -> int:
     return 1 if size % step else size // step
 

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils.flop_counter import register_flop_formula
 
 from .._core.plan import Planner, Tensors, argument_names, call, require_dense
-from .dtensor import Dimensions, is_dtensor, run_sharded
+from .dtensor import Arguments, Dimensions, is_dtensor, run_sharded
 from .fake import check_on_stand_ins
 from .gradient import Formula, Gradient
 from .namespace import PLAIN, by_name, define
@@ -194,7 +194,7 @@ class Operator:
         named = list(zip(self._tensor_names, tensors, strict=True))
         inputs, outs = dict(named[: self._inputs]), dict(named[self._inputs :])
         keywords = dict(zip(self._names[self._inputs :], options, strict=True))
-        arguments = SimpleNamespace(**inputs, **outs, **keywords)
+        arguments = Arguments({**inputs, **outs, **keywords})
         return run_sharded(
             self.name,
             inputs,

@@ -1,4 +1,5 @@
-// Writes a window of quantized weights in 16 bits, for the products of a backward pass. A thread takes a piece of codes.
+// Writes a window of quantized weights in 16 bits, for the products of a backward pass. A thread takes a piece of
+// codes.
 #pragma once
 
 #include "common/output.cuh"

@@ -85,7 +85,7 @@ def test_a_layer_that_replaced_none(dtype, use_dora):
     plain.weight.data = values_of(*stored)
     models = [torch.nn.Sequential(layer, torch.nn.RMSNorm(24, dtype=BF16)) for layer in (gs.nn.Linear(*stored), plain)]
     ours, theirs = (adapted(each, ["0"], init_lora_weights=False, use_dora=use_dora) for each in models)
-    assert relative_error(ours(x), theirs(x)) < 0.04
+    assert relative_error(ours(x).detach(), theirs(x).detach()) < 0.04
     assert {each.dtype for each in ours.parameters() if each.requires_grad} == {torch.float32}
     assert models[0][0].base_layer.weight.dtype == stored[0].dtype
 

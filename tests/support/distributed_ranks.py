@@ -57,11 +57,9 @@ def whole_layer(device, experts=8, inner=128, transposed=False, static=False, bl
     return gs.Experts(**tensors, **options or {})
 
 
-def step(layer, x, ids, weights, valid, upstream, trains):
-    x, weights = x.clone().requires_grad_(trains), weights.clone().requires_grad_(trains)
+def step(layer, x, ids, weights, valid, upstream):
+    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
     y = layer(x, ids, weights, valid_tokens=valid)
-    if not trains:
-        return {"y": y}
     y.backward(upstream)
     return {"y": y.detach(), "x": x.grad, "weights": weights.grad}
 
@@ -69,7 +67,7 @@ def step(layer, x, ids, weights, valid, upstream, trains):
 def compare(kind, device, group=None, top_k=3, idle=False, target=None, spoil=False, **layer):
     """Each result's name, with this rank's and the undivided layer's."""
     rank, ranks, whole = dist.get_rank(group), dist.get_world_size(group), whole_layer(device, **layer)
-    experts, trains, batches = len(whole.down), not layer.get("fp8"), []
+    experts, batches = len(whole.down), []
     for source in range(1 if kind == "tensor" else ranks):
         tokens = 0 if idle and source == (0 if kind == "tensor" else ranks - 1) else MOST_TOKENS - 5 * source
         x, ids, weights = routed_tokens(tokens, HIDDEN, experts, top_k, device, layer.get("dtype", torch.bfloat16))
@@ -80,11 +78,11 @@ def compare(kind, device, group=None, top_k=3, idle=False, target=None, spoil=Fa
             ids, valid = ids.long(), counts([tokens - 9], device)
             ids[::3, 0], ids[1::3, 1], ids[2::3, 2], ids[4] = -1, experts, 2**40 + 1, -7
             x[-9:] = upstream[-9:] = weights[-9:] = weights[(ids < 0) | (ids >= experts)] = torch.nan
-        batches.append((x, ids, weights, valid, upstream, trains))
+        batches.append((x, ids, weights, valid, upstream))
 
     parallel, own = KINDS[kind](whole, group), 0 if kind == "tensor" else rank
     found, expected = step(parallel, *batches[own]), [step(whole, *batch) for batch in batches][own]
-    if trains:  # the undivided gradients, cut as the weights were
+    if not layer.get("fp8"):  # the undivided gradients, cut as the weights were
         for parameter in whole.parameters():
             parameter.data = parameter.grad
         expected |= KINDS[kind](whole, group).state_dict()
@@ -115,7 +113,7 @@ def in_format(kind, device, scheme, inner=128):
 
 def compiled(kind, device):
     parallel, inputs = KINDS[kind](whole_layer(device)), routed_tokens(20, HIDDEN, 8, 2, device)
-    batch = (*inputs, None, torch.randn_like(inputs[0]), True)
+    batch = (*inputs, None, torch.randn_like(inputs[0]))
     found = step(torch.compile(parallel, backend="aot_eager", fullgraph=kind != "expert"), *batch)
     found |= {name: parameter.grad for name, parameter in parallel.named_parameters()}
     parallel.zero_grad()
