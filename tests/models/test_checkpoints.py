@@ -236,6 +236,7 @@ def test_other_widths_are_refused_by_name(folder, weights, message):
         ("quantization_config", {"quant_method": "awq", "version": "GEMV"}, "AWQ's layout 'gemv'"),
         ("quantization_config", {"quant_method": "awq", "group_size": 48}, "groups of 48"),
         ("quantization_config", {"quant_method": "gptq", "bits": 3}, "int3 weights"),
+        ("quantization_config", {"quant_method": "awq", "bits": "4"}, "bits must be a number, not '4'"),
         ("quantization_config", {"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
         ("quantization_config", {"quant_method": "gptq"}, "holds fp8 codes, which the quantization_config does not"),
         ("quantization_config", {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo NVFP4_AWQ"),
@@ -346,6 +347,11 @@ def test_damaged_files_are_named(tmp_path):
         from_pretrained(shard)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         from_pretrained(tmp_path / "absent")
+    for pattern, absent in (("model*", "model.safetensors"), ("config.json", "config.json")):
+        for file in [*tmp_path.glob(pattern), *tmp_path.glob("twin*")]:
+            file.unlink()
+        with pytest.raises(FileNotFoundError, match=f"has no {absent}"):
+            from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -56,12 +56,15 @@ def raising_os_errors(path: str | PathLike[str]) -> Iterator[None]:
         raise OSError(f"cannot write {path}: {error}") from None
 
 
-def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Writes them as transformers names and shards them. The earlier weights stay until all the new ones are whole."""
+def write_checkpoint(folder: Path, tensors: dict[str, Tensor], configs: Iterable[Any]) -> None:
+    """Names and shards the files as transformers does. The earlier ones stay until all the new ones are whole."""
     from huggingface_hub import save_torch_state_dict
 
+    folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", dir=folder) as aside, raising_os_errors(folder):
         save_torch_state_dict(tensors, aside)
+        for config in configs:
+            config.save_pretrained(aside)
         written = {file.name: file for file in Path(aside).iterdir()}
         for name, file in written.items():
             with replacing(folder / name) as partial:
