@@ -31,10 +31,10 @@ class Case(NamedTuple):
 
 def drivers_of(instance: Instance) -> list[Callable[[Any], None]]:
     match instance:
+        case GemmInstance(w_dtype="bf16" | "f16") if instance.activation != "none":
+            return [experts.check_first_gemm, backward.check_kept_preactivation]
         case GemmInstance() if instance.activation != "none":
-            return [experts.check_first_gemm] + [backward.check_kept_preactivation] * (
-                instance.w_dtype in ("bf16", "f16")
-            )
+            return [experts.check_first_gemm]
         case GemmInstance(groups="dense"):
             return [gemms.check_dense, gemms.check_long_sums]
         case GemmInstance(groups="stacked", dtype="f16"):
