@@ -51,6 +51,7 @@ def test_experts_are_cut_as_tensor_parallel_cuts_them(tmp_path):
     assert found[-2:] == [shape(m=1, n=n, k=2048, groups=128, top_k=8, weights="block") for n in (256, 128)]
     assert {(each.n, each.k) for each in found[:-2]} == {(1024, 2048), (128, 2048), (1280, 2048), (2048, 1024)}
     assert {each.n for each in layers(tmp_path, QWEN3_30B, "--tp", 8)} == {512, 128, 768, 2048, 96}
+    assert [each.n for each in layers(tmp_path, QWEN3_30B | block, "--tp", 8) if each.groups] == [128]  # on six ranks
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,6 @@ def test_the_format_follows_the_checkpoint(tmp_path, key, group, expected):
             "int3 weights .*--weights",
         ),
         (LLAMA_70B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, [], "blocks of"),
-        (QWEN3_30B, ["--tp", 8, "--weights", "block"], "768 cannot be shared among 8"),
         ({"text_config": {}}, [], "has no hidden_size"),
         ([], [], "JSON object"),
     ],
