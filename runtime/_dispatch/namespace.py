@@ -1,10 +1,17 @@
 """The `gemmsmith` namespace of torch.library."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    is_grad_enabled,
+)
 from torch.autograd import forward_ad, profiler
 
 _LIBRARY = torch.library.Library("gemmsmith", "DEF")
@@ -29,6 +36,7 @@ def _skip_dispatcher(op: Any, direct: Direct) -> None:
             _len_torch_dispatch_stack()
             or _len_torch_function_stack()
             or _is_tracing()
+            or _are_functorch_transforms_active()  # a functionalized tensor looks plain, but its address is null
             or profiler._is_profiler_enabled
             or forward_ad._current_level >= 0
         )
@@ -48,6 +56,14 @@ def _skip_dispatcher(op: Any, direct: Direct) -> None:
         return dispatch(*given, **named)
 
     op._op = enter
+
+
+def by_name(op: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Takes a call of `op` as the dispatcher has it, and hands `function` all arguments as attributes."""
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return lambda *given, **named: function(
+        SimpleNamespace(**defaults | dict(zip(defaults, given, strict=False)) | named)
+    )
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], direct: Direct | None = None) -> Any:

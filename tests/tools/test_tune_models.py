@@ -51,6 +51,7 @@ def test_experts_are_cut_as_tensor_parallel_cuts_them(tmp_path):
     assert found[-2:] == [shape(m=1, n=n, k=2048, groups=128, top_k=8, weights="block") for n in (256, 128)]
     assert {(each.n, each.k) for each in found[:-2]} == {(1024, 2048), (128, 2048), (1280, 2048), (2048, 1024)}
     assert {each.n for each in layers(tmp_path, QWEN3_30B, "--tp", 8)} == {512, 128, 768, 2048, 96}
+    assert [each.n for each in layers(tmp_path, QWEN3_30B | block, "--tp", 8) if each.groups] == [128]  # on six ranks
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,6 @@ def test_the_format_follows_the_checkpoint(tmp_path, key, group, expected):
             "int3 weights .*--weights",
         ),
         (LLAMA_70B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, [], "blocks of"),
-        (QWEN3_30B, ["--tp", 8, "--weights", "block"], "768 cannot be shared among 8"),
         ({"text_config": {}}, [], "has no hidden_size"),
         ([], [], "JSON object"),
     ],
@@ -179,6 +179,16 @@ def test_each_layer_has_the_format_that_the_checkpoint_gives_it(tmp_path):
     assert formats(mixtral) == {("linear", "e4m3"), ("experts", "bf16")}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     assert formats(layers(tmp_path, LLAMA_70B)) == {("gemm", "nvfp4_weights")}
+
+
+def test_layers_that_nvidias_kimi_k25_leaves_in_16_bits(tmp_path):
+    """It spells the class and the layers in its own way."""
+    pytest.importorskip("transformers.models.kimi_k25")
+    text = {"model_type": "deepseek_v3", "num_hidden_layers": 1, "intermediate_size": 1000}
+    stated = {"quant_algo": "NVFP4", "ignore": ["language_model.model.layers.0.self_attn*"]}
+    config = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "text_config": text}
+    found = layers(tmp_path, config | {"vision_config": {"num_hidden_layers": 1}, "quantization_config": stated})
+    assert {(each.n, each.k) for each in found} == {(1000, 7168), (2000, 7168), (7168, 1000)}
 
 
 def test_an_architecture_that_transformers_lacks(tmp_path, capsys):
