@@ -61,9 +61,12 @@ class Gradient:
             self._save(ctx, inputs, ctx.needs_input_grad, options, result)
             return tuple(result) if type(result) is list else result
 
+        def backward(ctx: Any, *upstream: Any) -> Any:  # compiled autograd takes no method
+            return self._backward(ctx, *upstream)
+
         # Eager training skips the dispatcher, which costs more than most kernels and rewords wrong arguments. It also
         # skips the Python part of Function.apply, which only serves functorch.
-        members = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
+        members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(f"gemmsmith_{operator}_", (torch.autograd.Function,), members)
         self.apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
 

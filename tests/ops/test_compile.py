@@ -383,6 +383,17 @@ def test_compiled_training(device, keywords, layer):
 
 
 @pytest.mark.slow
+def test_compiled_autograd_after_an_eager_forward_pass():
+    block, x = Block("cpu", fp8=False), tokens(40, "cpu")
+    expected, y = torch.autograd.grad(block(x), list(block.parameters()), x), block(x)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: y.backward(x), backend="eager")()
+    assert torch._dynamo.utils.counters["compiled_autograd"]["captures"]
+    for parameter, gradient in zip(block.parameters(), expected, strict=True):
+        assert relative_error(parameter.grad, gradient) < 0.005
+
+
+@pytest.mark.slow
 def test_a_compiled_model_without_gradients_raises_only_in_backward(device):
     block, x = Block(device, fp8=True), tokens(5, device)
     block.experts.down_scale.requires_grad_()
