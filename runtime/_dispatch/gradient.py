@@ -68,7 +68,7 @@ class Gradient:
         # skips the Python part of Function.apply, which only serves functorch.
         members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(f"gemmsmith_{operator}_", (torch.autograd.Function,), members)
-        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def define(
         self,

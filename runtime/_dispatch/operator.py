@@ -178,7 +178,7 @@ class Operator:
         if eager:
             return self._record(inputs, options, training) if recorded else call(self.planner, tensors, options)
         # A program that is saved must not depend on whether its parameters required gradients.
-        trains = recorded and not (is_exporting() or torch.jit.is_tracing())
+        trains = recorded and not (is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
         if trains and training and (result := training(inputs, options)) is not None:
             return result
         keywords = dict(zip(self._names[self._inputs :], options, strict=True))

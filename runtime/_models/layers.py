@@ -156,7 +156,7 @@ class Linear(_Quantized, torch.nn.Linear):
         )
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> Any:  # type: ignore[override]
         if self._replaced_dtype is not None:
             if torch.compiler.is_dynamo_compiling():
                 return self._dequantized()  # which the compiler drops if only its type is read

@@ -113,11 +113,13 @@ def _wgrad(a: Any, needs: Collection[str], upstream: Tensor) -> dict[str, Tensor
     return found
 
 
-def _through(a: Any, needs: Collection[str], dy: Tensor, weights: Frozen, **keywords: Any) -> dict[str, Tensor]:
+def _through(
+    a: Any, needs: Collection[str], dy: Tensor, weights: Frozen, over_rows: bool = True, **keywords: Any
+) -> dict[str, Tensor]:
     """The gradient of x beside quantized weights. It passes straight through any quantization of x."""
     if "x" not in needs:
         return {}
-    return {"x": dequantized_gemm(dy.to(a.wanted["x"].dtype), weights, **{"over_rows": True} | keywords)}
+    return {"x": dequantized_gemm(dy.to(a.wanted["x"].dtype), weights, over_rows=over_rows, **keywords)}
 
 
 def _packed(a: Any) -> Frozen:
@@ -143,7 +145,7 @@ def _dequantized(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor
     return _through(a, needs, dy, weights, over_rows=not a.over_rows, **keywords)
 
 
-_FOR_X = {"x": [], "bias": []} | {name: ["x"] for name in ("w", "w_scale", "pairs", "row_scale")}
+_FOR_X = {"x": [], "bias": [], "w": ["x"], "w_scale": ["x"], "pairs": ["x"], "row_scale": ["x"]}
 DENSE.differentiate(_dense, saved_for={"x": ["w"], "w": ["x"], "bias": []})
 GROUPED.differentiate(_grouped, saved_for={"x": ["w"], "w": ["x"], "bias": []})
 WGRAD.differentiate(_wgrad, saved_for={"x": ["dy"], "dy": ["x"]})

@@ -67,7 +67,7 @@ def _row_letters(a: Any) -> str:
 
 
 def _gather(a: Any) -> Dimensions:
-    r, h = _row_letters(a)
+    r, h = tuple(_row_letters(a))
     return Dimensions({"x": WHOLE + h, "index": r, "scale": r}, [r + h, r])
 
 

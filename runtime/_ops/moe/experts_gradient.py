@@ -61,7 +61,7 @@ def _gradients(
         x_rows = rows_of(a.x, on_input)
         both = _project(x_rows, gate_up, sizes, a.gate_up_bias)
         x_rows = x_rows if "gate_up" in needs else None
-    dy_rows = rows_of(dy)
+    dy_rows: Any = rows_of(dy)
     if "down_bias" in needs:
         found["down_bias"] = group_sums(dy_rows, sizes, factors=on_output)
     if not goes_further and "down" not in needs:

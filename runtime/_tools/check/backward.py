@@ -120,7 +120,7 @@ def _plan_keeping(
 ) -> Plan:
     builder = Builder(request)
     down = Projection(w.reshaped((w.shape[0], x.shape[1], out.shape[1]), w.strides), None, None)
-    kept = preactivation and Kept(preactivation, *[sizes] * 6)  # the GEMM reads only the first
+    kept = Kept(preactivation, *[sizes] * 6) if preactivation else None  # the GEMM reads only the first
     gate_up = Projection(w, None, bias)
     layer = Layer(
         x, index, weights, gate_up, down, out, activation=activation, gated=gated, interleaved=interleaved, kept=kept
