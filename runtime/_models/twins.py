@@ -11,7 +11,7 @@ from torch.nn import Module
 Description = tuple[type, tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]  # class, settings, children
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-SCALARS = frozenset({bool, int, float, str, type(None)})
+SCALARS = (bool, int, float, str, type(None))  # the dynamo of torch 2.8 cannot search a frozenset of types
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -21,6 +21,7 @@ from support import (
     label,
     operand,
     relative_error,
+    require_torchs_grouped_mm,
 )
 
 from gemmsmith.compat.torch import grouped_mm, scaled_grouped_mm, scaled_mm
@@ -136,6 +137,7 @@ def test_grouped_products(device, form, ends):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_grouped_mm_and_its_gradients_are_torchs(device, form):
+    require_torchs_grouped_mm(device)
     a, b, _, _, offs = grouped_problem(form, BF16, device, ends=[32, 48, 112, 128])
     leaves = a.requires_grad_(), b.requires_grad_()
     ours, theirs = grouped_mm(a, b, offs), torch._grouped_mm(a, b, offs)

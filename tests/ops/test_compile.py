@@ -294,6 +294,7 @@ def test_a_layer_is_built_on_the_meta_device():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_records_the_operator(device):
     x, other = tokens(4, device), tokens(9, device)
     assert_same_bits(torch.jit.trace(lambda x: gs.gemm(x, x), x)(other), gs.gemm(other, other))

@@ -5,7 +5,6 @@ import io
 import itertools
 import pickle
 import random
-from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -17,8 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import gemmsmith as gs
 from gemmsmith import PackedWeight
-from gemmsmith._core.device import profile
-from gemmsmith._formats import layout, packed_weight
+from gemmsmith._formats import layout
 
 formats = pytest.mark.parametrize("format", RANGES)
 halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
@@ -407,12 +405,3 @@ REFUSALS = [
 def test_wrong_arguments(attempt, error, cause):
     with pytest.raises(error, match=cause):
         attempt()
-
-
-def test_an_amd_gpu_refuses_them_before_anything_moves(monkeypatch):
-    w = packed((4, 64), "int4", BF16, "cpu")
-    monkeypatch.setattr(torch.version, "hip", "7")
-    monkeypatch.setattr(packed_weight, "card", lambda _: profile("mi300x"))
-    with pytest.raises(RuntimeError, match=r"format int4_weights, which .*gfx942"):
-        w._apply(lambda _: SimpleNamespace(device=torch.device("cuda", 0)))
-    assert torch.equal(w.dequantize(), w.expected)

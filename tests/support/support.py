@@ -105,6 +105,11 @@ def require_caching_allocator():
         pytest.skip("needs the caching allocator")
 
 
+def require_torchs_grouped_mm(device):
+    if device == "cpu" and torch.__version__ < "2.9":
+        pytest.skip("this torch has no grouped GEMM for the CPU")
+
+
 # Checks
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import require_caching_allocator
+from support import require_caching_allocator, require_torchs_grouped_mm
 
 import gemmsmith as gs
 from benchmarks import report, timing
@@ -60,6 +60,7 @@ def test_gemmsmith_solves_every_problem(suite):
 
 @pytest.mark.parametrize("suite", ["grouped-bf16", "grouped-dgrad", "grouped-wgrad", "train"])
 def test_torch_solves_the_16_bit_problems(suite):
+    require_torchs_grouped_mm("cpu")
     for problem in SUITES[suite].problems(TINY):
         inputs = problem.inputs[0]
         assert relative_error(SUITES[suite].peers["torch"](inputs)(), problem.solve(inputs)) < problem.tolerance

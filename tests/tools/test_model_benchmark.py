@@ -3,13 +3,14 @@
 import pytest
 import torch
 from model_support import COMMON, FAMILIES
-from support import E4M3, assert_same_bits, relative_error
+from support import E4M3, assert_same_bits, relative_error, require_torchs_grouped_mm
 
 from benchmarks import model as benchmark
 
 
 @pytest.fixture
 def models(device):
+    require_torchs_grouped_mm(device)
     with torch.no_grad():
         yield benchmark.make_models(COMMON | FAMILIES["qwen3_moe"], 1, device)
 

@@ -34,7 +34,9 @@ def quantize_blockwise(
 ) -> tuple[Tensor, Tensor]:
     matrices = x[..., None, :] if block_rows == 1 else x
     rows, k = matrices.shape[-2:]
-    padded = torch.nn.functional.pad(matrices.float(), (0, -k % BLOCK, 0, -rows % block_rows))
+    # torch 2.8's pad refuses a matrix with no columns.
+    padded = x.new_zeros(*matrices.shape[:-2], rows + -rows % block_rows, k + -k % BLOCK, dtype=torch.float32)
+    padded[..., :rows, :k] = matrices
     down, across = padded.shape[-2] // block_rows, padded.shape[-1] // BLOCK
     blocks = padded.unflatten(-1, (across, BLOCK)).unflatten(-3, (down, block_rows)).transpose(-2, -3)
     q, scale = quantize_rowwise(blocks.flatten(-2), dtype, scale_ub, min_amax)
