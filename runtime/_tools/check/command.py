@@ -66,7 +66,7 @@ class _Tally:
         yield ""
         passed = Counter(self.subjects[each.name] for each in self.outcomes if each.status == PASSED)
         for subject, total in Counter(self.subjects.values()).items():
-            yield f"{subject:10}{passed[subject]:5} of {total} passed"
+            yield f"{subject:16}{passed[subject]:5} of {total} passed"
         for name, status, detail, kernels in self.failures:
             yield f"\n{status.upper()} {name}\n  {detail}"
             if set(kernels) - {name}:
