@@ -20,6 +20,7 @@ BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by siz
 MAX_SIZE = 2**31 - 2**16  # of one dimension; kernels count rows and columns in 32 bits
 MAX_GROUPS = 65536
 MAX_INT8_K = 2**17 - 1  # so that no sum overflows 32 bits
+MIN_AMAX = 1 / 512  # the usual floor under the maximum of a row that is quantized
 
 
 def dtype_in(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
@@ -73,7 +74,7 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> None:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a float, not {value!r}")
     if not abs(value) <= torch.finfo(torch.float32).max:
         raise ValueError(f"{name} must be finite in float32, not {value}")
@@ -200,7 +201,7 @@ def pair(out: Any, names: str = "(q, scale)") -> tuple[Any, Any]:
     """The two tensors of `out=`, or None twice."""
     if out is None:
         return None, None
-    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(each, torch.Tensor) for each in out):
+    if not isinstance(out, (tuple, list)) or len(out) != 2 or not all(isinstance(each, torch.Tensor) for each in out):
         raise TypeError(f"out must be a pair of tensors {names}, not {type(out).__name__}")
     return out[0], out[1]
 
@@ -217,8 +218,19 @@ def amax_limit(tensor: View | None, number: Any) -> dict[str, Any]:
         return {"amax_limit_tensor": {"data": tensor.address, "type": tensor.dtype}}
     if number is None:
         return {"amax_limit": math.inf}
-    if isinstance(number, bool) or not isinstance(number, int | float):
+    if isinstance(number, bool) or not isinstance(number, (int, float)):
         raise TypeError(f"scale_ub must be a float or a tensor, not {number!r}")
     if not number > 0:
         raise ValueError(f"scale_ub must be above zero, not {number}")
     return {"amax_limit": number if number <= torch.finfo(torch.float32).max else math.inf}
+
+
+def largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max if dtype.is_floating_point else 127
+
+
+def amax_floor(min_amax: Any, dtype: torch.dtype) -> float:
+    """Checks min_amax, and raises it so far that the scale is a normal number, which has a finite reciprocal."""
+    if number("min_amax", min_amax) < 0:
+        raise ValueError(f"min_amax must not be negative, as {min_amax} is")
+    return max(float(min_amax), torch.finfo(torch.float32).tiny * largest(dtype))

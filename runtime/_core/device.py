@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from . import settings
 from .installation import PACKAGE
 from .instance import Instance
 from .manifest import Manifest, shipped
@@ -21,9 +22,10 @@ if TYPE_CHECKING:
 MAX_CLUSTER = 8
 MAX_CARDS = 128  # as many as torch can index
 HOPPER = "sm_90a"
+TEGRA = ("sm_87", "sm_101")  # Jetson's GPUs, which the code for the rest of their generation does not serve
 
 # For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
-# first call.
+# first call. A plan sets "plain_maps" when the driver has refused a clipped tensor map.
 held: dict[str, Any] = {}
 
 Family = TypeVar("Family", bound=Instance)
@@ -39,14 +41,16 @@ class Device:
     manifest: Manifest
     like: Profile  # whose SMs are taken to be as fast as its own
     index: int = -1  # of the card; a profile has none
+    plain_maps: bool = False  # its driver takes only the tensor maps that NVIDIA documents
 
     @functools.cached_property
     def instances(self) -> list[Instance]:
-        """The instances that were built for it and fit."""
+        """The instances that were built for it, fit it and are meant for its driver."""
         return [
             instance
             for instance in self.manifest.instances.values()
             if self.arch in instance.archs and instance.shared_bytes <= self.shared_bytes
+            if instance.suits(clips=self.clips)
         ]
 
     def built(self, family: type[Family], suits: Callable[[Family], bool], purpose: str) -> list[Family]:
@@ -54,7 +58,7 @@ class Device:
         found = [instance for instance in self.instances if isinstance(instance, family) and suits(instance)]
         if not found:
             raise RuntimeError(f"this build has no {family.family} kernel for {purpose}; a full build has one")
-        return found
+        return [instance for instance in found if instance.name == settings.active().preferred] or found
 
     @property
     def source_arch(self) -> str:
@@ -78,6 +82,11 @@ class Device:
     def starts_early(self) -> bool:
         """Whether its kernels are built to start while the one before runs."""
         return self.arch == HOPPER
+
+    @property
+    def clips(self) -> bool:
+        """Whether its kernels may use clipped tensor maps, which templates/wgmma/tma.cuh explains."""
+        return self.arch == HOPPER and not self.plain_maps
 
     @property
     def fp8(self) -> tuple[torch.dtype, torch.dtype]:
@@ -122,7 +131,8 @@ def _runnable(own: str, manifest: Manifest) -> list[str]:
     """The manifest's architectures that a card runs, the best first. Stand-ins come last."""
     archs = sorted({arch for instance in manifest.instances.values() for arch in instance.archs}, reverse=True)
     # NVIDIA's code also runs on the later GPUs of its generation.
-    earlier = [arch for arch in archs if re.fullmatch(rf"{own[:-1]}\d", arch) and arch < own and own.startswith("sm_")]
+    inherits = own.startswith("sm_") and own not in TEGRA
+    earlier = [arch for arch in archs if inherits and re.fullmatch(rf"{own[:-1]}\d", arch) and arch < own]
     return [arch for arch in archs if arch in (own, f"{own}a")] + earlier + [a for a in archs if a.endswith(f"@{own}")]
 
 
@@ -169,7 +179,9 @@ def card(index: int) -> Device:
     sms = properties.multi_processor_count
     clusters = (0, sms, *(_clusters(manifest, index, shared_bytes) if arch == HOPPER else ()))
     shared_bytes = min(shared_bytes, held.get("shared_bytes") or shared_bytes)
-    return Device(properties.name, arch, sms, shared_bytes, clusters, manifest, like, index)
+    return Device(
+        properties.name, arch, sms, shared_bytes, clusters, manifest, like, index, held.get("plain_maps", False)
+    )
 
 
 @once(len(PROFILES))

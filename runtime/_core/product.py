@@ -67,12 +67,14 @@ class Product:
     counts: View | None = None  # [groups]
     cumulative: bool = False  # the counts are running totals
     accumulate: bool = False  # adds to what `out` holds
+    weighted: bool = False  # x_scale multiplies the bias too; only for stacked float16 rows
     zero_rest: bool = False  # clears the rows that are in no group
     follows: bool = False  # a kernel of the same call comes just before
     early_weights: bool = False  # and w and the counts are final when that lets this one start
     packing: Packing | None = None
     activation: Activation = NO_ACTIVATION
     gating: Gating = Gating()
+    kept: View | None = None  # [1, m, rows of the stored weights], for what the activation takes
     gather: Gather | None = None
     scatter: Scatter | None = None
     prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before

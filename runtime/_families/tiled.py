@@ -1,4 +1,4 @@
-"""The GEMM for every GPU but Hopper: templates/tiled."""
+"""The GEMM for every GPU but Hopper, and for Hopper's weight gradients without clipped maps: templates/tiled."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -31,6 +31,9 @@ class Tiled(GemmInstance, family="tiled"):
 
     order_follows_tile_k = True  # it takes the last step of K first
 
+    def suits(self, *, clips: bool) -> bool:
+        return not clips
+
     def objection(self, query: Query, device: Device) -> str | None:
         return None
 
@@ -62,6 +65,10 @@ class Tiled(GemmInstance, family="tiled"):
             "gating": params.gating(product.gating),
             **params.run_time_activation(product.activation, device),
         }
+        if product.kept:
+            step = product.gating.row_step
+            fields["kept"] = params.output(product.kept.sliced(2, 0, product.n, step)) | {"aligned": step == 1}
+            fields["kept_up"] = product.gating.up_row
         return Launch(self, (blocks, 1, 1), self.threads, self.shared_bytes, fields)
 
     @classmethod

@@ -16,6 +16,7 @@ from moe_support import (
     expert_weights,
     logits_with_ties,
     options_for,
+    overflowing_layer,
     routed_tokens,
 )
 from packed_support import int8_operand
@@ -48,6 +49,7 @@ from gemmsmith._core.vocabulary import PACKED
 from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._ops.gemm import linear
 from gemmsmith._ops.moe import experts_plan
+from gemmsmith._tools.check.memory import laid_out
 from native.wave64 import ARCHS, ROOT
 
 every_arch = pytest.mark.parametrize("arch", ARCHS)
@@ -68,16 +70,6 @@ def gemms(*groups):
         if each.groups in groups and each.activation == "none" and each.w_dtype not in PACKED
     ]
     return pytest.mark.parametrize(("instance", "arch"), found)
-
-
-def laid_out(values, k_major=True):
-    """In aligned rows with NaN between them."""
-    stored = values if k_major else values.mT
-    copy = guarded(stored.shape, stored.dtype, "cpu", pad=16 + -stored.shape[-1] % 16)[0]
-    if stored.dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):  # where all bits set is a number
-        copy.untyped_storage().fill_(0x80)
-    copy.copy_(stored)
-    return copy if k_major else copy.mT
 
 
 def operands(instance, gpu, x_shape, w_shape):
@@ -277,6 +269,13 @@ def test_layer_with_converted_fp8_weights(emulate, arch, path):
         check_layer(path, expert_weights(5, 80, 48, "cpu", fp8=True), BF16, "silu", limit, gpu.fp8[0])
 
 
+@pytest.mark.parametrize("bias", [0, 49152])
+def test_a_float16_expert_may_exceed_its_type_until_it_is_weighted(emulate, bias):
+    w, *inputs = overflowing_layer(70, 2, bias, "cpu")
+    with emulate("gfx942"), mock.patch.object(experts_plan, "_path", lambda *_: "sorted"):
+        assert (gs.moe.experts(*inputs, **w, activation="relu") == 2 * 12288).all()
+
+
 def test_layer_with_quantized_tokens(emulate):
     """A width that is no multiple of 16 takes the gather of codes."""
     w, (x, *routing) = expert_weights(5, 88, 48, "cpu", fp8=True), routed_tokens(20, 88, 5, 2, "cpu")
@@ -302,7 +301,7 @@ def test_a_planted_fault_fails(emulate, tmp_path, fault):
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
     faulty = emulate("gfx942", templates=tmp_path / "templates", index=1 + list(FAULTS).index(fault))
-    with faulty as gpu, pytest.raises(pytest.fail.Exception, match=r"elements of .* differ"):
+    with faulty as gpu, pytest.raises(AssertionError, match=r"elements of .* differ"):
         check_dense(
             shipped().instances["cdna_dense_e4m3_nt_t64x128x128_w2x2x1_s1" + "_blockwise" * ("block" in fault)], gpu
         )

@@ -5,7 +5,9 @@ compiler."""
 import contextlib
 import ctypes
 import functools
+import json
 import subprocess
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ from unittest import mock
 
 import jinja2
 import torch
-from raw_manifest import shipped
+from raw_manifest import content, shipped
 
 from codegen.toolchain import find_clang, find_cxx
 from gemmsmith._core import device, plan
@@ -39,24 +41,30 @@ class OnHost(torch.overrides.TorchFunctionMode):
         return func(*map(here, args), **{name: here(value) for name, value in (kwargs or {}).items()})
 
 
-@functools.cache
-def runtime(folder):
-    """The stand-in for HIP's runtime, loaded as torch would load the real one."""
+def _build_runtime(folder):
     folder.mkdir(exist_ok=True)
     cxx = [*find_cxx().command, *SHARED, f"-I{ROOT}/templates"]
+    empty = zlib.compress(b"")
     images = [
-        {"name": each.name, "arch": arch, "cubin": "empty"}
+        {"name": each.name, "arch": arch, "file": "empty", "compressed_bytes": len(empty), "bytes": 0}
         for each in shipped().instances.values()
         for arch in each.archs
         if arch in ARCHS
     ]
     template = jinja2.Template((ROOT / "templates/host/images.cpp.j2").read_text())
-    (folder / "empty").touch()
-    (folder / "manifest.json").write_bytes((ROOT / "generated/manifest.json").read_bytes())
+    (folder / "empty").write_bytes(empty)
+    (folder / "manifest.json").write_text(json.dumps(content() | {"compiler": "clang, for the host"}))
     (folder / "images.cpp").write_text(template.render(manifest="manifest.json", images=images))
     library = [f"-I{ROOT}/templates/host/hip", ROOT / "templates/host/library.cpp", "images.cpp", "-ldl"]
     subprocess.run([*cxx, *library, "-o", "libgemmsmith_hip.so"], cwd=folder, check=True)
     subprocess.run([*cxx, "-O2", HERE / "runtime.cpp", "-o", "libamdhip64.so"], cwd=folder, check=True)
+
+
+@functools.cache
+def runtime(folder):
+    """The stand-in for HIP's runtime, loaded as torch would load the real one. Another process may have built it."""
+    if not (folder / "libamdhip64.so").exists():
+        _build_runtime(folder)
     return ctypes.CDLL(folder / "libamdhip64.so", ctypes.RTLD_GLOBAL)
 
 
