@@ -97,6 +97,13 @@ def test_a_locales_names_and_thousands(tmp_path, encoding, name, separator):
     assert read(path) == EXPECTED[:1]
 
 
+@pytest.mark.parametrize("separator", "\u00a0\u202f\u2019")
+def test_a_long_file_in_utf_8_is_not_taken_for_a_code_page(tmp_path, separator):
+    row = f"\u00e9;16;4{separator}096;1{separator}024\r\n"
+    (path := tmp_path / "shapes.csv").write_text("name;m;n;k\r\n" + row * 30, "utf-8")
+    assert read(path) == [shape(m=16, n=4096, k=1024)]
+
+
 @pytest.mark.parametrize("encoding", ["cp932", "gbk", "cp949", "cp950"])
 def test_names_in_an_east_asian_code_page(tmp_path, encoding):
     (path := tmp_path / "shapes.csv").write_text("name,m,n,k\n\u8868\u793a\u80fd\u529b,16,4096,14336\n", encoding)

@@ -135,9 +135,9 @@ def _check_whole(titles: list[str], cells: list[str], ends_line: bool) -> None:
 
 def read(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """The filled cells of each row below a header, and where the row is."""
-    text = str(
-        charset_normalizer.from_bytes(read_bounded(path), cp_isolation=ENCODINGS, threshold=math.inf).best() or ""
-    )
+    readings = charset_normalizer.from_bytes(read_bounded(path), cp_isolation=ENCODINGS, threshold=math.inf)
+    # They are ranked as prose, which a table is not. Text in a code page is hardly ever valid UTF-8.
+    text = str(min(readings, key=lambda each: each.encoding != "utf_8", default=""))
     lines = text.splitlines()
     delimiter = next((each for line in lines for each in DELIMITERS if _is_header(line.split(each))), None)
     if delimiter is None:
