@@ -88,7 +88,10 @@ def _supported_driver() -> Release | None:
 
 def _wheels(archs: Collection[str], driver: Release | None) -> tuple[str, ...]:
     """CUDA 12's code loads on every driver that we support, so it is the choice for an unknown one."""
-    return NVCC_WHEELS if (driver and driver[0] >= 13) or not STAND_INS.keys().isdisjoint(archs) else NVRTC_WHEELS
+    if not STAND_INS.keys().isdisjoint(archs):
+        return NVCC_WHEELS
+    # pip asks only once, before anyone can see whether the wheels' nvcc accepts this system's g++ and C library.
+    return NVCC_WHEELS + NVRTC_WHEELS if driver and driver[0] >= 13 else NVRTC_WHEELS
 
 
 def _nvcc_paths() -> Iterator[str]:

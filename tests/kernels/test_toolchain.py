@@ -30,10 +30,10 @@ class Machine:
     def nvcc(self, place, version, compiles="true"):
         write_script(self.folder / place / "bin/nvcc", f'[ "$1" = --version ] && echo V{version} && exit\n{compiles}')
 
-    def install(self, wheels, version):
-        if wheels == NVCC_WHEELS:
-            return self.nvcc("site/nvidia/cu13", version)
-        for name in (wheel.partition("==")[0] for wheel in wheels):
+    def install(self, wheels, version="12.8.93", compiles="true"):
+        if NVCC_WHEELS[0] in wheels:
+            self.nvcc("site/nvidia/cu13", "13.0.88", compiles)
+        for name in (wheel.partition("==")[0] for wheel in wheels if wheel in NVRTC_WHEELS):
             path = self.folder / f"site/{name.replace('-', '_')}-{version}.dist-info/METADATA"
             path.parent.mkdir(parents=True)
             path.write_text(f"Name: {name}\nVersion: {version}\n")
@@ -51,12 +51,12 @@ def machine(tmp_path, monkeypatch):
         ("12.9.86", (12, 2), ["sm_90a"], (), "nvcc 12.9.86"),
         ("13.1.80", None, ["sm_90a"], (), "nvcc 13.1.80"),
         ("12.6.85", (13, 0), ["sm_89"], (), "nvcc 12.6.85"),
-        ("12.6.85", (13, 0), ["sm_89", "sm_120"], NVCC_WHEELS, "nvcc 13.0.88"),
-        ("12.3.107", (13, 0), ["sm_90a"], NVCC_WHEELS, "nvcc 13.0.88"),
+        ("12.6.85", (13, 0), ["sm_89", "sm_120"], NVCC_WHEELS + NVRTC_WHEELS, "nvcc 13.0.88"),
+        ("12.3.107", (13, 0), ["sm_90a"], NVCC_WHEELS + NVRTC_WHEELS, "nvcc 13.0.88"),
         ("12.3.107", (12, 3), ["sm_90a"], NVRTC_WHEELS, "NVRTC 12.8.93"),
         ("13.1.80", (12, 8), ["sm_90a"], NVRTC_WHEELS, "NVRTC 12.8.93"),
         (None, (12, 8), ["sm_90a"], NVRTC_WHEELS, "NVRTC 12.8.93"),
-        (None, (13, 2), ["sm_90a"], NVCC_WHEELS, "nvcc 13.0.88"),
+        (None, (13, 2), ["sm_90a"], NVCC_WHEELS + NVRTC_WHEELS, "nvcc 13.0.88"),
         (None, None, ["sm_90a"], NVRTC_WHEELS, "NVRTC 12.8.93"),
         (None, None, ["sm_80@sm_90"], NVCC_WHEELS, "nvcc 13.0.88"),
     ],
@@ -66,8 +66,14 @@ def test_an_unfit_nvcc_gives_way_to_wheels_whose_code_the_driver_loads(machine, 
     if local:
         machine.nvcc("home", local)
     assert missing_wheels(archs) == wheels
-    machine.install(wheels, chosen.split()[1])
+    machine.install(wheels)
     assert find_cuda_compiler(archs).version == chosen
+
+
+def test_a_system_that_is_too_new_for_every_nvcc_gets_nvrtc(machine):
+    machine.driver((13, 2))
+    machine.install(missing_wheels(["sm_90a"]), compiles="echo unsupported GNU version >&2; exit 1")
+    assert find_cuda_compiler(["sm_90a"]).version == "NVRTC 12.8.93"
 
 
 def test_a_later_nvcc_serves_if_the_first_is_unfit(machine):
