@@ -18,9 +18,10 @@ def _run_demo(_: argparse.Namespace) -> None:
 
 
 def _run_explain(a: argparse.Namespace) -> None:
-    sizes = sizes_in("x".join(a.sizes))
+    words = [word for word in (a.m, a.n, a.k) if word is not None]
+    sizes = sizes_in("x".join(words))
     if not sizes or len(sizes) != 3:
-        raise ValueError(f"the sizes must be M N K or MxNxK, such as 16x4096x4096, not {' '.join(a.sizes)}")
+        raise ValueError(f"the sizes must be M N K or MxNxK, such as 16x4096x4096, not {' '.join(words)}")
     m, n, k = sizes
     given = {name: value for name in ("table", "batch_invariant") if (value := getattr(a, name))}
     keywords = {name: getattr(a, name) for name in ("groups", "weights", "device", "fast_accum")}
@@ -41,9 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     trial.set_defaults(run=lambda arguments: check.run(arguments, __version__))
 
     choice = commands.add_parser("explain", help="show the instance that a GEMM would run, and its rivals")
-    choice.add_argument(
-        "sizes", nargs="+", metavar="SIZE", help="M N K or MxNxK: rows of x, rows of w, the length of both"
-    )
+    choice.add_argument("m", help="rows of x, or all three sizes as MxNxK")
+    for name, meaning in (("n", "rows of w"), ("k", "the length of both")):
+        choice.add_argument(name, help=meaning).required = False  # with nargs="?" no flag could stand before it
     choice.add_argument("--groups", type=int, help="stacked groups that share the rows of x")
     choice.add_argument("--dtype", type=str.lower, choices=DTYPES, help="of x; default: e4m3, or what the weights need")
     choice.add_argument(

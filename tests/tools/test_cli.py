@@ -30,6 +30,7 @@ def test_explain_prints_what_the_function_gives(capsys, flags, keywords):
     ("words", "device"),
     [
         (["16x4096x1024", "--device", "H100"], "h100"),
+        (["16", "--device", "h100", "4096", "1024"], "h100"),
         (["16X4096\u00d71024", "--device", "NVIDIA A100-SXM4-80GB", "--dtype", "E4M3"], "a100"),
         (["16", "4096", "1024", "--device", "RTX 5090", "--weights", "FP8_rowwise"], "rtx5090"),
     ],
@@ -40,7 +41,7 @@ def test_explain_takes_shapes_and_names_as_people_write_them(capsys, words, devi
     assert capsys.readouterr().out == f"{expected}\n" and gs.explain(16, 4096, 1024, device=device.upper()) == expected
 
 
-@pytest.mark.parametrize("sizes", ["16x4096", "1 2 3 4", "16 4096 k"])
+@pytest.mark.parametrize("sizes", ["16x4096", "1 2 3x4", "16 4096 k"])
 def test_explain_needs_three_sizes(sizes):
     with pytest.raises(SystemExit, match="error: the sizes must be M N K"):
         main(["explain", *sizes.split()])
