@@ -105,7 +105,12 @@ class Gradient:
             tensor = inputs[place]
             grad_dtype = getattr(tensor, "grad_dtype", None) if tensor.is_leaf else None  # new in torch 2.10
             layouts[place] = (tensor.shape, tensor.stride(), tensor.dtype, grad_dtype)
-        ctx.call = (options, layouts, kept)
+        for place in kept:
+            # Autograd would refuse it at once, though a model that merely runs never has a backward pass.
+            if inputs[place] is not None and inputs[place].is_inference():
+                ctx.call = (options, layouts, kept, self._inputs[place])
+                return
+        ctx.call = (options, layouts, kept, None)
         ctx.save_for_backward(*[inputs[place] for place in kept], *[output[place] for place in self._results.values()])
         if not self._absent_as_zeros:
             ctx.set_materialize_grads(False)
@@ -113,20 +118,26 @@ class Gradient:
     def _backward(self, ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         if isinstance(upstream[0], list):
             upstream = tuple(upstream[0])
-        options, layouts, kept = ctx.call
+        options, layouts, kept, lost = ctx.call
         wanted = {self._inputs[place]: Wanted(*layout) for place, layout in layouts.items()}
-        saved = zip([*(self._inputs[place] for place in kept), *self._results], ctx.saved_tensors, strict=True)
-        arguments = dict.fromkeys(self._inputs) | dict(saved) | dict(zip(self._options, options, strict=True))
-        found = self._formula(SimpleNamespace(**arguments, wanted=wanted), wanted.keys(), *upstream)
+        found: Mapping[str, Tensor | None] = {}
+        if lost is None:
+            saved = zip([*(self._inputs[place] for place in kept), *self._results], ctx.saved_tensors, strict=True)
+            arguments = dict.fromkeys(self._inputs) | dict(saved) | dict(zip(self._options, options, strict=True))
+            found = self._formula(SimpleNamespace(**arguments, wanted=wanted), wanted.keys(), *upstream)
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for place, (name, each) in zip(layouts, wanted.items(), strict=True):
-            gradients[place] = found[name] if name in found else self._missing(name, each, upstream[0])
+            gradients[place] = found[name] if name in found else self._missing(name, each, upstream[0], lost)
         return tuple(gradients)
 
-    def _missing(self, name: str, wanted: Wanted, upstream: Tensor) -> Any:
-        message = (
-            f"{self._operator} has no gradient for {name}: gradients need bfloat16 or float16 inputs, and do not reach "
-            "quantized tensors or scales, or pass through an operator that only quantizes. "
-            f"Detach {name} or use torch.no_grad()"
-        )
+    def _missing(self, name: str, wanted: Wanted, upstream: Tensor, lost: str | None) -> Any:
+        """`lost` names an input that could not be kept."""
+        if lost:
+            reason = f"{lost} was made in inference mode. Clone it, or make it under torch.no_grad() instead"
+        else:
+            reason = (
+                "gradients need bfloat16 or float16 inputs, and do not reach quantized tensors or scales, or pass "
+                f"through an operator that only quantizes. Detach {name} or use torch.no_grad()"
+            )
+        message = f"{self._operator} has no gradient for {name}: {reason}"
         return _no_gradient(upstream, wanted.shape, wanted.dtype, message)

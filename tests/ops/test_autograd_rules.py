@@ -1,5 +1,7 @@
 """What autograd refuses, notices and keeps."""
 
+from functools import partial
+
 import pytest
 import torch
 from autograd_support import normal
@@ -45,6 +47,22 @@ def test_a_missing_gradient_raises_when_it_is_asked_for(device, case):
     assert_same_bits(result.detach(), expected)
     with pytest.raises(RuntimeError, match=f"has no gradient for {name}:"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("case", ["fp8", "int4", "experts"])
+def test_weights_from_inference_mode_run_and_only_the_backward_pass_raises(device, case):
+    x, ids, weights = routed_tokens(8, 128, 3, 2, device)
+    with torch.inference_mode():
+        if case == "experts":
+            layer = partial(moe.experts, ids=ids, weights=weights, **expert_weights(3, 128, 16, device, fp8=True))
+        else:
+            linear = torch.nn.Linear(128, 16, device=device, dtype=BF16)
+            layer = gs.convert(linear, scheme="fp8" if case == "fp8" else "int4_weights")
+        expected = layer(x)
+    y = layer(x.requires_grad_())
+    assert_same_bits(y.detach(), expected)
+    with pytest.raises(RuntimeError, match=r"no gradient for \w+: (w|gate_up) was made in inference mode"):
+        y.sum().backward()
 
 
 def test_a_bias_beside_fp8_has_a_gradient(device):
