@@ -141,6 +141,9 @@ class Linear(_Quantized, torch.nn.Linear):
             else:
                 self.register_buffer(name, None if tensor is None else tensor.detach())
 
+    def reset_parameters(self) -> None:
+        """Does nothing. Code that resets every module which has this method must not draw random codes."""
+
     def forward(self, input: Tensor) -> Tensor:
         weight = self._stored_weight()
         if input.dtype == torch.float32:

@@ -406,3 +406,12 @@ import torch, gemmsmith
 print(type(gemmsmith.convert(torch.nn.Linear(4, 4))) is gemmsmith.nn.Linear)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True\n"
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4_weights"])
+def test_resetting_every_module_leaves_a_quantized_layer_as_it_is(device, scheme):
+    layer = gs.convert(torch.nn.Linear(128, 16, device=device, dtype=torch.bfloat16), scheme=scheme)
+    x = torch.ones(2, 128, device=device, dtype=torch.bfloat16)
+    expected = layer(x)
+    layer.apply(lambda each: getattr(each, "reset_parameters", lambda: None)())
+    assert torch.equal(layer(x), expected)
