@@ -65,6 +65,15 @@ def test_weights_from_inference_mode_run_and_only_the_backward_pass_raises(devic
         y.sum().backward()
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_expert_layer_says_that_it_has_no_second_derivative(device, recompute):
+    x, ids, weights = routed_tokens(8, 32, 3, 2, device)
+    y = moe.experts(x.requires_grad_(), ids, weights, **expert_weights(3, 32, 16, device), recompute=recompute)
+    (dx,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="experts has no second derivative"):
+        dx.sum().backward()
+
+
 def test_a_bias_beside_fp8_has_a_gradient(device):
     x, (q, scale) = normal(8, 32, device=device), operand((16, 32), E4M3, device)
     bias = torch.zeros(16, device=device, requires_grad=True)

@@ -5,7 +5,7 @@ projection is never repeated: a routing weight's gradient, `dy · (down @ hidden
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -127,15 +127,20 @@ def _packed(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     return _recomputing(a, needs, dy, gate_up, down)
 
 
+def _no_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError("experts has no second derivative")
+
+
 def _training(a: Any, needs: Collection[str], dy: Tensor | None, *of_kept: Tensor | None) -> dict[str, Any]:
     if any(each is not None for each in of_kept):
-        raise RuntimeError("experts has no second derivative")
+        _no_second_derivative()
     if dy is None:
         return dict.fromkeys(needs)
     pairs = SortedPairs(a.sizes, a.total, a.tokens, a.experts, a.positions, a.row_weights)
     return _gradients(a, needs, dy, a.gate_up, a.down, pairs, a.preactivation)
 
 
+HIDDEN_GRADIENT.differentiate(_no_second_derivative)
 EXPERTS.differentiate(_plain)
 PACKED_EXPERTS.differentiate(_packed)
 TRAINING_EXPERTS.differentiate(
