@@ -66,7 +66,7 @@ class MainLoop {
     uint32_t previous = 0;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state_.advance()) {
-      shared_.operand_pipeline.wait_full(state_);
+      wait_for_stage();
       wgmma_fence();
 #pragma unroll
       for (int atom = 0; atom < T::atoms; ++atom) multiply<Width>(acc[atom], operands(), atom, k_tile);
@@ -86,7 +86,7 @@ class MainLoop {
     uint32_t previous = 0;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state_.advance()) {
-      shared_.operand_pipeline.wait_full(state_);
+      wait_for_stage();
       widener.read(state_.index, 0);
       // ptxas gives each unrolled slice registers of its own, which two atoms cannot spare.
 #pragma unroll(T::atoms > 1 ? 1 : 2)
@@ -134,7 +134,7 @@ class MainLoop {
     using Promoter = std::conditional_t<C::blockwise, ScalingPromoter<C, Width>, PlainPromoter<C, Width>>;
     Promoter promoter(p_, tile, first_atom_);
     const auto acquire = [&] {
-      shared_.operand_pipeline.wait_full(state_);
+      wait_for_stage();
       promoter.read(shared_.scales(state_.index));
     };
     float product[Width / 2];
@@ -165,6 +165,12 @@ class MainLoop {
         if (last && kKeepsStage) __syncwarp(), release(current);
       }
     }
+  }
+
+  // Gathered rows come by cp.async, which writes through the generic proxy, while wgmma reads through the async one.
+  GS_DEVICE void wait_for_stage() {
+    shared_.operand_pipeline.wait_full(state_);
+    if constexpr (C::gather) fence_async_proxy();
   }
 
   // The current stage's address over 16. Within a cluster the high bits of an address hold the block's rank.
