@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from family_support import output_of, tiny_family
+from family_support import output_of, output_or_skip, tiny_family
 from model_support import FP8_LOGITS, logits, prompt, randomize, tiny_model, token_errors, transformers
 from support import BF16, assert_same_bits, relative_error
 from torch import nn
@@ -123,7 +123,8 @@ def test_a_forward_that_someone_has_replaced_stays():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*stay unquantized")
 def test_experts_that_are_ignored_give_no_warning():
-    assert output_of(convert(tiny_family("dbrx"), ignore="experts")).isfinite().all()
+    output_or_skip(model := tiny_family("dbrx"))
+    assert output_of(convert(model, ignore="experts")).isfinite().all()
 
 
 @pytest.mark.slow

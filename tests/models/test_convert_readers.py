@@ -101,6 +101,8 @@ def test_copies_casts_and_saves_still_read_rightly(device, scheme, tmp_path):
     ],
 )
 def test_a_reader_compiles_and_exports(device, scheme, read):
+    if scheme.endswith("_weights") and torch.__version__ < "2.9":
+        pytest.skip("this torch cannot trace the unpacking of weights, which reads properties of a named tuple")
     model, x = convert(Reader(read).to(device), scheme=scheme), tokens(device)
     expected = model(x)
     torch.compiler.reset()
