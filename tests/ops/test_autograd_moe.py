@@ -191,7 +191,7 @@ def test_a_second_derivative_raises(device, recompute):
     ids, tensors = layer_problem(device)
     x, down = tensors["x"].requires_grad_(), tensors["down"].requires_grad_()
     (d_down,) = torch.autograd.grad(moe.experts(ids=ids, **tensors, recompute=recompute).sum(), down, create_graph=True)
-    with pytest.raises(RuntimeError, match="has no gradient for preactivation"):
+    with pytest.raises(RuntimeError, match="experts has no second derivative"):
         torch.autograd.grad(d_down.sum(), x)
 
 

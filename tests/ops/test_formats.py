@@ -235,19 +235,17 @@ def test_weights_of_more_than_2_to_the_31_bytes(format):
 
 
 @pytest.mark.parametrize("format", ["integers", PACKED[0]])
-def test_only_the_bias_has_a_gradient(device, format):
-    w, (x, ids, weights) = layer_weights(format, device, 64, 32), routed_tokens(6, 64, 5, 2, device)
+def test_the_bias_has_a_gradient_and_scales_have_none(device, format):
+    """test_autograd_quantized.py has the gradients that pass through the weights."""
     p, sizes = problem(format, (6, 64), (8, 64), device), counts([4, 1], device)
     grouped = problem(format, (6, 64), (2, 8, 64), device) | {"group_sizes": sizes}
     for function, arguments, rows in ((gs.gemm, p, 6), (gs.grouped_gemm, grouped, sizes[:, None])):
         bias = arguments["bias"].clone().requires_grad_()
         function(**arguments | {"bias": bias}).sum().backward()
         assert (bias.grad == rows).all()
-        name = "x_scale" if format == "integers" else "x"
-        with pytest.raises(RuntimeError, match=f"no gradient for {name}"):
-            function(**arguments | {name: arguments[name].clone().requires_grad_()}).sum().backward()
-    with pytest.raises(RuntimeError, match="no gradient for weights"):
-        moe.experts(x, ids, weights.requires_grad_(), **w).sum().backward()
+        if format == "integers":
+            with pytest.raises(RuntimeError, match="no gradient for x_scale"):
+                function(**arguments | {"x_scale": arguments["x_scale"].clone().requires_grad_()}).sum().backward()
 
 
 class Block(torch.nn.Module):
