@@ -235,7 +235,8 @@ def test_weights_of_more_than_2_to_the_31_bytes(format):
 
 
 @pytest.mark.parametrize("format", ["integers", PACKED[0]])
-def test_the_bias_has_a_gradient_and_a_scale_has_none(device, format):
+def test_the_bias_has_a_gradient_and_scales_have_none(device, format):
+    """test_autograd_quantized.py has the gradients that pass through the weights."""
     p, sizes = problem(format, (6, 64), (8, 64), device), counts([4, 1], device)
     grouped = problem(format, (6, 64), (2, 8, 64), device) | {"group_sizes": sizes}
     for function, arguments, rows in ((gs.gemm, p, 6), (gs.grouped_gemm, grouped, sizes[:, None])):
