@@ -3,14 +3,13 @@
 It writes each case's results to the folder, beside those of one undivided layer, and the test compares them.
 """
 
-import datetime
-import os
 import sys
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from launching import join_group
 from moe_support import expert_weights, routed_tokens
 from support import F16, block_scales, capture, counts, dequantize, expected_blocks
 
@@ -158,11 +157,7 @@ def refusals(device):
 
 
 def main(device, folder):
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend, patience = "nccl" if device == "cuda" else "gloo", datetime.timedelta(minutes=3)
-    dist.init_process_group(backend, Path(folder, "store").as_uri(), patience, ranks, rank)
+    rank, ranks = join_group(device, folder)
     cases = {(kind, name): partial(compare, kind, **layer) for kind in KINDS for name, layer in LAYERS.items()}
     if device == "cpu":  # not every GPU takes block scales, and they are cut alike everywhere
         cases |= {

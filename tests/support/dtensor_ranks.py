@@ -4,8 +4,6 @@ It writes each case's whole results to the folder, beside those of plain tensors
 """
 
 import copy
-import datetime
-import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from autograd_support import normal
+from launching import join_group
 from moe_support import expert_weights, routed_tokens
 from packed_support import packed
 from support import BF16, F32, counts
@@ -269,11 +268,7 @@ def refusals(mesh):
 
 
 def main(device, folder):
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend, patience = "nccl" if device == "cuda" else "gloo", datetime.timedelta(minutes=3)
-    dist.init_process_group(backend, Path(folder, "store").as_uri(), patience, ranks, rank)
+    rank, ranks = join_group(device, folder)
     if ranks == 4:
         mesh = init_device_mesh(device, (2, 2))
         cases = {name: partial(compare, mesh, moe.experts, layer, *dims) for name, dims in ON_TWO_AXES.items()}
