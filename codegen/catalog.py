@@ -8,23 +8,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from . import catalog_cdna, catalog_sm80
+from .catalog_16_bit import dense_16_bit
+from .catalog_hopper import FIRST_GEMM, SHARE_W, SHARE_X, cooperative, direct, pingpong, split_k, tiles
 from .catalog_portable import HALVES
-from .families import Codes, Combine, Decode, Dequantize, Direct, HiddenGradient, Route, Router, Rows, Sort, Wgmma
-from .families.dequantize import QUANTIZED_WEIGHTS
-from .spec import ACTIVATIONS, MICROSCALED, PACKED_BITS, Instance, each, packed_with
+from .catalog_stages import moe_stages, quantizers
+from .catalog_training import backward_stages
+from .catalog_weight_only import weight_only
+from .families import Decode, Rows, Wgmma
+from .spec import ACTIVATIONS, Instance, each
 from .vocabulary import FP8
-
-SHARE_W, SHARE_X = (2, 1), (1, 2)  # clusters
-FIRST_GEMM = {"gather": True, "activation": "silu", "gated": True}  # of an expert
-
-cooperative = partial(each, Wgmma, schedule="cooperative")
-pingpong = partial(each, Wgmma, schedule="pingpong")
-split_k = partial(each, Wgmma, schedule="split_k")
-direct = partial(each, Direct, unroll=2)
-
-
-def tiles(rows: int, *widths: int) -> list[tuple[int, int]]:
-    return [(rows, width) for width in widths]
 
 
 def dense_fp8() -> Iterator[Instance]:
@@ -58,16 +50,6 @@ def dense_fp8() -> Iterator[Instance]:
     yield from direct(tile=(16, 16), dtype="e5m2")
     yield from cooperative(tile=tiles(128, 64, 128), dtype="e5m2", promote=True)
     yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype="e5m2")
-
-
-def dense_16_bit() -> Iterator[Instance]:
-    yield from direct(tile=[(8, 16), (16, 16)], dtype=HALVES)
-    yield from split_k(tile=(64, 64), dtype=HALVES, layout=["nt", "nn", "tn"])
-    yield from cooperative(tile=[(64, 64), (128, 64)], dtype=HALVES, layout=["nt", "nn", "tn"])
-    yield from cooperative(tile=[(64, 32), (128, 96)], dtype=HALVES)
-    yield from cooperative(tile=(128, 256), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
-    yield from pingpong(tile=(128, 128), dtype=HALVES, layout=["nt", "nn", "tn"])
-    yield from pingpong(tile=(128, 192), cluster=SHARE_W, dtype=HALVES, layout=["nt", "nn", "tn"])
 
 
 def stacked() -> Iterator[Instance]:
@@ -178,55 +160,6 @@ def int8() -> Iterator[Instance]:
     yield from rows(dtype="f32", packs=4)
     yield from rows(dtype=[*HALVES, "f32"], packs=2, aligned=False)
     yield from rows(source=["gather", "activate"], dtype="any", packs=1, aligned=[True, False])
-
-
-def weight_only() -> Iterator[Instance]:
-    formats = {"dtype": HALVES, "weights": list(PACKED_BITS)}
-    yield from direct(tile=(8, 16), groups=["dense", "stacked"], unroll=1, **formats)
-    yield from direct(tile=(16, 32), unroll=1, **formats)
-    yield from each(Decode, stage=["up", "down"], unroll=1, **formats)
-    wide = partial(each, Wgmma, swap=True, **formats)
-    yield from wide(tile=[(32, 128), (128, 128)], schedule="split_k")
-    yield from wide(tile=(32, 128), groups="stacked")
-    yield from wide(tile=(128, 128), groups=["dense", "stacked", "padded"])
-    yield from wide(tile=(96, 256), groups="stacked", **FIRST_GEMM)
-    narrow = partial(wide, weights=packed_with(4))
-    yield from narrow(tile=[(16, 64), (64, 128), (128, 64)], schedule="split_k")
-    yield from narrow(tile=[(64, 64), (128, 64), (64, 128)])
-    yield from narrow(tile=(192, 128), cluster=SHARE_X)
-    yield from narrow(tile=tiles(16, 128, 256), groups="stacked")
-    yield from narrow(tile=(32, 256), groups="stacked", **FIRST_GEMM)
-    fp4 = partial(wide, weights=list(MICROSCALED))
-    first = partial(fp4, groups="stacked", **FIRST_GEMM)
-    yield from first(tile=(96, 256), activation=[each for each in ACTIVATIONS if each != "silu"])
-    yield from first(tile=(32, 256), activation=["swiglu_clamped", "silu_clamped"])
-    yield from first(tile=(128, 256), activation=["silu", "swiglu_clamped"])
-
-
-def quantizers() -> Iterator[Instance]:
-    yield from each(Rows, dtype=HALVES, packs=[1, 2, 4])
-    yield from each(Rows, dtype="f32", packs=4)
-    yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype="e5m2", packs=4)
-    yield from each(Rows, dtype=[*HALVES, "f32"], out_dtype=list(FP8), packs=2, aligned=False)
-
-
-def moe_stages() -> Iterator[Instance]:
-    yield from each(Route, experts=[32, 128, 256, 512, 1024])
-    yield from each(Router, dtype=HALVES, experts=[32, 128, 256, 512])
-    yield Codes()
-    yield from each(Sort, step=["count", "place"])
-    yield from (Combine(slots=slots, packs=packs) for slots, packs in ((1, 4), (2, 2), (4, 1), (8, 1)))
-    yield from (Combine(scatter=True, slots=slots, packs=packs) for slots, packs in ((2, 2), (8, 1)))
-    yield from each(Combine, scatter=[False, True], slots=1, packs=1, aligned=False)
-    computed = partial(each, Rows, dtype="any", out_dtype=["e4m3", "any"])
-    yield from computed(source="gather", packs=[1, 4])
-    yield from computed(source="activate", packs=[1, 2])
-    yield from computed(source=["gather", "activate"], packs=1, aligned=False)
-
-
-def backward_stages() -> Iterator[Instance]:
-    yield from each(HiddenGradient, aligned=[True, False])
-    yield from each(Dequantize, weights=list(QUANTIZED_WEIGHTS))
 
 
 def shipped() -> list[Instance]:
