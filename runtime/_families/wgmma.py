@@ -8,53 +8,9 @@ from .._core.product import Product
 from .._core.query import Query
 from .._core.view import View, ceil_div
 from .._core.vocabulary import FP8
-from . import params, wgmma_cost
+from . import params, wgmma_cost, wgmma_rules
 from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
-from .l2 import BAND_ROWS, streams_weights
 from .tensor_maps import SPAN_BYTES, SUBTILE, operand_map, output_map
-
-BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
-EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what it gains
-EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-
-
-def _eviction(query: Query, strip_rows: int) -> dict[str, int]:
-    """Weights that pass only once should not displace anything in L2.
-
-    With groups the result passes as quickly. At a higher rank it would push out weights that a second strip wants.
-    """
-    dense = query.groups == "dense"
-    w = EVICT_FIRST if streams_weights(query) or (dense and query.m <= strip_rows) else EVICT_NORMAL
-    return {"w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
-
-
-def _is_unclustered(choice: Choice) -> bool:
-    """Whether its blocks are in no cluster, and so share reads only with the SMs that happen to lie near."""
-    return choice.splits == 1 and tuple(choice.instance.cluster) == (1, 1)
-
-
-def _leans_on_l2(query: Query, choice: Choice) -> bool:
-    """Whether its tiles share so much that it loses more than the microsecond or two that an early start gains.
-
-    Blocks that start early take the SMs in the order in which they fall free, and then meet less well in L2. A dense
-    product so loses a part of its time that grows with K.
-    """
-    if query.groups != "dense":
-        return query.rows_per_group > 48 and choice.micros > 75
-    limit = EARLY_LIMIT * (3 if query.m * query.k <= BRIEF_ELEMENTS else 1)
-    return _is_unclustered(choice) and query.m > choice.instance.tile[0] and choice.micros * query.k > limit
-
-
-def _band_columns(query: Query, choice: Choice) -> int:
-    """Columns of tiles that are walked together.
-
-    About 16 consecutive blocks land on SMs that share their reads of L2, so their tiles should form a square.
-    Clusters land apart, and stacked groups gain under 1%.
-    """
-    tile_m, tile_n = choice.instance.tile
-    if not _is_unclustered(choice) or query.groups not in ("dense", "padded") or query.m <= 4 * tile_m:
-        return 1
-    return 4 if tile_m >= tile_n else 2
 
 
 def _indexed_rows(product: Product) -> params.Struct:
@@ -167,22 +123,18 @@ class Wgmma(GemmInstance, family="wgmma"):
         units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
         cluster = choice.splits if split_k else self.cluster[0] * self.cluster[1]
         clusters = units if split_k else min(units, query.resident_clusters(device, cluster))
-        if query.groups == "dense":
-            # Blocks that save no wave only crowd L2, but it takes most of the SMs to keep memory busy.
-            clusters = max(ceil_div(units, ceil_div(units, clusters)), clusters * 5 // 6)
-        strips = ceil_div(product.m, strip_rows)
+        early = wgmma_rules.starts_early(query, choice, device)
         return Launch(
             self,
-            grid=(clusters * cluster, 1, 1),
+            grid=(wgmma_rules.clusters_to_start(query, units, clusters) * cluster, 1, 1),
             threads=self.threads,
             shared_bytes=self.shared_bytes,
             cluster=cluster,
-            dependent=product.follows and not _leans_on_l2(query, choice),
+            dependent=product.follows and early,
             maps=maps,
             params={
                 **params.product_fields(product),
-                "band_strips": ceil_div(strips, ceil_div(strips * strip_rows, BAND_ROWS)),
-                "band_columns": _band_columns(query, choice),
+                **wgmma_rules.bands(query, choice, strip_rows),
                 "splits": choice.splits,
                 "tma_store": tma_store,
                 "early_weights": product.early_weights,
@@ -190,7 +142,7 @@ class Wgmma(GemmInstance, family="wgmma"):
                 "keep": device.manifest.enumerator("Keep", keep),
                 "gating": params.gating(product.gating),
                 "prefetch": product.prefetch and params.prefetch(product.prefetch, params.PREFETCH_BYTES, device.sms),
-                **_eviction(query, strip_rows),
+                **wgmma_rules.eviction(query, strip_rows),
                 **edges,
                 **_indexed_rows(product),
             },

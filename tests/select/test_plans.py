@@ -12,7 +12,7 @@ from support import BF16, E4M3, E5M2, F16, F32
 import gemmsmith as gs
 from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
-from gemmsmith._families import wgmma
+from gemmsmith._families import wgmma_rules
 from gemmsmith._formats import availability
 from gemmsmith._ops.gemm.linear import plan as plan_linear
 from gemmsmith._ops.gemm.plan import plan_dense
@@ -162,8 +162,8 @@ def test_rows_too_far_apart_for_tma_are_stored_by_threads(launches):
 def test_weights_leave_l2_first_only_if_no_tile_needs_them_later(launches, m, n, early):
     gs.gemm(torch.empty(m, 512, dtype=BF16), torch.empty(n, 512, dtype=BF16))
     ((_, launch),) = launches[1]
-    assert launch.params["w_policy"] == (wgmma.EVICT_FIRST if early else wgmma.EVICT_NORMAL)
-    assert launch.params["out_policy"] == wgmma.EVICT_NORMAL
+    assert launch.params["w_policy"] == (wgmma_rules.EVICT_FIRST if early else wgmma_rules.EVICT_NORMAL)
+    assert launch.params["out_policy"] == wgmma_rules.EVICT_NORMAL
 
 
 @pytest.mark.parametrize("launches", ["h100"], indirect=True)
@@ -176,7 +176,7 @@ def test_groups_weights_leave_l2_first_only_while_x_and_the_result_fit(launches,
     x, w = torch.empty(32 * rows, k, dtype=BF16), torch.empty(32, n, k, dtype=BF16)
     gs.grouped_gemm(x, w, group_sizes=torch.full((32,), rows))
     ((_, launch),) = launches[1]
-    assert launch.params["w_policy"] == (wgmma.EVICT_FIRST if early else wgmma.EVICT_NORMAL)
+    assert launch.params["w_policy"] == (wgmma_rules.EVICT_FIRST if early else wgmma_rules.EVICT_NORMAL)
     assert launch.params["out_policy"] == launch.params["w_policy"]
 
 
