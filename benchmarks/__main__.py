@@ -7,7 +7,7 @@ import torch
 
 from . import report
 from .cases import Cases, read_tables
-from .run import run_suite, warm_suite
+from .run import run_suite, warm_suites
 from .suites import SUITES
 
 
@@ -30,7 +30,10 @@ def make_parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", parents=[shapes], help="check and time every contender")
     run.add_argument("--output", type=Path, required=True, help="a JSON line for each shape is appended to this file")
     run.add_argument("--chained", action="store_true", help="no plain kernel between calls, so that they may overlap")
-    commands.add_parser("warm", parents=[shapes], help="call each peer once on each shape, to fill its compiler cache")
+    warm = commands.add_parser(
+        "warm", parents=[shapes], help="call each peer on each shape, to fill its compiler cache"
+    )
+    warm.add_argument("--processes", type=int, default=1, help="that compile at once; each holds a layer on the GPU")
     tables = commands.add_parser("report", help="print results as Markdown")
     tables.add_argument("files", nargs="+", type=Path)
     tables.add_argument("--summary", action="store_true", help="one line for each suite")
@@ -43,16 +46,18 @@ def main(argv: list[str] | None = None) -> None:
     if arguments.command == "report":
         print(report.markdown(report.read(arguments.files), arguments.summary))
         return
+    if arguments.command == "warm" and arguments.processes < 1:
+        parser.error(f"--processes must be at least 1, not {arguments.processes}")
     if not torch.cuda.is_available():
         parser.error(f"{arguments.command} needs a GPU")
     cases = Cases(read_tables(arguments.cases), arguments.only, arguments.rows)
+    if arguments.command == "warm":
+        warm_suites(arguments.suites, cases, arguments.processes)
+        return
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
         for suite in arguments.suites:
-            if arguments.command == "warm":
-                warm_suite(suite, cases)
-            else:
-                arguments.output.parent.mkdir(parents=True, exist_ok=True)
-                run_suite(suite, cases, arguments.output, arguments.chained)
+            run_suite(suite, cases, arguments.output, arguments.chained)
 
 
 if __name__ == "__main__":

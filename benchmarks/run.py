@@ -1,9 +1,13 @@
 """Take suites through their problems: to measure them, or only to fill the peers' compiler caches."""
 
+import itertools
 import json
+import multiprocessing
 import os
 import random
 import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,12 +46,13 @@ def run_suite(name: str, cases: Cases, output: Path, chained: bool) -> list[repo
     return rows
 
 
-def warm_suite(name: str, cases: Cases) -> None:
-    """Call each peer once on each shape, so that Triton's kernels are on disk before the timed run."""
+@torch.no_grad()
+def warm_suite(name: str, cases: Cases, part: int = 0, parts: int = 1) -> None:
+    """Call each peer once on each shape, or on every `parts`-th, so that its kernels are on disk for the timed run."""
     # Importing vLLM makes Triton store its tuning choices too, and one made on a busy GPU would slow a peer.
     os.environ["TRITON_CACHE_AUTOTUNING"] = "0"
     suite, shapes, failures, start = SUITES[name], 0, {}, time.perf_counter()
-    for problem in suite.problems(replace(cases, cold_bytes=0)):
+    for problem in itertools.islice(suite.problems(replace(cases, cold_bytes=0)), part, None, parts):
         for peer, adapter in suite.peers.items():
             try:
                 adapter(problem.inputs[0])()
@@ -59,3 +64,11 @@ def warm_suite(name: str, cases: Cases) -> None:
     print(f"== {name} ({time.perf_counter() - start:.0f} s): warmed {shapes} shapes", flush=True)
     for peer, result in failures.items():
         print(f"   {peer}: {report.reason(result)}", flush=True)
+
+
+def warm_suites(names: Sequence[str], cases: Cases, processes: int) -> None:
+    """The processes share out the shapes of each suite. They are spawned, as CUDA does not survive a fork."""
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        shares = [pool.submit(warm_suite, name, cases, part, processes) for name in names for part in range(processes)]
+        for share in shares:
+            share.result()

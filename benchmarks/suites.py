@@ -8,8 +8,8 @@ from typing import Any, Generic
 import torch
 
 from .cases import Cases
-from .contenders import mslk, ours, pytorch, sonicmoe, vllm
-from .problems import dense, grouped, int4, moe, padding, quantize, router, stages, train
+from .contenders import humming, mslk, ours, pytorch, sonicmoe, vllm
+from .problems import dense, four_bit, grouped, int4, moe, padding, quantize, router, stages, train
 from .problems.base import BF16, FP8, Inputs, Problem
 from .timing import Call
 
@@ -38,6 +38,15 @@ def two_steps(quantizer: Adapter[torch.Tensor], multiplier: Adapter[dense.Gemm])
     return adapter
 
 
+def four_bit_gemm(format: four_bit.Format, **peers: Adapter[Any]) -> Suite[Any]:
+    return Suite(partial(four_bit.gemm, format=format), ours.four_bit_gemm, {"humming": humming.gemm, **peers})
+
+
+def four_bit_layer(format: four_bit.Format, **peers: Adapter[Any]) -> Suite[Any]:
+    return Suite(partial(four_bit.layer, format=format), ours.four_bit_moe, {**HUMMING_LAYERS, **peers})
+
+
+HUMMING_LAYERS = {"humming": humming.indexed_moe, "humming-grouped": humming.grouped_moe}
 GROUPED_16_BIT = {"torch": pytorch.grouped, "mslk": mslk.grouped}
 GROUPED_FP8 = {**GROUPED_16_BIT, "vllm": vllm.grouped}
 
@@ -61,6 +70,10 @@ SUITES: dict[str, Suite[Any]] = {
     "block": Suite(dense.block_gemm, ours.gemm, {"deepgemm": vllm.deep_gemm, "vllm": vllm.block_gemm}),
     "int8": Suite(partial(dense.gemm, dtype=torch.int8), ours.gemm, {"vllm": vllm.gemm}),
     "int4": Suite(int4.gemm, ours.int4_gemm, {"mslk": mslk.int4_gemm, "mslk-shuffled": mslk.shuffled_int4_gemm}),
+    "dense-int4g128": four_bit_gemm(four_bit.INT4_G128, machete=vllm.machete),
+    "dense-int4g32": four_bit_gemm(four_bit.INT4_G32),  # Machete has no groups of 32
+    "dense-mxfp4": four_bit_gemm(four_bit.MXFP4),
+    "dense-nvfp4": four_bit_gemm(four_bit.NVFP4),
     "quantize": Suite(quantize.rowwise, ours.quantize, {"mslk": mslk.quantize, "vllm": vllm.quantize}),
     "grouped": Suite(partial(grouped.forward, dtype=FP8), ours.grouped, GROUPED_FP8),
     "grouped-bf16": Suite(partial(grouped.forward, dtype=BF16), ours.grouped, GROUPED_16_BIT),
@@ -71,8 +84,16 @@ SUITES: dict[str, Suite[Any]] = {
         partial(moe.layer, dtype=FP8), ours.moe, {"vllm-triton": vllm.triton_moe, "vllm-cutlass": vllm.cutlass_moe}
     ),
     "moe-bf16": Suite(partial(moe.layer, dtype=BF16), ours.moe, {"vllm-triton": vllm.triton_moe}),
-    "moe-block": Suite(partial(moe.layer, dtype=FP8, blocks=True), ours.moe, {"vllm-triton": vllm.triton_moe}),
+    "moe-block": Suite(
+        partial(moe.layer, dtype=FP8, blocks=True),
+        ours.moe,
+        {"vllm-triton": vllm.triton_moe, "deepgemm": vllm.deep_gemm_moe, **HUMMING_LAYERS},
+    ),
     "moe-int4": Suite(int4.layer, ours.int4_moe, {"vllm": vllm.int4_moe}),
+    "moe-int4g128": four_bit_layer(four_bit.INT4_G128),
+    "moe-int4g32": four_bit_layer(four_bit.INT4_G32),
+    "moe-mxfp4": four_bit_layer(four_bit.MXFP4, triton_kernels=vllm.triton_kernels_moe),
+    "moe-nvfp4": four_bit_layer(four_bit.NVFP4),
     "train": Suite(train.steps, ours.train, {"torch": pytorch.train, "sonicmoe": sonicmoe.train}),
     "router": Suite(router.problems, ours.router, {"torch+route": pytorch.router, "vllm": vllm.router}),
     "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),

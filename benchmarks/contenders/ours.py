@@ -9,6 +9,7 @@ import torch
 import gemmsmith as gs
 
 from ..problems.dense import Gemm, Linear
+from ..problems.four_bit import MXFP4, NVFP4, FourBit, FourBitGemm, FourBitMoe
 from ..problems.grouped import Grouped, Wgrad
 from ..problems.int4 import GROUP, Int4, Int4Gemm, Int4Moe
 from ..problems.moe import Moe
@@ -58,6 +59,24 @@ def int4_gemm(p: Int4Gemm) -> Call:
 
 def int4_moe(p: Int4Moe) -> Call:
     return partial(gs.Experts(p.gate_up.prepared(_packed), p.down.prepared(_packed)), p.x, p.ids, p.weights)
+
+
+def _from_checkpoint(w: FourBit) -> gs.PackedWeight:
+    if w.format == MXFP4:
+        return gs.PackedWeight.from_mxfp4(w.codes, w.stored_scale())
+    if w.format == NVFP4:
+        return gs.PackedWeight.from_nvfp4(w.codes, w.stored_scale(), w.global_scale)
+    return gs.PackedWeight(w.nibbles().view(torch.int8).sub_(8), w.scale, format="int4", group_size=w.format.group)
+
+
+def four_bit_gemm(p: FourBitGemm) -> Call:
+    return partial(gs.linear, p.x, p.w.prepared(_from_checkpoint))
+
+
+def four_bit_moe(p: FourBitMoe) -> Call:
+    gate_up, down = p.gate_up.prepared(_from_checkpoint), p.down.prepared(_from_checkpoint)
+    experts = gs.Experts(gate_up, down, activation="swiglu_clamped" if p.gpt_oss else "silu", interleaved=p.gpt_oss)
+    return partial(experts, p.x, p.ids, p.weights)
 
 
 def router(p: Router) -> Call:

@@ -1,8 +1,8 @@
 """What a problem is, and the random operands that all families share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 
@@ -11,6 +11,7 @@ BF16 = torch.bfloat16
 BLOCK = 128
 
 Inputs = TypeVar("Inputs")
+Form = TypeVar("Form")
 Answer = torch.Tensor | tuple[torch.Tensor, ...]
 
 
@@ -25,6 +26,19 @@ class Problem(Generic[Inputs]):
     dtype: torch.dtype  # of the products, which sets the peak rate
     tolerance: float = 1e-2
     hard_inputs: Sequence[Inputs] = ()  # checked, but not timed
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """Weights that serve several problems, and that each contender first brings into a form of its own."""
+
+    _forms: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def prepared(self, prepare: Callable[[Self], Form]) -> Form:
+        """`prepare(self)`, made once for all row counts."""
+        if prepare not in self._forms:
+            self._forms[prepare] = prepare(self)
+        return self._forms[prepare]  # type: ignore[no-any-return]
 
 
 def normal(*shape: int, device: str, std: float = 1.0) -> torch.Tensor:

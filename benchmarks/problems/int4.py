@@ -1,35 +1,26 @@
 """Int4 weights in groups of 128 beside bfloat16 activations: one matrix, and a mixture-of-experts layer."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..cases import Cases
 from . import moe
-from .base import BF16, Problem, normal
+from .base import BF16, Problem, Shared, normal
 
 GROUP = 128
 BYTES = 1 / 2 + 4 / GROUP  # for each weight, with its share of a 16-bit scale and offset
 
-Form = TypeVar("Form")
-
 
 @dataclass(frozen=True, eq=False)
-class Int4:
+class Int4(Shared):
     """`code * scale + zero`, packed as FBGEMM does."""
 
     codes: torch.Tensor  # [..., N, K / 2]
     scale: torch.Tensor  # [..., K / GROUP, N]
     zero: torch.Tensor
-    _forms: dict[Any, Any] = field(default_factory=dict)
-
-    def prepared(self, prepare: Callable[["Int4"], Form]) -> Form:
-        """A contender's own form, made once for all row counts."""
-        if prepare not in self._forms:
-            self._forms[prepare] = prepare(self)
-        return self._forms[prepare]  # type: ignore[no-any-return]
 
     def widen(self, index: int | slice = slice(None)) -> torch.Tensor:
         packed = self.codes[index]

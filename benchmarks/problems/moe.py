@@ -26,16 +26,26 @@ class Moe(NamedTuple):
         return solve(self.x, self.ids, self.weights, len(self.down), gate_up, down)
 
 
+def swiglu(both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
 def solve(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: int, gate_up: Matrices, down: Matrices
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    experts: int,
+    gate_up: Matrices,
+    down: Matrices,
+    activate: Callable[[torch.Tensor], torch.Tensor] = swiglu,
 ) -> torch.Tensor:
     x, weights, top_k = x.float(), weights.flatten(), ids.shape[1]
     answer = torch.zeros_like(x)
     for expert, pairs in enumerate(ids.flatten().argsort().split(count_ids(ids, experts).tolist())):
         if len(pairs):
             tokens = pairs // top_k
-            gate, up = (x[tokens] @ gate_up(expert).T).chunk(2, dim=-1)
-            rows = (torch.nn.functional.silu(gate) * up) @ down(expert).T
+            rows = activate(x[tokens] @ gate_up(expert).T) @ down(expert).T
             answer.index_add_(0, tokens, rows * weights[pairs, None])
     return answer
 

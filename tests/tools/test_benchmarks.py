@@ -15,13 +15,13 @@ from benchmarks.__main__ import main
 from benchmarks.cases import Cases, read_tables
 from benchmarks.contenders import load, ours, pytorch
 from benchmarks.measure import measure, relative_error
-from benchmarks.problems import grouped
+from benchmarks.problems import four_bit, grouped
 from benchmarks.run import run_suite, warm_suite
 from benchmarks.suites import SUITES, Suite, two_steps
 
 TINY = Cases(
     {
-        "dense": {"rows": [4, 20], "layers": {"narrow": [64, 256], "wide": [256, 128]}},
+        "dense": {"rows": [4, 20], "four_bit_rows": [3], "layers": {"narrow": [64, 256], "wide": [256, 128]}},
         "block": {"rows": [4], "layers": {"tiny": [256, 384]}},
         "moe": {
             "tokens": [2, 20],
@@ -31,6 +31,11 @@ TINY = Cases(
             "layers": {"tiny": [8, 2, 128, 128]},
         },
         "moe-int4": {"tokens": [2, 20], "layers": {"tiny": [8, 2, 128, 256]}},
+        "moe-4-bit": {
+            "tokens": [20],
+            "like_gpt_oss": ["ragged"],
+            "layers": {"tiny": [8, 2, 128, 256], "ragged": [4, 2, 192, 64]},
+        },
         "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "train": {"layers": {"tiny": [40, 8, 2, 64, 32]}},
         "router": {"tokens": [20], "layers": {"tiny": [8, 2, 128]}},
@@ -103,6 +108,23 @@ def test_only_the_experts_with_rows_count_towards_the_floor():
     assert problem.bytes == 2 * 256 * 128 + 2 * 128 + 2 * 2 * 256
 
 
+@pytest.mark.parametrize("format", [four_bit.INT4_G128, four_bit.INT4_G32, four_bit.MXFP4, four_bit.NVFP4])
+def test_padding_4_bit_weights_for_a_peer_keeps_their_product(format):
+    torch.manual_seed(0)
+    w = four_bit.weights(format, 2, 24, 192, device="cpu")
+    wide, padded = w.widen(), w.padded(32, 256).widen()
+    assert torch.equal(padded[:, :24, :192], wide)
+    assert not padded[:, 24:].any()
+    assert 0.8 < wide.norm(dim=-1).mean() < 1.25
+
+
+def test_only_the_named_layers_are_like_gpt_oss():
+    assert [(each.name, each.inputs[0].gpt_oss) for each in SUITES["moe-mxfp4"].problems(TINY)] == [
+        ("tiny", False),
+        ("ragged", True),
+    ]
+
+
 def test_hard_inputs_are_positive():
     (hard,) = first_problem("dense-accurate").hard_inputs
     assert min(hard.x.float().min(), hard.w.float().min()) >= 0
@@ -128,7 +150,7 @@ def test_a_selected_shape_is_routed_as_in_the_full_suite():
 def test_a_cases_file_replaces_only_what_it_names(tmp_path):
     (tmp_path / "cases.toml").write_text("[dense.layers]\nmine = [8, 16]\n")
     shipped, tables = read_tables(), read_tables(tmp_path / "cases.toml")
-    assert tables == shipped | {"dense": {"rows": shipped["dense"]["rows"], "layers": {"mine": [8, 16]}}}
+    assert tables == shipped | {"dense": shipped["dense"] | {"layers": {"mine": [8, 16]}}}
 
 
 # Timing
@@ -230,6 +252,16 @@ def test_warming_calls_only_the_peers_and_stores_no_tuning(no_cuda, monkeypatch,
     assert len(calls) == 4
     assert os.environ["TRITON_CACHE_AUTOTUNING"] == "0"
     assert "absent: a_peer_that_is_not_installed" in capsys.readouterr().out
+
+
+def test_the_parts_of_a_warming_cover_each_shape_once(no_cuda, monkeypatch):
+    shapes = []
+    peers = {"present": lambda inputs: partial(shapes.append, (len(inputs.x), len(inputs.w)))}
+    monkeypatch.setitem(SUITES, "dense", Suite(SUITES["dense"].problems, pytest.fail, peers))
+    monkeypatch.setenv("TRITON_CACHE_AUTOTUNING", "1")
+    for part in range(3):
+        warm_suite("dense", TINY, part, 3)
+    assert sorted(shapes) == [(4, 64), (4, 256), (20, 64), (20, 256)]
 
 
 # Reports
