@@ -9,6 +9,7 @@ from . import report
 from .cases import Cases, read_tables
 from .run import run_suite, warm_suites
 from .suites import SUITES
+from .timing import ROUNDS
 
 
 def row_counts(text: str) -> tuple[int, ...]:
@@ -30,6 +31,9 @@ def make_parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", parents=[shapes], help="check and time every contender")
     run.add_argument("--output", type=Path, required=True, help="a JSON line for each shape is appended to this file")
     run.add_argument("--chained", action="store_true", help="no plain kernel between calls, so that they may overlap")
+    run.add_argument(
+        "--rounds", type=int, default=ROUNDS, help="turns of each contender; fewer are quicker and noisier"
+    )
     warm = commands.add_parser(
         "warm", parents=[shapes], help="call each peer on each shape, to fill its compiler cache"
     )
@@ -48,6 +52,8 @@ def main(argv: list[str] | None = None) -> None:
         return
     if arguments.command == "warm" and arguments.processes < 1:
         parser.error(f"--processes must be at least 1, not {arguments.processes}")
+    if arguments.command == "run" and arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, not {arguments.rounds}")
     if not torch.cuda.is_available():
         parser.error(f"{arguments.command} needs a GPU")
     cases = Cases(read_tables(arguments.cases), arguments.only, arguments.rows)
@@ -57,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
         for suite in arguments.suites:
-            run_suite(suite, cases, arguments.output, arguments.chained)
+            run_suite(suite, cases, arguments.output, arguments.chained, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -49,10 +49,13 @@ def describe_failure(name: str, error: Exception) -> Result:
     return {"failed": f"{type(error).__name__}: {error}"[:300]}
 
 
-def measure(problem: Problem[Inputs], adapters: Mapping[str, Adapter[Inputs]], chained: bool) -> dict[str, Result]:
+def measure(
+    problem: Problem[Inputs], adapters: Mapping[str, Adapter[Inputs]], chained: bool, rounds: int = timing.ROUNDS
+) -> dict[str, Result]:
     timing.reclaim_memory()
     between = timing.NO_SPACER if chained else timing.spacer()
     launches = timing.launch_count(problem.flops, problem.bytes, len(problem.inputs))
+    repeats = min(max(timing.launch_count(problem.flops, problem.bytes, 1), 3), 20)  # the GPU has to run them all
     answer = problem.solve(problem.inputs[0])
     hard = [(inputs, problem.solve(inputs)) for inputs in problem.hard_inputs]
     results: dict[str, Result] = {}
@@ -67,11 +70,11 @@ def measure(problem: Problem[Inputs], adapters: Mapping[str, Adapter[Inputs]], c
             results[name] = {
                 "error": round(error, 5),
                 "extra_bytes": timing.extra_bytes(first),
-                "host_us": round(timing.host_us(first), 1),
+                "host_us": round(timing.host_us(first, repeats), 1),
             }
             graphs[name] = timing.capture(calls[name], launches, between)
         except Exception as failure:
             results[name] = describe_failure(name, failure)
-    for name, us in timing.race(graphs, launches, between).items():
+    for name, us in timing.race(graphs, launches, between, rounds).items():
         results[name]["us"] = round(us, 2)
     return results

@@ -26,6 +26,7 @@ HEADLINE = {
     "linear": "FP8 linear layer",
     "dense": "FP8 GEMM",
     "dense-accurate": "FP8 GEMM, float32 sums",
+    "dense-bf16": "bfloat16 GEMM",
     "block": "block-scaled FP8 GEMM",
     "int8": "int8 GEMM",
     "int4": "GEMM with int4 weights",

@@ -17,9 +17,10 @@ from . import report
 from .cases import Cases
 from .measure import describe_failure, measure
 from .suites import SUITES
+from .timing import ROUNDS
 
 
-def run_suite(name: str, cases: Cases, output: Path, chained: bool) -> list[report.Row]:
+def run_suite(name: str, cases: Cases, output: Path, chained: bool, rounds: int = ROUNDS) -> list[report.Row]:
     """Each row is appended to `output` at once, so that an interrupted run keeps what it measured."""
     suite, rows, start = SUITES[name], [], time.perf_counter()
     random.seed(0)
@@ -29,12 +30,13 @@ def run_suite(name: str, cases: Cases, output: Path, chained: bool) -> list[repo
             "suite": name,
             "gpu": torch.cuda.get_device_name(),
             "chained": chained,
+            "rounds": rounds,
             "name": problem.name,
             "shape": problem.shape,
             "dtype": str(problem.dtype).removeprefix("torch."),
             "flops": problem.flops,
             "bytes": round(problem.bytes),
-            "results": measure(problem, {**suite.peers, report.OURS: suite.ours}, chained),
+            "results": measure(problem, {**suite.peers, report.OURS: suite.ours}, chained, rounds),
         }
         with output.open("a") as file:
             file.write(json.dumps(row) + "\n")

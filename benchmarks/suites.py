@@ -57,6 +57,7 @@ SUITES: dict[str, Suite[Any]] = {
         partial(ours.gemm, fast_accum=False),
         {"torch": partial(pytorch.gemm, fast_accum=False), "mslk": partial(mslk.gemm, fast_accum=False)},
     ),
+    "dense-bf16": Suite(dense.plain_gemm, ours.plain_gemm, {"torch": pytorch.plain_gemm}),
     "linear": Suite(
         dense.linear,
         ours.linear,

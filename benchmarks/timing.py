@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from gemmsmith._tools.timing import NO_SPACER, Call, Spacer, capture, launch_count, race, reclaim_memory, spacer
+from gemmsmith._tools.timing import NO_SPACER, ROUNDS, Call, Spacer, capture, launch_count, race, reclaim_memory, spacer
 
-__all__ = ["NO_SPACER", "Call", "Spacer", "capture", "launch_count", "race", "reclaim_memory", "spacer"]
+__all__ = ["NO_SPACER", "ROUNDS", "Call", "Spacer", "capture", "launch_count", "race", "reclaim_memory", "spacer"]
 
 
-def host_us(call: Call, repeats: int = 20) -> float:
+def host_us(call: Call, repeats: int) -> float:
     """The median time for which an eager call holds the CPU."""
     torch.cuda.synchronize()
     spans = []

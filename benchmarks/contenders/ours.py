@@ -8,7 +8,7 @@ import torch
 
 import gemmsmith as gs
 
-from ..problems.dense import Gemm, Linear
+from ..problems.dense import Gemm, Linear, Plain
 from ..problems.four_bit import MXFP4, NVFP4, FourBit, FourBitGemm, FourBitMoe
 from ..problems.grouped import Grouped, Wgrad
 from ..problems.int4 import GROUP, Int4, Int4Gemm, Int4Moe
@@ -26,6 +26,10 @@ def quantize(x: torch.Tensor) -> Call:
 
 def gemm(p: Gemm, fast_accum: bool = True) -> Call:
     return partial(gs.gemm, p.x, p.w, p.x_scale, p.w_scale, fast_accum=fast_accum)
+
+
+def plain_gemm(p: Plain) -> Call:
+    return partial(gs.gemm, p.x, p.w)
 
 
 def linear(p: Linear) -> Call:

@@ -7,7 +7,7 @@ import torch
 import gemmsmith as gs
 
 from ..problems.base import BF16, count_ids
-from ..problems.dense import Gemm
+from ..problems.dense import Gemm, Plain
 from ..problems.grouped import Grouped, Wgrad
 from ..problems.router import Router
 from ..problems.train import Step
@@ -17,6 +17,10 @@ from ..timing import Call
 def gemm(p: Gemm, fast_accum: bool = True) -> Call:
     scales = p.x_scale[:, None], p.w_scale[None]
     return partial(torch._scaled_mm, p.x, p.w.T, *scales, out_dtype=BF16, use_fast_accum=fast_accum)
+
+
+def plain_gemm(p: Plain) -> Call:
+    return partial(torch.nn.functional.linear, p.x, p.w)
 
 
 def grouped(p: Grouped) -> Call:

@@ -1,4 +1,4 @@
-"""One 8-bit weight matrix, from 8-bit or bfloat16 activations."""
+"""One weight matrix, of 8 bits or in bfloat16."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..cases import Cases
-from .base import BLOCK, FP8, Problem, block_operand, fp8_operand, int8_operand, normal, widen
+from .base import BF16, BLOCK, FP8, Problem, block_operand, fp8_operand, int8_operand, normal, widen
 
 Weights = list[tuple[torch.Tensor, torch.Tensor]]
 OPERANDS = {FP8: fp8_operand, torch.int8: int8_operand}
@@ -32,6 +32,14 @@ class Linear(NamedTuple):
         return self.x.float() @ widen(self.w, self.w_scale).T
 
 
+class Plain(NamedTuple):
+    x: torch.Tensor
+    w: torch.Tensor
+
+    def solve(self) -> torch.Tensor:
+        return self.x.float() @ self.w.float().T
+
+
 def _shapes(cases: Cases, dtype: torch.dtype = FP8) -> Iterator[tuple[str, int, int, int, Weights]]:
     for name, (n, k) in cases.layers("dense").items():
         weights = [OPERANDS[dtype](n, k, device=cases.device, std=k**-0.5) for _ in range(cases.copies(n * k))]
@@ -44,6 +52,15 @@ def gemm(cases: Cases, dtype: torch.dtype = FP8) -> Iterator[Problem[Gemm]]:
         x = OPERANDS[dtype](m, k, device=cases.device)
         inputs, moved = [Gemm(*x, *w) for w in weights], m * k + n * k + 2 * m * n
         yield Problem(name, {"m": m, "n": n, "k": k}, inputs, Gemm.solve, 2 * m * n * k, moved, dtype)
+
+
+def plain_gemm(cases: Cases) -> Iterator[Problem[Plain]]:
+    for name, (n, k) in cases.layers("dense").items():
+        weights = [normal(n, k, device=cases.device, std=k**-0.5) for _ in range(cases.copies(2 * n * k))]
+        for m in cases.rows(name, "dense"):
+            x = normal(m, k, device=cases.device)
+            inputs, moved = [Plain(x, w) for w in weights], 2 * (m * k + n * k + m * n)
+            yield Problem(name, {"m": m, "n": n, "k": k}, inputs, Plain.solve, 2 * m * n * k, moved, BF16)
 
 
 def block_gemm(cases: Cases) -> Iterator[Problem[Gemm]]:

@@ -63,7 +63,7 @@ def test_gemmsmith_solves_every_problem(suite):
             assert relative_error(SUITES[suite].ours(inputs)(), problem.solve(inputs)) < problem.tolerance
 
 
-@pytest.mark.parametrize("suite", ["grouped-bf16", "grouped-dgrad", "grouped-wgrad", "train"])
+@pytest.mark.parametrize("suite", ["dense-bf16", "grouped-bf16", "grouped-dgrad", "grouped-wgrad", "train"])
 def test_torch_solves_the_16_bit_problems(suite):
     require_torchs_grouped_mm("cpu")
     for problem in SUITES[suite].problems(TINY):
@@ -241,6 +241,13 @@ def test_a_run_is_written_and_reported(no_cuda, monkeypatch, tmp_path, capsys):
     assert report.read([output]) == rows
     main(["report", str(output)])
     assert "| wide | 20 x 256 x 128 | 10.00 | 10.00 | 1.8 | 1.00 |" in capsys.readouterr().out
+
+
+def test_each_contender_gets_the_rounds_that_were_asked_for(no_cuda, monkeypatch):
+    replayed = []
+    monkeypatch.setattr("gemmsmith._tools.timing.replay_us", lambda graph: replayed.append(graph) or 2000.0)
+    measure(first_problem("dense-bf16"), {"a": ours.plain_gemm, "b": pytorch.plain_gemm}, chained=False, rounds=5)
+    assert sorted(map(replayed.count, set(replayed))) == [5, 5]
 
 
 def test_warming_calls_only_the_peers_and_stores_no_tuning(no_cuda, monkeypatch, capsys):
