@@ -86,6 +86,21 @@ def weight_gradients() -> Iterator[Instance]:
     yield from catalog_sm80.t128x128(platform="sm90", **axes)  # for a driver that refuses clipped tensor maps
 
 
+def training() -> Iterator[Instance]:
+    """The backward products that gather their tokens, and the weight gradient in FP8."""
+    along_k = partial(cooperative, groups="k_grouped", layout="tn", dtype="bf16", gather=True)
+    yield from along_k(tile=tiles(128, 192, 256), cluster=[(1, 1), SHARE_W])
+    yield from along_k(tile=[(192, 128), (256, 128)], cluster=[(1, 1), SHARE_X], swap=True)
+    hidden = partial(cooperative, groups="stacked", swap=True, gather=True, epilogue="hidden_gradient", dtype="bf16")
+    yield from hidden(tile=[(128, 256)], cluster=[(1, 1), SHARE_W], layout="nn")
+    yield from hidden(tile=[(128, 128)], layout="nn")
+    fp8 = partial(cooperative, groups="k_grouped", promote=True, blockwise=True)
+    yield from fp8(
+        tile=[(128, 128), (128, 176), (128, 192), (256, 112), (256, 128), (128, 256)], cluster=[SHARE_W, SHARE_X]
+    )
+    yield from fp8(tile=(128, 192))
+
+
 def experts() -> Iterator[Instance]:
     """An expert's first GEMM. What has no instance here runs as a gather, a grouped GEMM and an activation."""
     first = partial(each, Wgmma, groups="stacked", swap=True, **FIRST_GEMM)
@@ -125,6 +140,9 @@ def block_scaled() -> Iterator[Instance]:
     first = partial(wide, groups="stacked", swap=True, **FIRST_GEMM)
     yield from first(tile=(64, 128), schedule="pingpong")
     yield from first(tile=(96, 256))
+    yield from first(tile=(128, 256), swap=False, cluster=[(1, 1), SHARE_W], epilogue="quantize")
+    yield from wide(tile=[(128, 256), (256, 128)], groups="stacked", cluster=[(1, 1), SHARE_X, SHARE_W])
+    yield from wide(tile=(128, 256), cluster=[SHARE_X, SHARE_W])
     yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=True, unroll=2, blockwise=True)
     yield from each(Decode, stage="down", fp8_weights=True, unroll=2, blockwise=True)
 
@@ -163,7 +181,18 @@ def int8() -> Iterator[Instance]:
 
 
 def shipped() -> list[Instance]:
-    products = (dense_fp8, dense_16_bit, stacked, padded, weight_gradients, experts, block_scaled, int8, weight_only)
+    products = (
+        dense_fp8,
+        dense_16_bit,
+        stacked,
+        padded,
+        weight_gradients,
+        training,
+        experts,
+        block_scaled,
+        int8,
+        weight_only,
+    )
     hopper = [instance for part in (*products, quantizers, moe_stages, backward_stages) for instance in part()]
     uninherited = [Decode(stage="down", fp8_weights=True, unroll=3)]  # for grids of one block an SM
     return [*hopper, *uninherited, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]

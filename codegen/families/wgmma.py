@@ -35,7 +35,9 @@ BARRIER_PAIR_BYTES = 16
 MAX_STAGES = 16
 MAX_ACCUMULATOR_REGISTERS = 192
 WARP_GROUP = 128  # threads
-LAUNCH_REGISTERS = 168  # that a thread starts with, in a block of three warp groups
+REGISTERS = 512  # of an SM, for one thread of each warp group
+GRADIENT_REGISTERS = 104
+EPILOGUES = ("store", "quantize", "hidden_gradient")
 
 
 class SharedPlan(NamedTuple):
@@ -63,9 +65,10 @@ class Wgmma(Instance):
     swap: bool = False  # w takes the instruction's 64-row side, so a tile can narrow to the rows of x that it has
     promote: bool = False  # FP8 products are summed in float32
     blockwise: bool = False  # each stage is scaled as it is promoted
-    gather: bool = False  # the rows of x are picked by a list of tokens
+    gather: bool = False  # a list of tokens picks the rows of x, or the K of the 64-row side if groups split K
     activation: str = "none"  # that the epilogue applies
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
+    epilogue: str = "store"  # see Epilogue in templates/wgmma/config.h
     max_stages: int = MAX_STAGES
 
     @classmethod
@@ -80,6 +83,7 @@ class Wgmma(Instance):
         yield from one_of("schedule", self.schedule, ("cooperative", "pingpong", "split_k"))
         yield from one_of("cluster", self.cluster, ((1, 1), (2, 1), (1, 2), (2, 2)))
         yield from one_of("activation", self.activation, ("none", *ACTIVATIONS))
+        yield from one_of("epilogue", self.epilogue, EPILOGUES)
         yield from self._tile_objections()
         yield from self._layout_objections()
         yield from self._gather_objections()
@@ -114,15 +118,22 @@ class Wgmma(Instance):
             yield "FP8, integer and packed operands must have K contiguous (layout nt)"
         if not self.w_k_major and self.tile[1] % MN_MAJOR_BOX:
             yield "w with N contiguous loads in boxes of 64, so the tile's N must be a multiple of 64"
-        if not self.x_k_major and (self.swap or self.groups == "stacked"):
+        if not self.x_k_major and self.groups != "k_grouped" and (self.swap or self.groups == "stacked"):
             yield "x with M contiguous cannot start at any row, as swapped tiles and stacked groups need"
-        if self.groups == "k_grouped" and self.layout != "tn":
-            yield "groups that split K need layout tn"
+        if not self.x_k_major and self.tile[0] % MN_MAJOR_BOX:
+            yield "x with M contiguous loads in boxes of 64, so the tile's M must be a multiple of 64"
+        if self.groups == "k_grouped" and self.layout != "tn" and (self.swap or not self.blockwise):
+            yield "groups that split K need layout tn, or block scales and an unswapped tile"
 
     def _gather_objections(self) -> Iterator[str]:
-        if self.gather and (self.groups != "stacked" or not self.swap):
+        if not self.gather:
+            return
+        if self.groups == "k_grouped":
+            if self.layout != "tn" or self.schedule == "split_k" or self.cluster[not self.swap] > 1:
+                yield "gathering along K needs layout tn, and cannot be combined with split-K or multicast of that side"
+        elif self.groups != "stacked" or not (self.swap or self.quantizes):
             yield "gathering needs stacked groups and a swapped tile"
-        if self.gather and (self.schedule == "split_k" or self.cluster[1] > 1):
+        elif self.schedule == "split_k" or self.cluster[1] > 1:
             yield "gathering cannot be combined with split-K or multicast of x"
 
     def _epilogue_objections(self) -> Iterator[str]:
@@ -130,8 +141,19 @@ class Wgmma(Instance):
             yield "an activation is applied on the way to the TMA store, which split-K does not use"
         if self.gated and not self.activates:
             yield "gating needs an activation"
-        if self.gated and (not self.swap or self.atoms % 2):
+        if self.epilogue != "store" and not (
+            self.gather and self.groups == "stacked" and self.schedule == "cooperative"
+        ):
+            yield f"the {self.epilogue} epilogue is for a cooperative GEMM that gathers the rows of stacked groups"
+        if self.quantizes:
+            if not (self.gated and self.blockwise) or self.swap or self.tile != (2 * ATOM_ROWS, 2 * SCALE_BLOCK):
+                yield "quantizing needs block scales and an unswapped 128x256 tile, with a block of gate and one of up"
+        elif self.gated and (not self.swap or self.atoms % 2):
             yield "gating needs a swapped tile with two atoms of 64 weight rows for each consumer: gate and up"
+        if self.differentiates and (self.activates or self.w_dtype not in HALVES):
+            yield "the hidden gradient needs 16-bit weights, and is told its activation at run time"
+        if self.differentiates and (self.consumers != 2 or self.tile[0] % SUBTILE):
+            yield "the hidden gradient needs two consumers, and a tile whose M is a multiple of 64"
 
     @property
     def name(self) -> str:
@@ -147,6 +169,7 @@ class Wgmma(Instance):
             self.gated and "gated",
             self.activates and self.activation,
             gather_tag(self.groups, self.activation, self.gather),
+            self.epilogue != "store" and self.epilogue,
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
         ]
         return "_".join(part for part in parts if part)
@@ -172,6 +195,14 @@ class Wgmma(Instance):
         return self.activation != "none"
 
     @property
+    def quantizes(self) -> bool:
+        return self.epilogue == "quantize"
+
+    @property
+    def differentiates(self) -> bool:
+        return self.epilogue == "hidden_gradient"
+
+    @property
     def scatters(self) -> bool:
         """Whether it can be an expert's second GEMM that stores each row at its token."""
         plain = not self.gather and not self.activates
@@ -180,7 +211,7 @@ class Wgmma(Instance):
     @property
     def clears_rest(self) -> bool:
         """Whether it can zero the rows in no group. Nothing reads those of an expert's first GEMM."""
-        return not (self.gather and self.activates)
+        return not (self.gather and self.activates or self.differentiates)
 
     @property
     def x_k_major(self) -> bool:
@@ -213,13 +244,20 @@ class Wgmma(Instance):
         return self.a_rows // ATOM_ROWS // (1 if self.schedule == "pingpong" else self.consumers)
 
     @property
+    def passes(self) -> int:
+        """The shares of B in which an atom of a stage is multiplied and promoted."""
+        return 2 if self.promote and not self.swap and self.b_rows == 256 else 1
+
+    @property
     def accumulator_registers(self) -> int:
         """A consumer thread's registers for accumulators, a promoted stage's product and widened weights."""
-        return (self.atoms + self.promote) * self.b_rows // 2 + self.widens * self.atoms * 24
+        return (
+            self.atoms * self.b_rows + self.promote * self.b_rows // self.passes
+        ) // 2 + self.widens * self.atoms * 24
 
     @property
     def threads(self) -> int:
-        return WARP_GROUP * (1 + self.consumers)
+        return WARP_GROUP * (1 + self.consumers + self.differentiates)
 
     @property
     def stage_bytes(self) -> int:
@@ -227,8 +265,9 @@ class Wgmma(Instance):
 
     @property
     def scales_in_stages(self) -> bool:
-        """Whether scales come with each stage. Two atoms take long enough to hide a load, and need the room."""
-        return self.packed or (self.blockwise and (self.swap or self.atoms == 1))
+        """Whether scales come with each stage. Two commit groups take long enough to hide a load, and need the room."""
+        has_one_each = self.swap or self.gather or self.groups == "k_grouped"  # for each column, or behind an index
+        return self.packed or (self.blockwise and (has_one_each or self.atoms * self.passes == 1))
 
     @property
     def stage_scale_bytes(self) -> int:
@@ -239,6 +278,8 @@ class Wgmma(Instance):
     @property
     def rows_per_scale(self) -> int:
         """Rows of w that share a block scale wherever the tile lies."""
+        if self.groups == "k_grouped":
+            return 1
         return ATOM_ROWS if self.swap else math.gcd(self.tile[1], SCALE_BLOCK)
 
     @property
@@ -269,7 +310,7 @@ class Wgmma(Instance):
         split_k = self.schedule == "split_k"
         plan = SharedPlan(
             stages=min(self.max_stages, MAX_STAGES),
-            store_buffers=0 if split_k else 2,
+            store_buffers=0 if split_k else 1 if self.quantizes else 2,
             scale_bias_stages=2 if self.schedule == "pingpong" else 1,
         )
         while plan.stages > 0 and not fits(plan):
@@ -278,7 +319,7 @@ class Wgmma(Instance):
             return plan
         if fits(larger := plan._replace(scale_bias_stages=2)):
             plan = larger
-        most_buffers = 1 + min(self.atoms * -(-self.b_rows // SUBTILE), 3)
+        most_buffers = 1 + min(self.atoms * -(-self.b_rows // SUBTILE), 3) if self.epilogue == "store" else 0
         while plan.store_buffers < most_buffers and fits(larger := plan._replace(store_buffers=plan.store_buffers + 1)):
             plan = larger
         return plan
@@ -294,7 +335,7 @@ class Wgmma(Instance):
     @property
     def row_step(self) -> int:
         """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
-        if not self.swap:
+        if not self.swap or not self.x_k_major:
             return self.tile[0]
         if self.widens and self.tile[0] > 64 and self.tile[0] % 32 == 0:
             return self.tile[0] // 2 if self.atoms > 1 else 32  # ptxas gives each loop's fragments their own registers
@@ -309,13 +350,15 @@ class Wgmma(Instance):
 
     @property
     def x_box(self) -> int:
-        if self.swap:
+        if self.swap and self.x_k_major:
             return 32 if self.tile[0] % 32 == 0 and self.tile[0] > 32 else 16
         return self._box_rows(self.tile[0], self.x_k_major, self.cluster[1])
 
     @property
     def w_box(self) -> int:
-        return ATOM_ROWS if self.gated else self._box_rows(self.tile[1], self.w_k_major, self.cluster[0])
+        if self.gated:
+            return ATOM_ROWS if self.swap else SCALE_BLOCK
+        return self._box_rows(self.tile[1], self.w_k_major, self.cluster[0])
 
     def derived(self) -> dict[str, Any]:
         return {
@@ -339,7 +382,12 @@ class Wgmma(Instance):
         producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
             producer_registers = 80 if self.weights in MICROSCALED else 72
-        rebalance = self.consumers == 2 and self.accumulator_registers > 96
+        if self.epilogue != "store":
+            producer_registers = 72
+        gradient_registers = self.differentiates * GRADIENT_REGISTERS
+        warp_groups = self.threads // WARP_GROUP
+        left = REGISTERS // warp_groups // 8 * 8 * warp_groups - producer_registers - gradient_registers
+        rebalance = self.differentiates or self.consumers == 2 and self.accumulator_registers > 96
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
@@ -356,6 +404,8 @@ class Wgmma(Instance):
             "blockwise": self.blockwise,
             "rows_per_scale": self.rows_per_scale,
             "scales_in_stages": self.scales_in_stages,
+            "passes": self.passes,
+            "epilogue": enumerator("Epilogue", self.epilogue),
             "EpilogueOp": epilogue_op(self.activation, self.gated),
             "clears_rest": self.clears_rest,
             "gated": self.gated,
@@ -366,7 +416,8 @@ class Wgmma(Instance):
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
-            "consumer_registers": (3 * LAUNCH_REGISTERS - producer_registers) // 16 * 8 if rebalance else 0,
+            "gradient_registers": gradient_registers,
+            "consumer_registers": left // 16 * 8 if rebalance else 0,
         }
 
     def macros(self) -> dict[str, str]:

@@ -22,6 +22,8 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 64;
   static constexpr auto scales_in_stages = true;
+  static constexpr auto passes = 1;
+  static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
   static constexpr auto clears_rest = true;
   static constexpr auto gated = false;
@@ -39,6 +41,7 @@ struct Config {
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 198224;
   static constexpr auto producer_registers = 40;
+  static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 0;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");

@@ -17,6 +17,10 @@ namespace gemmsmith {
 // multiplies. SplitK: a cluster shares out the K of one tile.
 enum class Schedule { Cooperative, Pingpong, SplitK };
 
+// What becomes of a tile. Store: it is the result. Quantize: it is stored as FP8, with a scale for each row.
+// HiddenGradient: it is the gradient of an expert's hidden rows, which another warp group takes through the activation.
+enum class Epilogue { Store, Quantize, HiddenGradient };
+
 }  // namespace gemmsmith
 
 namespace gemmsmith::wgmma {
@@ -31,7 +35,7 @@ concept IsConfig = IsTiling<C> && requires {
   { C::w_type } -> Constant<Type>;     // if narrower than x_type, w is widened in registers
   { C::x_k_major } -> Constant<bool>;  // K is the contiguous dimension of x
   { C::w_k_major } -> Constant<bool>;
-  { C::gather } -> Constant<bool>;  // the rows of x are picked by WgmmaParams::gather, and come by cp.async
+  { C::gather } -> Constant<bool>;  // it obeys WgmmaParams::gather, and so one operand comes by cp.async
   { C::tile_n } -> Constant<int>;   // rows of w in a tile
   { C::x_box } -> Constant<int>;    // rows of x in a box
   { C::w_box } -> Constant<int>;
@@ -41,12 +45,14 @@ concept IsConfig = IsTiling<C> && requires {
   { C::swap } -> Constant<bool>;              // A is w and B is x, so that a tile can narrow to the rows that it has
   { C::promote } -> Constant<bool>;           // each stage's FP8 product is added to float32 accumulators
   { C::blockwise } -> Constant<bool>;         // and is first multiplied by block scales
+  { C::passes } -> Constant<int>;             // over an atom of a promoted stage, each with a share of B
   { C::rows_per_scale } -> Constant<int>;     // rows of w that share a block scale wherever the tile lies
   { C::scales_in_stages } -> Constant<bool>;  // each stage has its block scales, or those of its packed weights
 
   // The epilogue. Any op but IdentityOp needs a result that TMA can store.
+  { C::epilogue } -> Constant<Epilogue>;
   requires IsEpilogueOp<typename C::EpilogueOp, WgmmaParams>;
-  { C::gated } -> Constant<bool>;        // the atoms of w alternate between the op's two inputs, gate and up
+  { C::gated } -> Constant<bool>;        // the boxes of w alternate between the op's two inputs, gate and up
   { C::scatters } -> Constant<bool>;     // it obeys WgmmaParams::scatter
   { C::clears_rest } -> Constant<bool>;  // it obeys Output::zero_rest
 
@@ -58,13 +64,14 @@ concept IsConfig = IsTiling<C> && requires {
   { C::store_buffers } -> Constant<int>;       // subtiles that each consumer can hold
   { C::shared_bytes } -> Constant<int>;        // of all those, which is the size of SharedStorage
   { C::producer_registers } -> Constant<int>;  // for each thread, after setmaxnreg
+  { C::gradient_registers } -> Constant<int>;  // likewise, in the warp group of Epilogue::HiddenGradient
   { C::consumer_registers } -> Constant<int>;  // likewise, or zero to leave all as they were launched
 
   requires C::EpilogueOp::kInputs == 1 + C::gated;
   requires C::tile_cols == C::tile_n / C::EpilogueOp::kInputs;
-  requires C::swap || !(C::gated || C::gather);
+  requires !C::gated || C::swap != (C::epilogue == Epilogue::Quantize);
   requires C::schedule != Schedule::SplitK || kIsSame<typename C::EpilogueOp, IdentityOp>;
-  requires C::threads == (1 + C::consumers) * kWarpGroup;
+  requires C::threads == (1 + C::consumers + (C::epilogue == Epilogue::HiddenGradient)) * kWarpGroup;
 };
 
 }  // namespace gemmsmith::wgmma

@@ -3,7 +3,9 @@
 
 #include "wgmma/copy_loader.cuh"
 #include "wgmma/float_epilogue.cuh"
+#include "wgmma/gradient_epilogue.cuh"
 #include "wgmma/mainloop.cuh"
+#include "wgmma/quantizing_epilogue.cuh"
 #include "wgmma/scale_bias.cuh"
 #include "wgmma/split_k.cuh"
 #include "wgmma/tma_epilogue.cuh"
@@ -20,8 +22,8 @@ GS_DEVICE void set_up(const WgmmaParams& p, SharedStorage<C>& shared, int worker
   // The first workers have small jobs of their own, so the two long pipelines are dealt out from the last.
   constexpr int kMapsWorker = 0, kScaleBiasWorker = 1, kRestWorker = 2;
   if (worker == kMapsWorker && p.problem.k > 0) {
-    prefetch(p.w);
-    if constexpr (!C::gather) prefetch(p.x);
+    if constexpr (!T::gathers_w) prefetch(p.w);
+    if constexpr (!T::gathers_x) prefetch(p.x);
     if constexpr (C::gated) prefetch(p.up);
   }
   if (worker == kRestWorker && p.x_edge_rows) prefetch(p.x_edge);
@@ -31,6 +33,8 @@ GS_DEVICE void set_up(const WgmmaParams& p, SharedStorage<C>& shared, int worker
   if (worker == kScaleBiasWorker) shared.scale_bias_pipeline.init(A::scale_bias_full, A::scale_bias_empty, 0, 1);
   if (worker == kRestWorker && T::pingpong) shared.order[0].init(A::order), shared.order[1].init(A::order);
   if (worker == kRestWorker && T::split_k) shared.inbox_full().init(A::inbox_full);
+  if (worker == kRestWorker && T::differentiates)
+    shared.tile_stored().init(A::tile_stored), shared.tile_taken().init(A::tile_taken);
   fence_barrier_init();
 }
 
@@ -75,7 +79,7 @@ template <class C>
 GS_DEVICE void run_other_producer_warp(const WgmmaParams& p, SharedStorage<C>& shared, int warp) {
   sync_after_set_up<C>();
   if (warp == kFirstCopyWarp && p.tma_store && elect_one()) prefetch(p.out);
-  if (C::gather && warp == kScaleBiasWarp && elect_one()) prefetch_share(p.prefetch, 0, blockIdx.x);
+  if (Traits<C>::gathers_rows && warp == kScaleBiasWarp && elect_one()) prefetch_share(p.prefetch, 0, blockIdx.x);
   wait_for_previous_kernel();
   start_next_kernel();
   if (warp == kScaleBiasWarp) return load_scales_and_bias(p, shared);
@@ -86,13 +90,18 @@ GS_DEVICE void run_other_producer_warp(const WgmmaParams& p, SharedStorage<C>& s
 }
 
 template <class C>
+using EpilogueOf =
+    std::conditional_t<C::epilogue == Epilogue::Store, TmaEpilogue<C>,
+                       std::conditional_t<Traits<C>::differentiates, GradientEpilogue<C>, QuantizingEpilogue<C>>>;
+
+template <class C>
 GS_DEVICE void run_consumer(const WgmmaParams& p, SharedStorage<C>& shared, int consumer) {
   using T = Traits<C>;
   sync_after_set_up<C>();
   wait_for_previous_kernel();  // a tile can be announced early, and some main loops load x's scales themselves
   const int first_atom = T::pingpong ? 0 : consumer * T::atoms;
   MainLoop<C> loop(p, shared, first_atom);
-  TmaEpilogue<C> epilogue(p, shared, consumer, first_atom);
+  EpilogueOf<C> epilogue(p, shared, consumer, first_atom);
   PipelineState<kTileStages> tile_state;
   PipelineState<C::scale_bias_stages> scale_bias_state;
   typename T::Accumulators acc;
@@ -114,7 +123,7 @@ GS_DEVICE void run_consumer(const WgmmaParams& p, SharedStorage<C>& shared, int 
     const ScaleBias<C>& scale_bias = shared.scale_bias[scale_bias_state.index];
     if constexpr (T::split_k) {
       return reduce_cluster(p, shared, acc, tile, scale_bias, first_atom);
-    } else if (!kIsSame<typename C::EpilogueOp, IdentityOp> || p.tma_store) {
+    } else if (C::epilogue != Epilogue::Store || kActivates<typename C::EpilogueOp> || p.tma_store) {
       epilogue.run(acc, tile, scale_bias);
     } else {
       store_without_tma(p.problem, shared, acc, tile, scale_bias, consumer, first_atom);
@@ -138,6 +147,13 @@ GS_DEVICE void run(const WgmmaParams& p) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::producer_registers));
     warp == kTmaWarp ? run_tma_warp(p, shared) : run_other_producer_warp(p, shared, warp);
     if constexpr (Traits<C>::split_k) cluster_wait();
+  } else if (Traits<C>::differentiates && warp >= kFirstConsumerWarp + C::consumers * kWarpsPerGroup) {
+    if constexpr (Traits<C>::differentiates) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::gradient_registers));
+      sync_after_set_up<C>();
+      wait_for_previous_kernel();
+      differentiate_tiles(p, shared);
+    }
   } else {
     if constexpr (C::consumer_registers)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::consumer_registers));

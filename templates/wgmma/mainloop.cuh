@@ -47,7 +47,7 @@ class MainLoop {
       if (tile.rows <= kMiddle) return run_narrowest<Low, kMiddle, Step>(acc, tile, k_tiles, issued);
       return run_narrowest<kMiddle + Step, High, Step>(acc, tile, k_tiles, issued);
     } else if constexpr (C::promote) {
-      run_promoted<Low>(p_, stages_, acc, tile, k_tiles);
+      run_promoted<Low / C::passes>(p_, stages_, acc, tile, k_tiles);
       issued();
     } else if constexpr (T::widens) {
       run_widened<Low>(p_, stages_, acc, k_tiles, issued);

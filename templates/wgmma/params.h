@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/params.h"
+#include "hidden_gradient/params.h"
 
 namespace gemmsmith {
 
@@ -9,7 +10,8 @@ struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
 
-// Row r of the product is row tokens[r] of x, times weights[r] if given.
+// Row r of the product is row tokens[r] of x, times weights[r] if given. Where groups divide K, it is instead element k
+// of the operand A that comes from row tokens[k] of this x.
 struct Gather {
   Operand x;
   const int32_t* tokens;
@@ -26,6 +28,14 @@ struct Scatter {
 
 // Whether a training step keeps what the activation takes, and how gate and up then lie in its rows.
 enum class Keep : int32_t { Nothing, Halves, Interleaved };
+
+// What Epilogue::Quantize writes beside the codes.
+struct Quantized {
+  float* scales;  // of each row's blocks of 128 columns
+  int64_t scale_row_stride;
+  float min_amax;  // the floor under a block's maximum
+  Output kept;     // the op's inputs in bfloat16, gate before up, or null data
+};
 
 struct WgmmaParams {
   Problem problem;
@@ -54,6 +64,8 @@ struct WgmmaParams {
   TensorMap kept;      // the gate half, or whole interleaved rows
   TensorMap kept_up;   // the up half, or the same rows
   Keep keep;
+  Quantized quantized;
+  HiddenGradientParams hidden_gradient;  // its d_weights has a row for each column of tiles
 };
 
 }  // namespace gemmsmith

@@ -14,7 +14,7 @@ struct PlainPromoter {
   GS_DEVICE void read(const StageScales<C>&) {}
   GS_DEVICE void prepare(int) {}
 
-  GS_DEVICE void add(float* acc, const float* product, int) const {
+  GS_DEVICE void add(float* acc, const float* product, int, int) const {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) acc[i] += product[i];
   }
@@ -24,7 +24,7 @@ struct PlainPromoter {
 // than a stage, so it starts two stages ahead.
 template <class C, int Width, bool Swapped = C::swap>
 class ScalingPromoter {
-  static constexpr int kWScales = Width / C::rows_per_scale, kRows = 2 * Traits<C>::atoms;
+  static constexpr int kWScales = C::tile_n / C::rows_per_scale, kRows = 2 * Traits<C>::atoms;
 
  public:
   GS_DEVICE ScalingPromoter(const WgmmaParams& p, const Tile& tile, int first_atom)
@@ -62,11 +62,12 @@ class ScalingPromoter {
     if constexpr (!C::scales_in_stages) fetch(left > 2);
   }
 
-  GS_DEVICE void add(float* acc, const float* product, int atom) const {
+  GS_DEVICE void add(float* acc, const float* product, int atom, int pass) const {
 #pragma unroll
-    for (int i = 0; i < Width / 2; ++i)
-      acc[i] =
-          fmaf(product[i], scale_products_[(2 * atom + i % 4 / 2) * kWScales + i / 4 * 8 / C::rows_per_scale], acc[i]);
+    for (int i = 0; i < Width / 2; ++i) {
+      const int col = pass * Width + i / 4 * 8;
+      acc[i] = fmaf(product[i], scale_products_[(2 * atom + i % 4 / 2) * kWScales + col / C::rows_per_scale], acc[i]);
+    }
   }
 
  private:
@@ -102,7 +103,7 @@ class ScalingPromoter<C, Width, true> {
   GS_DEVICE void read(const StageScales<C>& scales) { scales_ = &scales; }
   GS_DEVICE void prepare(int) {}
 
-  GS_DEVICE void add(float* acc, const float* product, int atom) const {
+  GS_DEVICE void add(float* acc, const float* product, int atom, int) const {
     const float w = scales_->w[first_atom_ + atom];
 #pragma unroll
     for (int i = 0; i < Width / 2; i += 4) {

@@ -4,22 +4,25 @@
 #include <type_traits>
 
 #include "wgmma/promote.cuh"
+#include "wgmma/row_scales.cuh"
 #include "wgmma/stage_reader.cuh"
 
 namespace gemmsmith::wgmma {
 
 // The FP8 accumulator keeps about 14 bits, so each stage's product is added up in float32 instead. Block
-// scales are applied in the same step.
+// scales are applied in the same step. `Width` is that of one pass.
 template <int Width, class C>
 GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typename Traits<C>::Accumulators& acc,
                             const Tile& tile, int k_tiles) {
   using T = Traits<C>;
   // The next stage is awaited during this one's last commit group, unless promotion still needs this one's scales.
-  constexpr bool kKeepsStage = C::blockwise && C::swap;
+  constexpr bool kKeepsStage = C::blockwise && (C::swap || T::blocked);
   // Little of a commit group is left to run once its last instruction is issued, so longer work goes between its
   // instructions.
   constexpr int kEarlySteps = C::blockwise && !C::scales_in_stages ? 2 : kSteps;
-  using Promoter = std::conditional_t<C::blockwise, ScalingPromoter<C, Width>, PlainPromoter<C, Width>>;
+  using Promoter =
+      std::conditional_t<T::blocked, RowScalePromoter<C, Width>,
+                         std::conditional_t<C::blockwise, ScalingPromoter<C, Width>, PlainPromoter<C, Width>>>;
   Promoter promoter(p, tile, stages.first_atom);
   const auto acquire = [&] {
     stages.wait();
@@ -28,19 +31,20 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   float product[Width / 2];
   auto operands = stages.operands();
   if constexpr (!kKeepsStage) acquire();
-#pragma unroll(C::blockwise && !C::swap ? 2 : 1)
+#pragma unroll(C::blockwise && !kKeepsStage ? 2 : 1)
   for (; k_tiles > 0; --k_tiles) {
     if constexpr (kKeepsStage) acquire();
     const uint32_t current = stages.state.index;
 #pragma unroll
-    for (int atom = 0; atom < T::atoms; ++atom) {
-      const bool last = atom == T::atoms - 1;
+    for (int group = 0; group < T::atoms * C::passes; ++group) {
+      const int atom = group / C::passes, pass = group % C::passes;
+      const bool last = group == T::atoms * C::passes - 1;
+      const auto own = operands.with_b_from(pass * Width);
       fence_operand<Width / 2>(product);
       wgmma_fence();
-      stages.template multiply<Width>(product, operands, atom, false, 0, kEarlySteps);
+      stages.template multiply<Width>(product, own, atom, false, 0, kEarlySteps);
       if (kEarlySteps == kSteps) commit_group();
-      const auto own = operands;
-      if (atom == 0) promoter.prepare(k_tiles);
+      if (group == 0) promoter.prepare(k_tiles);
       if (last) stages.state.advance(), operands = stages.operands();
       if (last && !kKeepsStage && k_tiles > 1) acquire();
       stages.template multiply<Width>(product, own, atom, true, kEarlySteps, kSteps);
@@ -49,7 +53,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
       fence_operand<Width / 2>(product);
       if (last && C::scales_in_stages && !kKeepsStage) __syncwarp();
       if (last && !kKeepsStage) stages.release(current);
-      promoter.add(acc[atom], product, atom);
+      promoter.add(acc[atom] + pass * Width / 2, product, atom, pass);
       if (last && kKeepsStage) __syncwarp(), stages.release(current);
     }
   }

@@ -45,15 +45,15 @@ GS_DEVICE void load_scales_and_bias(const WgmmaParams& p, SharedStorage<C>& shar
   for (Tile tile; (tile = shared.next_tile(tile_state)).rows >= 0; state.advance()) {
     const auto of_weights = [&](const Vector& vector, int64_t up_offset) {
       return [&, up_offset](int i) {
-        const int col = tile.col + (C::gated ? i / (2 * kAtomRows) * kAtomRows + i % kAtomRows : i);
+        const int col = tile.col + (C::gated ? i / (2 * C::w_box) * C::w_box + i % C::w_box : i);
         return offset_of(vector, tile.group, lesser(col, problem.n - 1)) +
-               (C::gated && i / kAtomRows % 2 ? up_offset : 0);
+               (C::gated && i / C::w_box % 2 ? up_offset : 0);
       };
     };
     ScaleBias<C>& scale_bias = shared.scale_bias[state.index];
     shared.scale_bias_pipeline.wait_empty(state);
     load_vector(scale_bias.w_scale, problem.w_scale, 1.f, of_weights(problem.w_scale, p.gating.w_scale_offset));
-    if constexpr (C::gather) {
+    if constexpr (Traits<C>::gathers_rows) {
       load_gathered_scales<C>(scale_bias.x_scale, p, tile);
     } else {
       load_vector(scale_bias.x_scale, problem.x_scale, 1.f,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/output.cuh"
-#include "wgmma/storage.cuh"
+#include "wgmma/subtile.cuh"
 
 namespace gemmsmith::wgmma {
 
@@ -24,11 +24,10 @@ class Scatterer {
     for (int i = 0; i < 4; ++i) {
       const int row = 4 * i + warp::lane() / 8, token = warp::shuffle(token_, row);
       const float weight = warp::shuffle(weight_, row);
-      const auto weigh = [&](float pair) {
-        const uint32_t bits = __float_as_uint(pair);
+      const auto weigh = [&](uint32_t bits) {
         return pack<type>(fmaf(weight, unpack<type>(bits, 0), 0.f), fmaf(weight, unpack<type>(bits, 1), 0.f));
       };
-      const float4 pairs = load_shared(buffer + ((warp_in_group() * 16 + row) * 8 + (piece ^ row % 8)) * 16);
+      const uint4 pairs = load_piece(buffer + warp_in_group() * 16 * kSpanBytes, row, piece);
       const uint4 result = {weigh(pairs.x), weigh(pairs.y), weigh(pairs.z), weigh(pairs.w)};
       if (token >= 0 && col < p.n)
         *reinterpret_cast<uint4*>(static_cast<uint16_t*>(p.out.data) + token * p.out.row_stride + col) = result;

@@ -27,6 +27,8 @@ class StageReader {
   // Where this consumer's A and B lie in the current stage, over 16.
   struct Operands {
     uint32_t a, b;
+
+    GS_DEVICE Operands with_b_from(int row) const { return {a, b + row * kSpanBytes / 16}; }
   };
 
   GS_DEVICE Operands operands() const {

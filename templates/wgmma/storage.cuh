@@ -51,6 +51,10 @@ struct SharedStorage {
   // Split-K has no order to keep, so it uses one of those barriers to count the bytes that reach its inbox.
   GS_DEVICE Barrier& inbox_full() { return order[0]; }
 
+  // Nor do cooperative consumers, which hand their tiles to the gradient warps through the two.
+  GS_DEVICE Barrier& tile_stored() { return order[0]; }
+  GS_DEVICE Barrier& tile_taken() { return order[1]; }
+
   GS_DEVICE uint32_t stage(int index) const { return shared_address(buffers) + index * Traits<C>::stage_bytes; }
   GS_DEVICE uint32_t epilogue_buffers(int consumer) const {
     return stage(C::stages) + consumer * C::store_buffers * kSubtileBytes;

@@ -3,6 +3,7 @@
 
 #include "common/numeric.cuh"
 #include "wgmma/scatter.cuh"
+#include "wgmma/subtile.cuh"
 #include "wgmma/tma.cuh"
 
 namespace gemmsmith::wgmma {
@@ -66,8 +67,8 @@ class TmaEpilogue {
         }
         const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
         const bool bf16 = Plain || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
-        bf16 ? to_shared<Type::BF16>(buffer, values, fragments, tail)
-             : to_shared<Type::F16>(buffer, values, fragments, tail);
+        bf16 ? subtile_to_shared<C, Type::BF16>(buffer, values, fragments, tail)
+             : subtile_to_shared<C, Type::F16>(buffer, values, fragments, tail);
         if (C::scatters && p_.scatter.tokens) {
           sync_consumer(consumer_);
           // Beside 8-bit weights, only a bfloat16 result is scattered.
@@ -102,7 +103,7 @@ class TmaEpilogue {
             float4 values[8];
 #pragma unroll
             for (int i = 0; i < fragments; ++i) values[i] = input(half, i);
-            to_shared<C::x_type>(buffer, values, fragments, false);
+            subtile_to_shared<C, C::x_type>(buffer, values, fragments, false);
           } else if (warp_in_group() / 2 == half) {
 #pragma unroll
             for (int i = 0; i < fragments; ++i) interleave_to_shared(buffer, i, input(0, i), input(kInputs - 1, i));
@@ -163,25 +164,6 @@ class TmaEpilogue {
       const float2 w = pair(scale_bias.w_scale), bias = pair(scale_bias.bias);
       return {affine(s[0], row.scale[0], w.x, bias.x), affine(s[1], row.scale[0], w.y, bias.y),
               affine(s[2], row.scale[1], w.x, bias.x), affine(s[3], row.scale[1], w.y, bias.y)};
-    }
-  }
-
-  // Writes a subtile as rows of the output: swizzled rows of 128 bytes, or tight ones in a tail.
-  template <Type type>
-  GS_DEVICE static void to_shared(uint32_t buffer, const float4 (&values)[8], int fragments, bool tail) {
-    const int lane = warp::lane();
-#pragma unroll
-    for (int i = 0; i < fragments; ++i) {
-      const uint32_t upper = pack<type>(values[i].x, values[i].y), lower = pack<type>(values[i].z, values[i].w);
-      const int row = C::swap ? 8 * i + lane % 8 : warp_in_group() * 16 + lane % 16;
-      const int piece = C::swap ? warp_in_group() * 2 + lane / 8 % 2 : i;
-      const uint32_t to = buffer + (tail ? row * fragments + piece : row * 8 + (piece ^ lane % 8)) * 16;
-      if constexpr (C::swap) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(upper),
-                     "r"(lower));
-      } else {
-        asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(upper), "r"(lower));
-      }
     }
   }
 

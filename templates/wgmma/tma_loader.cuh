@@ -27,8 +27,8 @@ struct Boxes {
 template <class C>
 class TmaLoader {
   using T = Traits<C>;
-  static constexpr bool kClipped = C::groups == Groups::KGrouped;  // the next group's rows must read as zeros
-  static constexpr int kHalves = C::gated ? 2 : 1;                 // gate and up
+  static constexpr bool kClipped = T::k_grouped && !T::blocked;  // the next group's rows must read as zeros
+  static constexpr int kHalves = C::gated ? 2 : 1;               // gate and up
 
  public:
   GS_DEVICE TmaLoader(const WgmmaParams& p, SharedStorage<C>& shared, uint32_t rank, const Tile& tile)
@@ -37,8 +37,8 @@ class TmaLoader {
         tile_(tile),
         rank_m_(rank % C::cluster_m),
         rank_n_(rank / C::cluster_m % C::cluster_n),
-        x_(C::gather ? 0 : ceil_div(tile.rows, C::x_box), p.problem.m - tile.row, p.x_edge_rows),
-        w_(C::tile_cols / C::w_box, p.problem.n - tile.col, p.w_edge_rows) {}
+        x_(T::gathers_x ? 0 : ceil_div(tile.rows, C::x_box), p.problem.m - tile.row, p.x_edge_rows),
+        w_(T::gathers_w ? 0 : C::tile_cols / C::w_box, p.problem.n - tile.col, p.w_edge_rows) {}
 
   // With `early`, the first stages get their weights while the kernel before still writes x.
   GS_DEVICE void run(PipelineState<C::stages>& state, bool early) {
@@ -68,6 +68,7 @@ class TmaLoader {
   template <bool KMajor, int PerUnit = 1>
   GS_DEVICE int3 coordinates(int k_tile, int row, int group) const {
     const int k = uint32_t(tile_.k_begin) / PerUnit + k_tile * (C::tile_k / PerUnit);
+    if constexpr (T::blocked) return {0, row, int(uint32_t(k) / C::tile_k)};
     if constexpr (kClipped) {
       const int valid = lesser(tile_.k_size - k_tile * C::tile_k, C::tile_k);
       return {row, kClip - valid, k + valid};
@@ -84,7 +85,7 @@ class TmaLoader {
     for (int first = 0; first < C::tile_n / C::w_box; first += C::cluster_m) {
       const int box = first + rank_m_;
       if (box >= w_.count * kHalves) break;
-      // Gate and up rows alternate by atom, so that one thread holds both halves of an output.
+      // Gate and up rows alternate by box, so that one thread holds both halves of an output.
       const TensorMap& map = C::gated ? (box % 2 ? p_.up : p_.w) : box == w_.edge ? p_.w_edge : p_.w;
       const int3 at = coordinates<C::w_k_major, greater(8 / kBits<C::w_type>, 1)>(
           k_tile, tile_.col + box / kHalves * C::w_box, tile_.group);

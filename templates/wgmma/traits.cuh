@@ -15,6 +15,12 @@ struct Traits {
   static constexpr bool pingpong = C::schedule == Schedule::Pingpong, split_k = C::schedule == Schedule::SplitK;
   static constexpr bool packed = kIsPacked<C::w_type>, widens = kBits<C::w_type> < kBits<C::x_type>;
   static constexpr bool copies = C::gather || C::scales_in_stages;  // whether cp.async fills part of each stage
+  static constexpr bool differentiates = C::epilogue == Epilogue::HiddenGradient;
+
+  // Where groups divide K, the gathered operand is A. FP8 operands then lie in blocks of one K tile, one after another.
+  static constexpr bool k_grouped = C::groups == Groups::KGrouped, blocked = k_grouped && C::x_k_major;
+  static constexpr bool gathers_w = C::gather && k_grouped && C::swap, gathers_x = C::gather && !gathers_w;
+  static constexpr bool gathers_rows = C::gather && !k_grouped;
   static constexpr int cluster = C::cluster_m * C::cluster_n;
 
   static constexpr int a_rows = C::swap ? C::tile_n : C::tile_m, b_rows = C::swap ? C::tile_m : C::tile_n;
