@@ -211,7 +211,7 @@ class Wgmma(Instance):
     @property
     def clears_rest(self) -> bool:
         """Whether it can zero the rows in no group. Nothing reads those of an expert's first GEMM."""
-        return not (self.gather and self.activates or self.differentiates)
+        return not ((self.gather and self.activates) or self.differentiates)
 
     @property
     def x_k_major(self) -> bool:
@@ -387,7 +387,7 @@ class Wgmma(Instance):
         gradient_registers = self.differentiates * GRADIENT_REGISTERS
         warp_groups = self.threads // WARP_GROUP
         left = REGISTERS // warp_groups // 8 * 8 * warp_groups - producer_registers - gradient_registers
-        rebalance = self.differentiates or self.consumers == 2 and self.accumulator_registers > 96
+        rebalance = self.differentiates or (self.consumers == 2 and self.accumulator_registers > 96)
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),

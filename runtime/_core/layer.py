@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .checks import MIN_AMAX
 from .product import Gating, Packing
 from .view import View
 from .vocabulary import ACTIVATIONS, TYPE_NAMES, Activation
@@ -76,6 +77,7 @@ class Layer:
     weight_input: bool = False
     fast_accum: bool = True
     kept: Kept | None = None
+    min_amax: float = MIN_AMAX  # the floor under the maximum of a row that the layer quantizes
 
     @property
     def experts(self) -> int:

@@ -36,10 +36,34 @@ class Gating:
 
 @dataclass(frozen=True)
 class Gather:
-    """Row r of the product's input is row `tokens[r]` of x, times `weights[r]` if given."""
+    """Row r of the product's input is row `tokens[r]` of x, times `weights[r]` if given.
+
+    Where groups divide K, the tokens pick along K instead, and there are no weights.
+    """
 
     tokens: View
-    weights: View | None
+    weights: View | None = None
+    of_w: bool = False  # along K, it is w that they pick from
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The result is FP8, and has a scale for every 128 columns of each row."""
+
+    scales: View  # [m, blocks of n]
+    min_amax: float
+
+
+@dataclass(frozen=True)
+class HiddenRows:
+    """The product is the gradient of an expert's hidden rows, and `out` receives those rows times their weights."""
+
+    preactivation: View  # [m, rows of gate_up]
+    weights: View | None  # [m], contiguous float32
+    d_preactivation: View
+    d_weights: View  # [columns of tiles, m], whose sum is the gradient of the weights
+    activation: Activation
+    interleaved: bool
 
 
 @dataclass(frozen=True)
@@ -54,7 +78,10 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Product:
-    """out = activation((x @ w.mT) * x_scale * w_scale + bias). What all groups share has a first dimension of one."""
+    """out = activation((x @ w.mT) * x_scale * w_scale + bias). What all groups share has a first dimension of one.
+
+    FP8 operands whose groups divide K are *blocked*: x is [blocks of k, m, 128], and w likewise.
+    """
 
     groups: str  # dense, stacked, padded or k_grouped
     group_count: int
@@ -77,6 +104,8 @@ class Product:
     kept: View | None = None  # [1, m, rows of the stored weights], for what the activation takes
     gather: Gather | None = None
     scatter: Scatter | None = None
+    quantized: Quantized | None = None
+    hidden_rows: HiddenRows | None = None
     prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before
 
     @property
@@ -89,7 +118,15 @@ class Product:
 
     @property
     def k(self) -> int:
+        if self.groups == "k_grouped" and self.gather:
+            return self.gather.tokens.shape[0]
+        if self.blocked:
+            return self.w.shape[0] * self.w.shape[2]
         return self.packing.k if self.packing else self.w.shape[2]
+
+    @property
+    def blocked(self) -> bool:
+        return self.groups == "k_grouped" and self.blockwise
 
     @property
     def blockwise(self) -> bool:
@@ -108,7 +145,7 @@ class Product:
     @property
     def layout(self) -> str:
         """The layout as BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
-        if self.groups == "k_grouped":
+        if self.groups == "k_grouped" and not self.blocked:
             x_fits, w_fits = (v.runs_along(1) and v.byte_stride(2) < MAX_CLIPPED_PITCH for v in (self.x, self.w))
             return ("t" if x_fits else "?") + ("n" if w_fits else "?")
         x = "n" if self.x.runs_along(2) else "t" if self.x.runs_along(1) else "?"
@@ -125,11 +162,13 @@ class Product:
             w_dtype=self.packing.w_dtype if self.packing else TYPE_NAMES[self.w.dtype],
             layout=self.layout,
             fast_accum=fast_accum,
-            tma_store=self.tma_store,
+            tma_store=self.tma_store or self.quantized is not None,
             max_sms=max_sms,
             activation=self.activation.name,
             gated=self.gating.up is not None,
             follows=self.follows,
             blockwise=self.blockwise,
             gather=self.gather is not None,
+            gather_w=self.gather is not None and self.gather.of_w,
+            epilogue="quantize" if self.quantized else "hidden_gradient" if self.hidden_rows else "store",
         )

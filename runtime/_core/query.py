@@ -19,6 +19,8 @@ class Kind(NamedTuple):
     activation: str
     gated: bool
     gather: bool
+    gather_w: bool = False
+    epilogue: str = "store"
 
 
 class Query(NamedTuple):
@@ -37,12 +39,14 @@ class Query(NamedTuple):
     gated: bool = False
     follows: bool = False  # another kernel of the same call comes just before
     blockwise: bool = False
-    gather: bool = False  # the rows of x are picked by an index
+    gather: bool = False  # an index picks the rows of x, or its K if the groups divide that
+    gather_w: bool = False  # it picks the K of w instead
+    epilogue: str = "store"  # or quantize, or hidden_gradient
 
     @property
     def kind(self) -> Kind:
         operands = (self.groups, self.dtype, self.w_dtype, self.layout, self.blockwise)
-        return Kind(*operands, self.activation, self.gated, self.gather)
+        return Kind(*operands, self.activation, self.gated, self.gather, self.gather_w, self.epilogue)
 
     @property
     def x_bytes(self) -> float:

@@ -122,9 +122,13 @@ class Gradient:
         wanted = {self._inputs[place]: Wanted(*layout) for place, layout in layouts.items()}
         found: Mapping[str, Tensor | None] = {}
         if lost is None:
-            saved = zip([*(self._inputs[place] for place in kept), *self._results], ctx.saved_tensors, strict=True)
-            arguments = dict.fromkeys(self._inputs) | dict(saved) | dict(zip(self._options, options, strict=True))
-            found = self._formula(SimpleNamespace(**arguments, wanted=wanted), wanted.keys(), *upstream)
+            arguments = SimpleNamespace(**dict.fromkeys(self._inputs), wanted=wanted)
+            vars(arguments).update(zip(self._options, options, strict=True))
+            names = [*(self._inputs[place] for place in kept), *self._results]
+            vars(arguments).update(zip(names, ctx.saved_tensors, strict=True))
+            if self._results and not torch.compiler.is_compiling():
+                ctx.maybe_clear_saved_tensors()  # unless the graph is retained, the formula can now free them early
+            found = self._formula(arguments, wanted.keys(), *upstream)
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for place, (name, each) in zip(layouts, wanted.items(), strict=True):
             gradients[place] = found[name] if name in found else self._missing(name, each, upstream[0], lost)

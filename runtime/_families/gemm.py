@@ -65,6 +65,7 @@ class GemmInstance(Instance, ABC):
     activation: str = "none"  # "any" is told at run time
     gated: bool = False
     gather: bool = False
+    epilogue: str = "store"
     scatters: bool = False  # it can store each row at its token
     cluster: Sequence[int] = (1, 1)  # tiles that share their loads
     min_blocks: int = 1  # that fit an SM together
@@ -77,7 +78,11 @@ class GemmInstance(Instance, ABC):
         """The kinds of product that it computes."""
         for activation in ACTIVATIONS if self.activation == "any" else [self.activation]:
             operands = (self.groups, self.dtype, self.w_dtype, self.layout, self.blockwise)
-            yield Kind(*operands, activation, self.gated, self.gather)
+            yield Kind(*operands, activation, self.gated, self.gather, self.gathers_w, self.epilogue)
+
+    @property
+    def gathers_w(self) -> bool:
+        return False
 
     def multiplies(self, w_dtype: str, blockwise: bool) -> bool:
         return (self.w_dtype, self.blockwise) == (w_dtype, blockwise)

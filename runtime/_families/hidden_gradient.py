@@ -7,7 +7,7 @@ from .._core.instance import Instance
 from .._core.plan import Launch
 from .._core.view import View, ceil_div
 from .._core.vocabulary import Activation
-from .params import counts, run_time_activation, typed_matrix, vector
+from .params import Struct, counts, run_time_activation, typed_matrix, vector
 from .rows import PACK, is_aligned
 
 
@@ -22,6 +22,31 @@ class Matrices(NamedTuple):
     d_hidden: View | None
     d_preactivation: View | None
     weighted_hidden: View | None
+
+
+def fields(
+    device: Device,
+    matrices: Matrices,
+    weights: View | None,
+    valid_rows: View | None,
+    d_weights: View | None,
+    activation: Activation,
+    gated: bool,
+    interleaved: bool,
+) -> Struct:
+    """The struct HiddenGradientParams."""
+    rows, width = matrices.preactivation.shape
+    return {
+        **{name: view and typed_matrix(view) for name, view in matrices._asdict().items()},
+        "weights": vector(weights and weights.with_leading()),
+        "valid": counts(valid_rows),
+        "d_weights": d_weights and d_weights.address,
+        "rows": rows,
+        "inner": width // 2 if gated else width,
+        "gated": gated,
+        "interleaved": interleaved,
+        **run_time_activation(activation, device),
+    }
 
 
 def differentiate(
@@ -40,16 +65,6 @@ def differentiate(
     inner = width // 2 if gated else width
     aligned = inner % PACK == 0 and is_aligned(*filter(None, matrices))
     (instance,) = device.built(HiddenGradient, lambda each: each.aligned == aligned, "an expert's backward pass")
-    params = {
-        **{name: view and typed_matrix(view) for name, view in matrices._asdict().items()},
-        "weights": vector(weights and weights.with_leading()),
-        "valid": counts(valid_rows),
-        "d_weights": d_weights and d_weights.address,
-        "rows": rows,
-        "inner": inner,
-        "gated": gated,
-        "interleaved": interleaved,
-        **run_time_activation(activation, device),
-    }
+    params = fields(device, matrices, weights, valid_rows, d_weights, activation, gated, interleaved)
     blocks = min(ceil_div(rows, instance.threads // device.warp), device.max_blocks)
     return Launch(instance, (blocks, 1, 1), instance.threads, 0, params)

@@ -8,7 +8,7 @@ from .._core.product import Product
 from .._core.query import Query
 from .._core.view import View, ceil_div
 from .._core.vocabulary import FP8
-from . import params, wgmma_cost, wgmma_rules
+from . import hidden_gradient, params, wgmma_cost, wgmma_rules
 from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
 from .tensor_maps import SPAN_BYTES, SUBTILE, operand_map, output_map
 
@@ -18,7 +18,9 @@ def _indexed_rows(product: Product) -> params.Struct:
     fields: params.Struct = {}
     if gather := product.gather:
         weights = gather.weights and gather.weights.address
-        fields["gather"] = {"x": params.operand(product.x), "tokens": gather.tokens.address, "weights": weights}
+        source = product.w if gather.of_w else product.x
+        source = source.permuted(0, 2, 1) if product.groups == "k_grouped" else source
+        fields["gather"] = {"x": params.operand(source), "tokens": gather.tokens.address, "weights": weights}
     if scatter := product.scatter:
         fields["scatter"] = {
             "tokens": scatter.tokens.address,
@@ -37,10 +39,26 @@ def _kept_maps(product: Product, kept: View) -> dict[str, params.Struct]:
     return {"kept": output_map(gate, SUBTILE), "kept_up": output_map(up, SUBTILE)}
 
 
+def _epilogue_fields(product: Product, device: Device) -> params.Struct:
+    if quantized := product.quantized:
+        scales = {"scales": quantized.scales.address, "scale_row_stride": quantized.scales.strides[0]}
+        kept = product.kept and params.output(product.kept)
+        return {"quantized": {**scales, "min_amax": quantized.min_amax, "kept": kept}}
+    if rows := product.hidden_rows:
+        hidden = product.out.reshaped(product.out.shape[1:], product.out.strides[1:])
+        matrices = hidden_gradient.Matrices(rows.preactivation, hidden, rows.d_preactivation, hidden)
+        formula = (rows.activation, rows.preactivation.shape[1] != product.n, rows.interleaved)
+        return {
+            "hidden_gradient": hidden_gradient.fields(device, matrices, rows.weights, None, rows.d_weights, *formula)
+        }
+    return {}
+
+
 class Wgmma(GemmInstance, family="wgmma"):
     activation: str
     gated: bool
     gather: bool
+    epilogue: str
     scatters: bool
     cluster: Sequence[int]
     min_blocks: int
@@ -57,7 +75,12 @@ class Wgmma(GemmInstance, family="wgmma"):
 
     def suits(self, *, clips: bool) -> bool:
         """Any other instance can do without clipped maps, by storing its result without TMA."""
-        return clips or (self.groups != "k_grouped" and self.activation == "none")
+        loads_clipped = self.groups == "k_grouped" and not self.blockwise
+        return clips or not (loads_clipped or self.activation != "none")
+
+    @property
+    def gathers_w(self) -> bool:
+        return self.gather and self.groups == "k_grouped" and self.swap
 
     def objection(self, query: Query, device: Device) -> str | None:
         if not self.suits(clips=device.clips):
@@ -92,11 +115,17 @@ class Wgmma(GemmInstance, family="wgmma"):
 
     def _operand_maps(self, product: Product, query: Query) -> tuple[dict[str, params.Struct], params.Struct]:
         """The tensor maps, and the heights of the boxes that lie across an operand's end."""
-        maps, edges, clipped = {}, {}, product.groups == "k_grouped"
+        maps, edges, clipped = {}, {}, product.groups == "k_grouped" and not product.blocked
         w_row_bytes = int(self.tile_k * query.w_bytes)
         for name, view, k_major, box_rows, row_bytes in (
-            ("x", None if self.gather else product.x, self.layout[0] == "n", self.x_box, SPAN_BYTES),
-            ("w", product.w, self.layout[1] == "t", self.w_box, w_row_bytes),
+            (
+                "x",
+                None if self.gather and not self.gathers_w else product.x,
+                self.layout[0] == "n",
+                self.x_box,
+                SPAN_BYTES,
+            ),
+            ("w", None if self.gathers_w else product.w, self.layout[1] == "t", self.w_box, w_row_bytes),
             ("up", product.gating.up, self.layout[1] == "t", self.w_box, w_row_bytes),
         ):
             if view and product.k:
@@ -108,14 +137,14 @@ class Wgmma(GemmInstance, family="wgmma"):
 
     def launch(self, product: Product, query: Query, choice: Choice, device: Device) -> Launch:
         split_k = self.splits_across_blocks
-        tma_store = product.tma_store and device.clips and not split_k
+        tma_store = product.tma_store and device.clips and not split_k and self.epilogue == "store"
         maps, edges = self._operand_maps(product, query)
         if tma_store:
             maps["out"] = output_map(product.out, SUBTILE)
             if self.result_cols % SUBTILE:
                 maps["out_tail"] = output_map(product.out, self.result_cols % SUBTILE)
         keep = "nothing"
-        if product.kept:
+        if product.kept and not product.quantized:
             maps |= _kept_maps(product, product.kept)
             keep = "halves" if product.gating.row_step == 1 else "interleaved"
 
@@ -145,6 +174,7 @@ class Wgmma(GemmInstance, family="wgmma"):
                 **wgmma_rules.eviction(query, strip_rows),
                 **edges,
                 **_indexed_rows(product),
+                **_epilogue_fields(product, device),
             },
         )
 

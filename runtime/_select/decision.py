@@ -47,6 +47,8 @@ def describe(query: Query, **more: Any) -> Problem:
             "blockwise": query.blockwise,
             "activation": query.activation,
             "gated": query.gated,
+            "gathered": query.gather and query.activation == "none" and "xw"[query.gather_w],
+            "epilogue": query.epilogue != "store" and query.epilogue,
             "chained": query.follows,
             "plain_stores": not query.tma_store,
             "accurate": not query.fast_accum,

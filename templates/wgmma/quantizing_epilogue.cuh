@@ -10,20 +10,20 @@
 namespace gemmsmith::wgmma {
 
 template <class C>
-class QuantizingEpilogue {
+class QuantizingWarp {
   using T = Traits<C>;
   static constexpr int kFragments = kScaleBlock / 8;  // of gate, and of up
   static constexpr int kWarpRows = kAtomRows / kWarpsPerGroup;
   static_assert(!C::swap && C::gated && T::atoms == 1 && C::tile_cols == kScaleBlock);
 
  public:
-  GS_DEVICE QuantizingEpilogue(const WgmmaParams& p, SharedStorage<C>& shared, int consumer, int first_atom)
+  GS_DEVICE QuantizingWarp(const WgmmaParams& p, SharedStorage<C>& shared, uint32_t thread)
       : p_(p),
-        first_row_(first_atom * kAtomRows + warp_in_group() * kWarpRows),
-        buffer_(shared.epilogue_buffers(consumer) + warp_in_group() * kWarpRows * kSpanBytes) {}
+        lane_(thread % kWarp),
+        first_row_((thread / kWarp - kFirstConsumerWarp) * kWarpRows),
+        buffer_(shared.epilogue_buffers(0) + first_row_ * kSpanBytes) {}
 
   GS_DEVICE void run(typename T::Accumulators& all, const Tile& tile, const ScaleBias<C>& scale_bias) const {
-    if (first_row_ >= tile.rows) return;
     float* acc = all[0];
     if (p_.problem.bias.data || p_.gather.weights) weigh_and_add_bias(acc, scale_bias);
     if (p_.quantized.kept.data) keep(acc, tile);
@@ -47,20 +47,18 @@ class QuantizingEpilogue {
     });
   }
 
-  GS_DEVICE void drain() {}
-
  private:
   GS_DEVICE static float4 fragment(const float* acc, int i) {
     return {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
   }
 
-  GS_DEVICE int own_row(int which) const { return first_row_ + warp::lane() / 4 + 8 * which; }
+  GS_DEVICE int own_row(int which) const { return first_row_ + lane_ / 4 + 8 * which; }
 
   GS_DEVICE void weigh_and_add_bias(float* acc, const ScaleBias<C>& scale_bias) const {
     const float weights[] = {scale_bias.x_scale[own_row(0)], scale_bias.x_scale[own_row(1)]};
 #pragma unroll
     for (int i = 0; i < C::tile_n / 2; ++i)
-      acc[i] = __fadd_rn(__fmul_rn(acc[i], weights[i % 4 / 2]), scale_bias.bias[i / 4 * 8 + fragment_col() + i % 2]);
+      acc[i] = __fadd_rn(__fmul_rn(acc[i], weights[i % 4 / 2]), scale_bias.bias[i / 4 * 8 + lane_ % 4 * 2 + i % 2]);
   }
 
   GS_DEVICE void keep(const float* acc, const Tile& tile) const {
@@ -82,11 +80,11 @@ class QuantizingEpilogue {
     for (int i = 0; i < kFragments; ++i) most = __vmaxu2(most, hidden[i][row] & 0x7FFF7FFF);
     most = greater(most << 16, most & 0xFFFF0000);
 #pragma unroll
-    for (int bit = 1; bit < 4; bit *= 2) most = greater(most, uint32_t(warp::shuffle(most, warp::lane() ^ bit)));
+    for (int bit = 1; bit < 4; bit *= 2) most = greater(most, uint32_t(warp::shuffle(most, lane_ ^ bit)));
     const Quantized& q = p_.quantized;
     const float amax = __uint_as_float(most);
     const float scale = __fdiv_rn(amax < q.min_amax ? q.min_amax : amax, kLargest<Type::E4M3>);
-    if (warp::lane() % 4 == 0 && own_row(row) < tile.rows)
+    if (lane_ % 4 == 0 && own_row(row) < tile.rows)
       q.scales[(tile.row + own_row(row)) * q.scale_row_stride + tile.col / kScaleBlock] = scale;
     return scale;
   }
@@ -94,12 +92,11 @@ class QuantizingEpilogue {
   // Each warp has rows of its own, and so needs no barrier. `word(piece, row)` is this thread's share of a piece.
   template <class Word>
   GS_DEVICE void to_shared(Word word) const {
-    const int lane = warp::lane();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 8; i += 2)
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       buffer_ + (lane % 16 * 8 + ((i + lane / 16) ^ lane % 8)) * 16),
+                       buffer_ + (lane_ % 16 * 8 + ((i + lane_ / 16) ^ lane_ % 8)) * 16),
                    "r"(word(i, 0)), "r"(word(i, 1)), "r"(word(i + 1, 0)), "r"(word(i + 1, 1))
                    : "memory");
     __syncwarp();
@@ -109,7 +106,7 @@ class QuantizingEpilogue {
   GS_DEVICE void store(const Output& out, const Tile& tile, int col, Arrange arrange) const {
 #pragma unroll
     for (int i = 0; i < kWarpRows; i += 4) {
-      const int row = i + warp::lane() / 8, piece = warp::lane() % 8;
+      const int row = i + lane_ / 8, piece = lane_ % 8;
       const uint4 values = arrange(load_piece(buffer_, row, piece));
       Element* to = static_cast<Element*>(out.data) + (tile.row + first_row_ + row) * out.row_stride + col;
       if (first_row_ + row < tile.rows) reinterpret_cast<uint4*>(to)[piece] = values;
@@ -117,8 +114,25 @@ class QuantizingEpilogue {
   }
 
   const WgmmaParams& p_;
-  const int first_row_;
+  const int lane_, first_row_;
   const uint32_t buffer_;
+};
+
+template <class C>
+struct QuantizingEpilogue {
+  const WgmmaParams& p;
+  SharedStorage<C>& shared;
+
+  GS_DEVICE QuantizingEpilogue(const WgmmaParams& p, SharedStorage<C>& shared, int, int) : p(p), shared(shared) {}
+
+  // The main loop has no registers to spare, so the compiler must not work out any address ahead of it.
+  GS_DEVICE void run(typename Traits<C>::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) const {
+    uint32_t thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    QuantizingWarp<C>(p, shared, thread).run(acc, tile, scale_bias);
+  }
+
+  GS_DEVICE void drain() {}
 };
 
 }  // namespace gemmsmith::wgmma

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from instance_support import DTYPES, LONG_K, gemms, instances, is_quantized
+from instance_support import DTYPES, LONG_K, gemms, instances, is_first_gemm, is_quantized
 from moe_support import ACTIVATIONS, FP8_ERROR, HALF_ERROR
 from support import (
     assert_same_bits,
@@ -54,7 +54,7 @@ def test_decode_layer_with_the_longest_sums(instance):
     check_decode(instance, 3, 64, LONG_K, 32, count=2)
 
 
-@instances(lambda each: isinstance(each, GemmInstance) and each.activation != "none")
+@instances(is_first_gemm)
 def test_first_gemm_of_experts(instance):
     long_cases = [(16384, True, [9, 0, 0, 0, 0, 0, 70])] * instance.is_accurate
     check_first_gemm(instance, long_cases + [(LONG_K, False, [79])] * is_quantized(instance))

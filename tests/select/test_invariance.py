@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from instance_support import serves_an_operator
 from moe_support import ACTIVATIONS, expert_weights, options_for, routed_tokens
 from support import BF16, E4M3, F32, assert_same_bits, bits, operand, poison
 from target import INSTANCES, SERVED, TARGET
@@ -140,7 +141,7 @@ def test_configure_refuses_bad_arguments(keywords):
 
 
 def columns_of(axes):
-    groups, dtype, w_dtype, layout, blockwise, activation, gated, _ = axes
+    groups, dtype, w_dtype, layout, blockwise, activation, gated, *_ = axes
     stored = next(name for name, each in WEIGHTS.items() if (each.w_dtype, each.blockwise) == (w_dtype, blockwise))
     columns = {"m": 328, "n": 392, "k": 1200, "weights": stored, "dtype": dtype.replace("i8", "int8")}
     if activation != "none":
@@ -158,6 +159,7 @@ KINDS = sorted(
         for each in INSTANCES
         if isinstance(each, GemmInstance) and each.adds_in_order
         if each.w_dtype not in ("e4m3", "i8") or each.dtype not in ("bf16", "f16")  # as `linear` always quantizes
+        if serves_an_operator(each) or each.activation != "none"
         for kind in each.kinds()
         if each.activation != "any" or kind.activation == "gelu"  # one stands for all that are told at run time
     }

@@ -20,8 +20,22 @@ def is_quantized(instance):
     return instance.blockwise or instance.w_dtype in ("i8", *vocabulary.PACKED)
 
 
+def serves_an_operator(instance):
+    """Whether it is a GEMM that a public operator can be told to use."""
+    if not isinstance(instance, GemmInstance):
+        return False
+    return not (
+        instance.gather or instance.activation != "none" or (instance.groups == "k_grouped" and instance.blockwise)
+    )
+
+
+def is_first_gemm(instance):
+    """Of an expert, with a result of 16 bits."""
+    return isinstance(instance, GemmInstance) and instance.activation != "none" and instance.epilogue == "store"
+
+
 def gemms(*groups, only=lambda _: True):
     def wanted(each):
-        return isinstance(each, GemmInstance) and each.groups in groups and each.activation == "none"
+        return serves_an_operator(each) and each.groups in groups
 
     return instances(lambda each: wanted(each) and only(each))

@@ -11,7 +11,9 @@ from torch import Tensor
 from ..._dispatch.dtensor import WHOLE, Dimensions, broadcast_letters
 from ..gemm.dimensions import scale_letters
 from .combine import COMBINE, SCATTER_ADD
+from .down_gradient import DOWN_GRADIENT
 from .experts import EXPERTS, PACKED_EXPERTS
+from .gathered_wgrad import GATHERED_WGRAD
 from .route import ROUTE
 from .route_tokens import ROUTE_TOKENS
 from .row_stages import ACTIVATE, GATHER
@@ -84,6 +86,8 @@ def _combine(a: Any) -> Dimensions:
 EXPERTS.describe(_experts, _layer_flops)
 PACKED_EXPERTS.describe(_packed_experts, _layer_flops)
 TRAINING_EXPERTS.describe(flops=_layer_flops)
+DOWN_GRADIENT.describe(flops=lambda a: 2 * a.tokens.shape[0] * math.prod(a.down.shape[1:]))
+GATHERED_WGRAD.describe(flops=lambda a: 2 * math.prod(a.rows.shape) * a.source.shape[1])
 ROUTE.describe(_route)
 ROUTE_TOKENS.describe(_route, lambda a: 2 * math.prod(a.x.shape) * a.router_weight.shape[0])
 GATHER.describe(_gather)

@@ -16,8 +16,10 @@ from ..gemm import gemm, grouped_gemm
 from ..gemm.dequantized import Frozen, dequantized_gemm
 from ..gemm.gradient import group_sums
 from .combine import combine
+from .down_gradient import DOWN_GRADIENT
 from .experts import EXPERTS, PACKED_EXPERTS
-from .gradient_steps import row_dots, unsorted, weight_gradient
+from .gathered_wgrad import GATHERED_WGRAD
+from .gradient_steps import gathered_weight_gradient, row_dots, unsorted, weight_gradient
 from .hidden_gradient import HIDDEN_GRADIENT
 from .row_stages import gather
 from .sort_pairs import SortedPairs, sort_pairs
@@ -45,61 +47,64 @@ def _shape(w: Weights) -> tuple[int, ...]:
     return w.shape
 
 
+def _sorted(tokens: Tensor, pairs: SortedPairs, factors: Tensor | None = None) -> Any:
+    return gather(tokens, pairs.tokens, factors, valid_rows=pairs.total)
+
+
+def _through_activation(a: Any, dy: Tensor | None, down: Weights, pairs: SortedPairs, both: Tensor) -> list[Any]:
+    """The gradients of the pre-activation and of the rows' weights, unless `dy` is None, and the weighted hidden rows,
+    unless `down` is frozen."""
+    weights, formula = None if a.weight_input else pairs.weights, (a.activation, a.alpha, a.limit)
+    if dy is not None and not isinstance(down, Frozen):
+        inputs = (dy, down, both, weights, pairs.tokens, pairs.sizes, pairs.total)
+        return list(DOWN_GRADIENT.run(inputs, (*formula, a.interleaved)))
+    d_hidden = None if dy is None else _project_back(_sorted(dy, pairs), down, pairs.sizes)
+    gated = both.shape[1] == 2 * _shape(down)[2]
+    results = HIDDEN_GRADIENT.run((both, d_hidden, weights, pairs.total), (*formula, gated, a.interleaved, dy is None))
+    results = [results] if isinstance(results, Tensor) else results
+    return [None, None, *results] if dy is None else [*results, None]
+
+
 def _gradients(
-    a: Any, needs: Collection[str], dy: Tensor, gate_up: Weights, down: Weights, pairs: SortedPairs, both: Tensor | None
+    a: Any, needs: Collection[str], dy: Tensor, gate_up: Weights, down: Weights, pairs: SortedPairs
 ) -> dict[str, Tensor]:
-    """`both` is the pre-activation, if it was kept. Rows are dropped as early as possible, for the peak of memory."""
+    """For the peak of memory, rows are dropped as early as possible, and the largest gradient comes last."""
     found, dy, sizes = {}, dy.to(a.x.dtype), pairs.sizes
     on_input, on_output = (pairs.weights, None) if a.weight_input else (None, pairs.weights)
     goes_further = any(name not in SECOND for name in needs)
-
-    def rows_of(tokens: Tensor, factors: Tensor | None = None) -> Any:
-        return gather(tokens, pairs.tokens, factors, valid_rows=pairs.total)
-
-    x_rows = None
-    if both is None and (goes_further or "down" in needs):
-        x_rows = rows_of(a.x, on_input)
-        both = _project(x_rows, gate_up, sizes, a.gate_up_bias)
-        x_rows = x_rows if "gate_up" in needs else None
-    dy_rows: Any = rows_of(dy)
     if "down_bias" in needs:
-        found["down_bias"] = group_sums(dy_rows, sizes, factors=on_output)
+        found["down_bias"] = group_sums(_sorted(dy, pairs), sizes, factors=on_output)
     if not goes_further and "down" not in needs:
         return found
 
-    d_hidden = _project_back(dy_rows, down, sizes) if goes_further else None
-    dy_rows = dy_rows if "down" in needs else None
-    gated = _shape(gate_up)[1] == 2 * _shape(down)[2]
-    options = (a.activation, a.alpha, a.limit, gated, a.interleaved, "down" in needs)
-    results = HIDDEN_GRADIENT.run((both, d_hidden, on_output, pairs.total), options)
-    results = [results] if isinstance(results, Tensor) else list(results)
-    del both, d_hidden
+    both, a.preactivation = getattr(a, "preactivation", None), None
+    if both is None:
+        both = _project(_sorted(a.x, pairs, on_input), gate_up, sizes, a.gate_up_bias)
+    d_both, d_weights, hidden = _through_activation(a, dy if goes_further else None, down, pairs, both)
+    del both
     if "down" in needs:
-        found["down"] = weight_gradient(dy_rows, results.pop(), sizes, a.wanted["down"])
-    if not goes_further:
-        return found
-    d_both, d_weights = results
-    del dy_rows, results
+        found["down"] = gathered_weight_gradient(hidden, dy, pairs, a.wanted["down"], source_is_dy=True)
+    del hidden
 
     if "weights" in needs and not a.weight_input:
         if a.down_bias is not None and sizes.shape[0]:
             of_bias = gemm(dy, a.down_bias.to(dy.dtype), out_dtype=torch.float32)
             d_weights = d_weights + of_bias[pairs.tokens, pairs.experts]
         found["weights"] = unsorted(d_weights, pairs.positions, a.valid_tokens)
-    if "gate_up_bias" in needs:
-        found["gate_up_bias"] = group_sums(d_both, sizes)
-    if "gate_up" in needs:
-        x_rows = rows_of(a.x, on_input) if x_rows is None else x_rows
-        found["gate_up"] = weight_gradient(d_both, x_rows, sizes, a.wanted["gate_up"])
-    del x_rows
     if "x" in needs or ("weights" in needs and a.weight_input):
         d_rows = _project_back(d_both, gate_up, sizes)
-        del d_both
         found["x"] = combine(
             d_rows, pairs.positions, a.weights if a.weight_input else None, valid_tokens=a.valid_tokens
         )
         if "weights" in needs and a.weight_input:
-            found["weights"] = unsorted(row_dots(d_rows, rows_of(a.x)), pairs.positions, a.valid_tokens)
+            found["weights"] = unsorted(row_dots(d_rows, _sorted(a.x, pairs)), pairs.positions, a.valid_tokens)
+        del d_rows
+    if "gate_up_bias" in needs:
+        found["gate_up_bias"] = group_sums(d_both, sizes)
+    if "gate_up" in needs and a.weight_input:
+        found["gate_up"] = weight_gradient(d_both, _sorted(a.x, pairs, on_input), sizes, a.wanted["gate_up"])
+    elif "gate_up" in needs:
+        found["gate_up"] = gathered_weight_gradient(d_both, a.x, pairs, a.wanted["gate_up"], source_is_dy=False)
     return found
 
 
@@ -108,7 +113,7 @@ def _recomputing(a: Any, needs: Collection[str], dy: Tensor, gate_up: Weights, d
         needs = [name for name in needs if name in ("x", "weights", "gate_up_bias", "down_bias")]
     local = {"expert_map": a.expert_map, "first_expert": a.first_expert, "valid_tokens": a.valid_tokens}
     pairs = sort_pairs(a.ids, _shape(down)[0], weights=a.weights, **local)
-    return _gradients(a, needs, dy, gate_up, down, pairs, None)
+    return _gradients(a, needs, dy, gate_up, down, pairs)
 
 
 def _plain(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
@@ -137,10 +142,11 @@ def _training(a: Any, needs: Collection[str], dy: Tensor | None, *of_kept: Tenso
     if dy is None:
         return dict.fromkeys(needs)
     pairs = SortedPairs(a.sizes, a.total, a.tokens, a.experts, a.positions, a.row_weights)
-    return _gradients(a, needs, dy, a.gate_up, a.down, pairs, a.preactivation)
+    return _gradients(a, needs, dy, a.gate_up, a.down, pairs)
 
 
-HIDDEN_GRADIENT.differentiate(_no_second_derivative)
+for step in (HIDDEN_GRADIENT, DOWN_GRADIENT, GATHERED_WGRAD):
+    step.differentiate(_no_second_derivative)
 EXPERTS.differentiate(_plain)
 PACKED_EXPERTS.differentiate(_packed)
 TRAINING_EXPERTS.differentiate(

@@ -9,7 +9,9 @@ from torch import Tensor
 from ..._dispatch.gradient import Wanted
 from ..._formats.activations import Gradients, checked_activation, formula_of
 from ..gemm import grouped_gemm_wgrad
+from .gathered_wgrad import GATHERED_WGRAD
 from .row_stages import activate, gather
+from .sort_pairs import SortedPairs
 
 
 def activation_gradients(a: Any, gate: Tensor, up: Tensor | None, dy: Tensor) -> Gradients:
@@ -32,6 +34,15 @@ def row_dots(a: Tensor, b: Tensor) -> Tensor:
 def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) -> Tensor:
     """Each pair's value, from its sorted row; zero for dropped pairs and padding tokens."""
     return first_rows(gather(per_row[:, None], positions.flatten()).view(positions.shape), valid_tokens)
+
+
+def gathered_weight_gradient(
+    rows: Tensor, source: Tensor, pairs: SortedPairs, wanted: Wanted, *, source_is_dy: bool
+) -> Tensor:
+    """`weight_gradient` of sorted `rows` and of the tokens of `source`."""
+    options = (source_is_dy != wanted.transposed, wanted.out_dtype)
+    result: Tensor = GATHERED_WGRAD.run((rows, source, pairs.tokens, pairs.sizes, pairs.total), options)
+    return result.mT if wanted.transposed else result
 
 
 def weight_gradient(dy: Tensor, x: Tensor, sizes: Tensor, wanted: Wanted) -> Tensor:

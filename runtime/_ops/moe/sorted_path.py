@@ -7,7 +7,7 @@ import torch
 
 from ..._core.layer import Kept, Layer, Projection
 from ..._core.plan import Builder
-from ..._core.product import Gather, Product, Scatter
+from ..._core.product import Gather, Product, Quantized, Scatter
 from ..._core.view import ALIGNMENT, View, ceil_div, round_up
 from ..._core.vocabulary import BLOCK
 from ..._families import codes, combine, rows, sort
@@ -17,6 +17,8 @@ from ..._select.legal import has_kind
 from ..gemm.launch import add_product
 
 Rows = tuple[View, View | None]  # values, and their scales if they are quantized
+
+QUANTIZING_ROWS = 192  # of a mean expert, from which on the first GEMM that quantizes is the faster one
 
 
 def _product(projection: Projection, x: Rows, sizes: View, out: View, early_weights: bool) -> Product:
@@ -53,23 +55,30 @@ def _rows(builder: Builder, count: int, reader: Projection) -> Rows:
     return values, builder.scratch(scale_shape, torch.float32) if dtype.itemsize == 1 else None
 
 
-def _quantize(builder: Builder, x: View, to: Rows, reader: Projection, valid: View | None, overlap: str) -> None:
+def _scaling(layer: Layer, reader: Projection) -> dict[str, Any]:
+    return {**rows.scaling(reader.input_scale), "min_amax": layer.min_amax}
+
+
+def _quantize(builder: Builder, x: View, to: Rows, scaling: dict[str, Any], valid: View | None, overlap: str) -> None:
     assert to[1]
     params = {
-        **rows.scaling(reader.input_scale),
+        **scaling,
         "valid": counts(valid),
         "overlap": builder.device.manifest.enumerator("Overlap", overlap),
     }
     builder.launches.append(rows.quantize(builder.device, x, to[0], to[1], params, follows=True))
 
 
-def fuses(builder: Builder, layer: Layer) -> bool:
-    """Whether one kernel can gather, multiply and activate."""
+def _has_first_gemm(builder: Builder, layer: Layer, epilogue: str) -> bool:
     dtype, gate, up = layer.gate_up.input_dtype, layer.gate, layer.gating.up
     stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
     product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, packing=gate.packing)
     query = product.query(layer.fast_accum)._replace(
-        layout="n" + product.layout[1], activation=layer.activation.name, gated=layer.gated, gather=True
+        layout="n" + product.layout[1],
+        activation=layer.activation.name,
+        gated=layer.gated,
+        gather=True,
+        epilogue=epilogue,
     )
     return (
         layer.hidden * dtype.itemsize % ALIGNMENT == 0
@@ -82,6 +91,19 @@ def fuses(builder: Builder, layer: Layer) -> bool:
     )
 
 
+def _quantizes_too(builder: Builder, layer: Layer) -> bool:
+    """Whether the first GEMM also quantizes the hidden rows. Its tiles do not narrow, so they need many rows."""
+    fits = layer.down.blockwise and not layer.down.input_scale and not layer.interleaved and layer.inner % BLOCK == 0
+    pays = layer.kept is not None or layer.ids.numel >= QUANTIZING_ROWS * layer.experts
+    return fits and pays and _has_first_gemm(builder, layer, "quantize")
+
+
+def fuses(builder: Builder, layer: Layer) -> bool:
+    """Whether one kernel can gather, multiply and activate. Of the FP8 ones only that which quantizes can also keep."""
+    can_keep = layer.kept is None or layer.gate_up.input_dtype.itemsize == 2
+    return _quantizes_too(builder, layer) or (can_keep and _has_first_gemm(builder, layer, "store"))
+
+
 def first_gemm(
     builder: Builder,
     layer: Layer,
@@ -91,6 +113,7 @@ def first_gemm(
     row_weights: View | None,
     out: View,
     instance: str | None = None,
+    out_scales: View | None = None,
 ) -> None:
     # It may start while the sort still writes the counts.
     product = replace(
@@ -99,6 +122,7 @@ def first_gemm(
         gating=layer.gating,
         kept=layer.kept and layer.kept.preactivation.with_leading(),
         gather=Gather(tokens, row_weights),
+        quantized=out_scales and Quantized(out_scales, layer.min_amax),
         prefetch=layer.gate_up.w,
     )
     _add(builder, layer, product, instance)
@@ -110,11 +134,13 @@ def _fused(
     if out[1] is None:
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
     x = (layer.x, layer.x_scale) if layer.x_scale else _rows(builder, layer.x.shape[0], layer.gate_up)
-    hidden = builder.scratch(out[0].shape, layer.intermediate_dtype)
     if not layer.x_scale:
-        _quantize(builder, layer.x, x, layer.gate_up, layer.valid_tokens, "beside")
+        _quantize(builder, layer.x, x, _scaling(layer, layer.gate_up), layer.valid_tokens, "beside")
+    if _quantizes_too(builder, layer):
+        return first_gemm(builder, layer, x, sizes, tokens, weights, out[0], out_scales=out[1])
+    hidden = builder.scratch(out[0].shape, layer.intermediate_dtype)
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
-    return _quantize(builder, hidden, out, layer.down, total, "bridging")
+    return _quantize(builder, hidden, out, _scaling(layer, layer.down), total, "bridging")
 
 
 def _preactivation(
@@ -126,7 +152,7 @@ def _preactivation(
     if layer.x_scale and x[1]:
         gather = codes.gather(device, layer.x, layer.x_scale, tokens, weights, total, x[0], x[1])
     else:
-        limit = rows.scaling(layer.gate_up.input_scale)
+        limit = _scaling(layer, layer.gate_up)
         gather = rows.gather(device, layer.x, tokens, *x, factor=weights, limit=limit, valid_rows=total, follows=True)
     builder.launches.append(gather)
     _add(builder, layer, _product(layer.gate_up, x, sizes, _padded(both), early_weights=True))
@@ -138,7 +164,7 @@ def _unfused(
 ) -> None:
     device, both = builder.device, _preactivation(builder, layer, sizes, tokens, weights, total)
     gate, up = both.sliced(1, *layer.half(up=False)), both.sliced(1, *layer.half(up=True)) if layer.gated else None
-    limit = rows.scaling(layer.down.input_scale)
+    limit = _scaling(layer, layer.down)
     builder.launches.append(
         rows.activate(device, gate, up, *out, activation=layer.activation, limit=limit, valid_rows=total, follows=True)
     )

@@ -2,8 +2,10 @@
 
 import itertools
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._core.checks import HALVES
 from ..._core.layer import Kept, Layer, Projection
@@ -73,6 +75,18 @@ def _plan_hidden_gradient(
     return builder.finish(d_preactivation, weighted_hidden, d_weights)
 
 
+def expected_hidden_gradient(
+    both: Tensor, d_hidden: Tensor, weights: Tensor, interleaved: bool, constants: dict[str, Any]
+) -> tuple[Tensor, ...]:
+    """The gradients of the pre-activation and of the weights, and the weighted hidden rows."""
+    gated = both.shape != d_hidden.shape
+    with torch.enable_grad():
+        exact, factors = (each.double().requires_grad_() for each in (both, weights))
+        gate, up = (exact[:, ::2], exact[:, 1::2]) if interleaved else exact.chunk(2, 1) if gated else (exact, None)
+        hidden = expected_activation(gate, up, biting=True, **constants) * factors[:, None]
+        return *torch.autograd.grad(hidden, (exact, factors), d_hidden.double()), hidden.detach()
+
+
 def check_hidden_gradient(instance: hidden_gradient.HiddenGradient) -> None:
     cases = itertools.product(ACTIVATIONS, ORDERS)
     turns = zip(cases, itertools.cycle(HALVES), itertools.cycle([72, 72, 1096, 1096]), strict=False)
@@ -90,13 +104,11 @@ def check_hidden_gradient(instance: hidden_gradient.HiddenGradient) -> None:
         formula = checked_activation(activation, constants.get("alpha"), constants.get("limit"))
         call(_plan_hidden_gradient, tensors, (formula, gated, interleaved))
 
-        with torch.enable_grad():
-            exact, factors = (each[:VALID].double().requires_grad_() for each in (both, weights))
-            gate, up = (exact[:, ::2], exact[:, 1::2]) if interleaved else exact.chunk(2, 1) if gated else (exact, None)
-            answer = expected_activation(gate, up, biting=True, **constants) * factors[:, None]
-            d_exact, d_factors = torch.autograd.grad(answer, (exact, factors), d_hidden[:VALID].double())
+        d_exact, d_factors, answer = expected_hidden_gradient(
+            both[:VALID], d_hidden[:VALID], weights[:VALID], interleaved, constants
+        )
         assert_close(d_both[:VALID], d_exact, ACCURATE)
-        assert_close(hidden[:VALID], answer.detach(), ACCURATE)
+        assert_close(hidden[:VALID], answer, ACCURATE)
         assert_error_below(d_weights[:VALID], d_factors, 1e-5)
         for result, check_guards in ((d_both, check_d_both), (hidden, check_hidden), (d_weights, check_d_weights)):
             assert_exact(result[VALID:], torch.zeros_like(result[VALID:]))

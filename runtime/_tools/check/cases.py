@@ -18,7 +18,7 @@ from ..._families.router import Router
 from ..._families.rows import Rows
 from ..._families.sort import Sort
 from ..._formats.weights import FORMATS
-from . import backward, experts, gemms, operators, routing, stages
+from . import backward, experts, gemms, operators, routing, stages, training_gemms
 
 OPERATORS = "operators"
 
@@ -31,6 +31,14 @@ class Case(NamedTuple):
 
 def drivers_of(instance: Instance) -> list[Callable[[Any], None]]:
     match instance:
+        case GemmInstance(epilogue="quantize"):
+            return [training_gemms.check_quantizing_gemm]
+        case GemmInstance(epilogue="hidden_gradient"):
+            return [training_gemms.check_down_gradient]
+        case GemmInstance(groups="k_grouped", gather=True):
+            return [training_gemms.check_gathered_wgrad]
+        case GemmInstance(groups="k_grouped", blockwise=True):
+            return [training_gemms.check_blocked_wgrad]
         case GemmInstance(w_dtype="bf16" | "f16") if instance.activation != "none":
             return [experts.check_first_gemm, backward.check_kept_preactivation]
         case GemmInstance() if instance.activation != "none":
