@@ -32,11 +32,12 @@ SUBTILE_BYTES = SUBTILE * SUBTILE * 2
 MN_MAJOR_BOX = SPAN_BYTES // 2  # rows of a 16-bit operand whose K is not contiguous
 TILE_STAGES, TILE_BYTES = 8, 32  # of the scheduler's pipeline
 BARRIER_PAIR_BYTES = 16
+MAILBOX_BYTES = 32
 MAX_STAGES = 16
 MAX_ACCUMULATOR_REGISTERS = 192
 WARP_GROUP = 128  # threads
 REGISTERS = 512  # of an SM, for one thread of each warp group
-GRADIENT_REGISTERS = 104
+GRADIENT_REGISTERS = 120
 EPILOGUES = ("store", "quantize", "hidden_gradient")
 
 
@@ -68,6 +69,7 @@ class Wgmma(Instance):
     gather: bool = False  # a list of tokens picks the rows of x, or the K of the 64-row side if groups split K
     activation: str = "none"  # that the epilogue applies
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
+    dynamic: bool = False  # clusters draw their work from a counter, which the caller must supply
     epilogue: str = "store"  # see Epilogue in templates/wgmma/config.h
     max_stages: int = MAX_STAGES
 
@@ -92,6 +94,8 @@ class Wgmma(Instance):
             yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
         if self.widens and (self.dtype not in HALVES or not self.swap):
             yield "widened weights need 16-bit x and a swapped tile, as only the 64-row side can come from registers"
+        if self.dynamic and self.schedule == "split_k":
+            yield "only a persistent schedule can be dynamic"
         if self.blockwise and not self.promote:
             yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
@@ -122,8 +126,10 @@ class Wgmma(Instance):
             yield "x with M contiguous cannot start at any row, as swapped tiles and stacked groups need"
         if not self.x_k_major and self.tile[0] % MN_MAJOR_BOX:
             yield "x with M contiguous loads in boxes of 64, so the tile's M must be a multiple of 64"
-        if self.groups == "k_grouped" and self.layout != "tn" and (self.swap or not self.blockwise):
-            yield "groups that split K need layout tn, or block scales and an unswapped tile"
+        if self.groups == "k_grouped" and self.layout != "tn" and not self.blockwise:
+            yield "groups that split K need layout tn, or block scales"
+        if self.groups == "k_grouped" and self.blockwise and (self.swap or self.a_rows != 128 or self.b_rows > 160):
+            yield "with a scale for every row, the registers hold an unswapped tile of 128 rows by at most 160"
 
     def _gather_objections(self) -> Iterator[str]:
         if not self.gather:
@@ -152,8 +158,8 @@ class Wgmma(Instance):
             yield "gating needs a swapped tile with two atoms of 64 weight rows for each consumer: gate and up"
         if self.differentiates and (self.activates or self.w_dtype not in HALVES):
             yield "the hidden gradient needs 16-bit weights, and is told its activation at run time"
-        if self.differentiates and (self.consumers != 2 or self.tile[0] % SUBTILE):
-            yield "the hidden gradient needs two consumers, and a tile whose M is a multiple of 64"
+        if self.differentiates and self.tile != (128, 256):
+            yield "the hidden gradient needs a 128x256 tile, so that a gradient warp has a lane for each of its rows"
 
     @property
     def name(self) -> str:
@@ -170,6 +176,7 @@ class Wgmma(Instance):
             self.activates and self.activation,
             gather_tag(self.groups, self.activation, self.gather),
             self.epilogue != "store" and self.epilogue,
+            self.dynamic and "dynamic",
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
         ]
         return "_".join(part for part in parts if part)
@@ -296,7 +303,7 @@ class Wgmma(Instance):
         """The size of SharedStorage in templates/wgmma/storage.cuh."""
         stages, store_buffers, scale_bias_stages = plan
         buffers = stages * self.stage_bytes + self.consumers * store_buffers * SUBTILE_BYTES + self.inbox_bytes
-        buffers += stages * self.stage_scale_bytes
+        buffers += stages * self.stage_scale_bytes + self.dynamic * MAILBOX_BYTES
         scale_bias = scale_bias_stages * 4 * (self.tile[0] + 2 * self.tile[1])
         barriers = (stages + scale_bias_stages + TILE_STAGES + 1) * BARRIER_PAIR_BYTES
         return buffers + scale_bias + TILE_STAGES * TILE_BYTES + barriers
@@ -382,8 +389,12 @@ class Wgmma(Instance):
         producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
             producer_registers = 80 if self.weights in MICROSCALED else 72
+        if self.passes > 1:
+            producer_registers = 40
         if self.epilogue != "store":
             producer_registers = 72
+        if self.groups == "k_grouped" and self.blockwise:
+            producer_registers = 56
         gradient_registers = self.differentiates * GRADIENT_REGISTERS
         warp_groups = self.threads // WARP_GROUP
         left = REGISTERS // warp_groups // 8 * 8 * warp_groups - producer_registers - gradient_registers
@@ -404,6 +415,7 @@ class Wgmma(Instance):
             "blockwise": self.blockwise,
             "rows_per_scale": self.rows_per_scale,
             "scales_in_stages": self.scales_in_stages,
+            "dynamic": self.dynamic,
             "passes": self.passes,
             "epilogue": enumerator("Epilogue", self.epilogue),
             "EpilogueOp": epilogue_op(self.activation, self.gated),

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::WgmmaParams) == 1920);
+static_assert(sizeof(gemmsmith::WgmmaParams) == 1984);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.m) == 0);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.n) == 4);
 static_assert(offsetof(gemmsmith::WgmmaParams, problem.k) == 8);
@@ -148,3 +148,4 @@ static_assert(offsetof(gemmsmith::WgmmaParams, hidden_gradient.interleaved) == 1
 static_assert(offsetof(gemmsmith::WgmmaParams, hidden_gradient.activation) == 1908);
 static_assert(offsetof(gemmsmith::WgmmaParams, hidden_gradient.clamp.alpha) == 1912);
 static_assert(offsetof(gemmsmith::WgmmaParams, hidden_gradient.clamp.limit) == 1916);
+static_assert(offsetof(gemmsmith::WgmmaParams, drawn_units) == 1920);

@@ -22,6 +22,7 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 128;
   static constexpr auto scales_in_stages = false;
+  static constexpr auto dynamic = false;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;

@@ -22,6 +22,7 @@ struct Config {
   static constexpr auto blockwise = true;
   static constexpr auto rows_per_scale = 1;
   static constexpr auto scales_in_stages = true;
+  static constexpr auto dynamic = false;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
@@ -40,9 +41,9 @@ struct Config {
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 221696;
-  static constexpr auto producer_registers = 88;
+  static constexpr auto producer_registers = 56;
   static constexpr auto gradient_registers = 0;
-  static constexpr auto consumer_registers = 208;
+  static constexpr auto consumer_registers = 224;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 

@@ -22,6 +22,7 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 64;
   static constexpr auto scales_in_stages = true;
+  static constexpr auto dynamic = false;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = GatedActivationOp<FixedActivation<Activation::SwigluClamped>>;

@@ -218,6 +218,7 @@ class Builder:
         self._allocations: list[View] = []
         self._scratch: View | None = None
         self._scratch_bytes = 0
+        self._counters: list[int] = []  # their places
         for name, view in zip(argument_names(request.planner), self._views, strict=False):
             if view:
                 self.device.check_format(name, view.dtype)
@@ -237,6 +238,12 @@ class Builder:
         view = View.contiguous(self._scratch.address + offset, padded, dtype, self._place)
         self._scratch_bytes = max(self._scratch_bytes, round_up(offset + view.span_bytes, SCRATCH_ALIGNMENT))
         return view.reshaped(shape, view.strides)
+
+    def counter(self) -> View:
+        """An int32 that is zero when the call's first kernel starts."""
+        view = self.allocate((1,), torch.int32)
+        self._counters.append(view.index)
+        return view
 
     @property
     def scratch_end(self) -> int:
@@ -286,7 +293,7 @@ class Builder:
         given = [place for place in places if place < len(self._views)]
         spans = {view.index: view.span_bytes for view in self._views if view and view.numel}
         pairs = [(out, other) for out in given for other in spans if out in spans and other not in given]
-        request, clips = self._request, self.device.clips
+        request, clips, counters = self._request, self.device.clips, self._counters
         aside = request.through_temporary(*given)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         increment_version = torch._C._increment_version
@@ -305,6 +312,8 @@ class Builder:
                     tensor = torch.empty(shape, dtype=dtype, device=place)
                 tensors.append(tensor)
                 pointers.append(tensor.data_ptr())
+            for counter in counters:
+                tensors[counter].zero_()
             try:
                 program(current_stream(index), *pointers)
             except RuntimeError as error:

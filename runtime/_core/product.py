@@ -60,7 +60,7 @@ class HiddenRows:
 
     preactivation: View  # [m, rows of gate_up]
     weights: View | None  # [m], contiguous float32
-    d_preactivation: View
+    d_preactivation: View  # with the same strides
     d_weights: View  # [columns of tiles, m], whose sum is the gradient of the weights
     activation: Activation
     interleaved: bool
@@ -106,6 +106,7 @@ class Product:
     scatter: Scatter | None = None
     quantized: Quantized | None = None
     hidden_rows: HiddenRows | None = None
+    drawn_units: View | None = None  # a zero, for an instance whose schedule is dynamic
     prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before
 
     @property

@@ -66,6 +66,7 @@ class GemmInstance(Instance, ABC):
     gated: bool = False
     gather: bool = False
     epilogue: str = "store"
+    dynamic: bool = False  # it needs a counter
     scatters: bool = False  # it can store each row at its token
     cluster: Sequence[int] = (1, 1)  # tiles that share their loads
     min_blocks: int = 1  # that fit an SM together

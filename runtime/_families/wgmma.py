@@ -59,6 +59,7 @@ class Wgmma(GemmInstance, family="wgmma"):
     gated: bool
     gather: bool
     epilogue: str
+    dynamic: bool
     scatters: bool
     cluster: Sequence[int]
     min_blocks: int
@@ -164,6 +165,7 @@ class Wgmma(GemmInstance, family="wgmma"):
             params={
                 **params.product_fields(product),
                 **wgmma_rules.bands(query, choice, strip_rows),
+                "drawn_units": product.drawn_units and product.drawn_units.address,
                 "splits": choice.splits,
                 "tma_store": tma_store,
                 "early_weights": product.early_weights,

@@ -106,7 +106,8 @@ struct ActivationFn<Activation::SwigluClamped> {
   }
   GS_DEVICE static float up(float u, const ActivationConstants& c) { return clamp_magnitude(u, c.limit) + 1.f; }
   GS_DEVICE static float gate_slope(float g, const ActivationConstants& c) {
-    return g > c.limit ? 0.f : times_sigmoid_slope(g, c.alpha * g, c.alpha);
+    const float clamped = at_most(g, c.limit), slope = times_sigmoid_slope(clamped, c.alpha * clamped, c.alpha);
+    return g > c.limit ? 0.f : slope;
   }
   GS_DEVICE static float up_slope(float u, const ActivationConstants& c) { return fabsf(u) > c.limit ? 0.f : 1.f; }
 };
@@ -120,7 +121,8 @@ struct ActivationFn<Activation::SiluClamped> {
   }
   GS_DEVICE static float up(float u, const ActivationConstants& c) { return clamp_magnitude(u, c.limit); }
   GS_DEVICE static float gate_slope(float g, const ActivationConstants& c) {
-    return g > c.limit ? 0.f : times_sigmoid_slope(g, g, 1.f);
+    const float clamped = at_most(g, c.limit), slope = times_sigmoid_slope(clamped, clamped, 1.f);
+    return g > c.limit ? 0.f : slope;
   }
   GS_DEVICE static float up_slope(float u, const ActivationConstants& c) { return fabsf(u) > c.limit ? 0.f : 1.f; }
 };

@@ -36,7 +36,7 @@ GS_DEVICE void copy_into_stages(const WgmmaParams& p, SharedStorage<C>& shared, 
       if constexpr (C::gather) tokens.load(shared.stage(state.index), left);
       if constexpr (C::scales_in_stages) scales.load(shared.scales(state.index));
       shared.operand_pipeline.full[state.index].arrive_after_copies();
-      if constexpr (C::gather) tokens.advance(left);
+      if constexpr (C::gather) tokens.advance();
     }
   }
   wait_for_all_copies();

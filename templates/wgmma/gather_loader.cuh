@@ -40,7 +40,7 @@ class GatherLoader {
     for (int span = 0; span < Traits<C>::x_spans; ++span) load_span(stage, span, left);
   }
 
-  GS_DEVICE void advance(int) {
+  GS_DEVICE void advance() {
 #pragma unroll
     for (const uint8_t*& address : from_)
       asm volatile("add.u64 %0, %0, %1;" : "+l"(address) : "n"(Traits<C>::x_spans * kSpanBytes));
@@ -68,6 +68,7 @@ class GatherLoader {
 template <class C>
 class KGatherLoader {
   static constexpr int kPasses = C::tile_k / kRowsAtOnce, kRowsPerWarp = kWarp / kLanesPerRow;
+  static constexpr int kAhead = 4;  // stages whose tokens are fetched together, since a load queues behind the copies
   static_assert(kPasses * kRowsPerWarp == kWarp, "each lane fetches one of its warp's tokens");
 
  public:
@@ -86,10 +87,16 @@ class KGatherLoader {
 
   // `left` tokens of the group remain. The next group's must read as zeros.
   GS_DEVICE void load(uint32_t stage, int left) {
+    if (stage_++ % kAhead == 0) {
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) current_[i] = later_[i];
+      fetch(left - kAhead * C::tile_k);
+    }
     const uint8_t* from[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      from[i] = from_ + uint64_t(uint32_t(warp::shuffle(token_, i * kRowsPerWarp + row_ % kRowsPerWarp))) * row_bytes_;
+      from[i] =
+          from_ + uint64_t(uint32_t(warp::shuffle(current_[0], i * kRowsPerWarp + row_ % kRowsPerWarp))) * row_bytes_;
       asm volatile("" : "+l"(from[i]));
     }
 #pragma unroll
@@ -100,20 +107,25 @@ class KGatherLoader {
                    i * kRowsAtOnce >= (atom * kAtomRows < elements_ ? left - row_ : 0));
   }
 
-  GS_DEVICE void advance(int left) {
-    tokens_ += C::tile_k;
-    fetch(left - C::tile_k);
+  GS_DEVICE void advance() {
+#pragma unroll
+    for (int i = 1; i < kAhead; ++i) current_[i - 1] = current_[i];
   }
 
  private:
-  GS_DEVICE void fetch(int left) { token_ = fetched_row_ < left ? *tokens_ : 0; }
+  GS_DEVICE void fetch(int left) {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) later_[i] = fetched_row_ + i * C::tile_k < left ? tokens_[i * C::tile_k] : 0;
+    tokens_ += kAhead * C::tile_k;
+  }
 
   const uint32_t row_bytes_;
   const int row_, fetched_row_;
   const int32_t* tokens_;
   const uint8_t* from_;
-  int token_, elements_;  // `elements_` of a token remain from this thread's first piece on
-  uint32_t place_;
+  int current_[kAhead], later_[kAhead];  // a token of each stage
+  int elements_;                         // of a token, that remain from this thread's first piece on
+  uint32_t place_, stage_ = 0;
 };
 
 }  // namespace gemmsmith::wgmma

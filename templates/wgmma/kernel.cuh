@@ -4,12 +4,14 @@
 #include "wgmma/copy_loader.cuh"
 #include "wgmma/float_epilogue.cuh"
 #include "wgmma/gradient_epilogue.cuh"
+#include "wgmma/gradient_warps.cuh"
 #include "wgmma/mainloop.cuh"
 #include "wgmma/quantizing_epilogue.cuh"
 #include "wgmma/scale_bias.cuh"
 #include "wgmma/split_k.cuh"
 #include "wgmma/tma_epilogue.cuh"
 #include "wgmma/tma_loader.cuh"
+#include "wgmma/unit_source.cuh"
 
 namespace gemmsmith::wgmma {
 
@@ -35,6 +37,7 @@ GS_DEVICE void set_up(const WgmmaParams& p, SharedStorage<C>& shared, int worker
   if (worker == kRestWorker && T::split_k) shared.inbox_full().init(A::inbox_full);
   if (worker == kRestWorker && T::differentiates)
     shared.tile_stored().init(A::tile_stored), shared.tile_taken().init(A::tile_taken);
+  if (worker == kScaleBiasWorker && C::dynamic) UnitSource<C>::init(shared.mailbox());
   fence_barrier_init();
 }
 
@@ -51,12 +54,13 @@ GS_DEVICE void run_tma_warp(const WgmmaParams& p, SharedStorage<C>& shared) {
   using T = Traits<C>;
   const uint32_t rank = T::cluster > 1 || T::split_k ? cluster_rank() : 0;
   Scheduler<C> scheduler;
+  UnitSource<C> units(p, shared, rank);
   PipelineState<C::stages> operand_state;
   PipelineState<kTileStages> tile_state;
   if (!p.early_weights) wait_for_previous_kernel();
   const uint32_t first = T::split_k ? cluster_index() : blockIdx.x / T::cluster;
 #pragma unroll 1
-  for (uint32_t unit = first;; unit += gridDim.x / T::cluster, tile_state.advance()) {
+  for (uint32_t unit = first;; unit = units.after(unit), tile_state.advance()) {
     Tile tile = {0, 0, -1, 0, 0, 0};
     if (!T::split_k || unit == first) tile = scheduler.find(p.problem, p.band_strips, p.band_columns, unit, rank);
     if constexpr (T::split_k) scheduler.split(tile, rank, p.splits);
@@ -68,6 +72,7 @@ GS_DEVICE void run_tma_warp(const WgmmaParams& p, SharedStorage<C>& shared) {
       shared.tile_pipeline.full[tile_state.index].arrive();
     }
     if (tile.rows < 0) break;
+    units.expect();
     TmaLoader<C>(p, shared, rank, tile).run(operand_state, p.early_weights && unit == first);
   }
   // A block must outlive the arrivals that the rest of its cluster sends to it.
@@ -152,7 +157,7 @@ GS_DEVICE void run(const WgmmaParams& p) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::gradient_registers));
       sync_after_set_up<C>();
       wait_for_previous_kernel();
-      differentiate_tiles(p, shared);
+      differentiate_tiles(p.hidden_gradient, shared);
     }
   } else {
     if constexpr (C::consumer_registers)

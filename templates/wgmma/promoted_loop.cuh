@@ -16,7 +16,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
                             const Tile& tile, int k_tiles) {
   using T = Traits<C>;
   // The next stage is awaited during this one's last commit group, unless promotion still needs this one's scales.
-  constexpr bool kKeepsStage = C::blockwise && (C::swap || T::blocked);
+  constexpr bool kKeepsStage = C::blockwise && C::swap;
   // Little of a commit group is left to run once its last instruction is issued, so longer work goes between its
   // instructions.
   constexpr int kEarlySteps = C::blockwise && !C::scales_in_stages ? 2 : kSteps;
@@ -31,7 +31,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   float product[Width / 2];
   auto operands = stages.operands();
   if constexpr (!kKeepsStage) acquire();
-#pragma unroll(C::blockwise && !kKeepsStage ? 2 : 1)
+#pragma unroll(C::blockwise && !C::swap && !T::blocked ? 2 : 1)
   for (; k_tiles > 0; --k_tiles) {
     if constexpr (kKeepsStage) acquire();
     const uint32_t current = stages.state.index;

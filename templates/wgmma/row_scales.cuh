@@ -38,11 +38,15 @@ class RowScaleLoader {
   const float *x_, *w_;
 };
 
-// The promoter for them; see promote.cuh. Those of the columns are too many to hold, so the stage must stay until they
-// are used. The first few are read while the product is under way.
+// The promoter for them; see promote.cuh. Between two commit groups there is time for little more than one operation on
+// each accumulator, and for no load. So while the product is under way it reads all its scales, and multiplies as many
+// pairs of them as it has registers for.
 template <class C, int Width>
 class RowScalePromoter {
-  static constexpr int kEarlyFragments = 4;
+  static constexpr int kFragments = Width / 8;
+  static constexpr int kSpare = C::consumer_registers - Width - 2 * kFragments - 24;  // 24 for addresses and counters
+  static constexpr int kMultiplied = clamp(kSpare / 2, 0, kFragments);                // fragments
+  static_assert(Traits<C>::atoms == 1 && C::passes == 1);
 
  public:
   GS_DEVICE RowScalePromoter(const WgmmaParams&, const Tile&, int first_atom)
@@ -51,32 +55,27 @@ class RowScalePromoter {
   GS_DEVICE void read(const StageScales<C>& scales) { scales_ = &scales; }
 
   GS_DEVICE void prepare(int) {
+    x_[0] = scales_->x[row_], x_[1] = scales_->x[row_ + 8];
 #pragma unroll
-    for (int i = 0; i < 2 * Traits<C>::atoms; ++i) x_[i] = scales_->x[row_ + i / 2 * kAtomRows + i % 2 * 8];
+    for (int i = 0; i < kFragments; ++i) {
+      const float2 w = *reinterpret_cast<const float2*>(scales_->w + 8 * i + fragment_col());
+      w_[i][0] = w.x, w_[i][1] = w.y;
+    }
 #pragma unroll
-    for (int i = 0; i < kEarlyFragments; ++i) early_[i] = w_scales_of(i);
+    for (int i = 0; i < 4 * kMultiplied; ++i) fence_operand(both_[i] = both(i));
   }
 
-  // The two scales are not multiplied first, as a tiny gradient's would underflow.
-  GS_DEVICE void add(float* acc, const float* product, int atom, int) const {
+  GS_DEVICE void add(float* acc, const float* product, int, int) const {
 #pragma unroll
-    for (int fragment = 0; fragment < Width / 8; ++fragment) {
-      const float2 w = fragment < kEarlyFragments ? early_[fragment] : w_scales_of(fragment);
-#pragma unroll
-      for (int i = 4 * fragment; i < 4 * fragment + 4; ++i)
-        acc[i] = fmaf(product[i] * x_[2 * atom + i % 4 / 2], i % 2 ? w.y : w.x, acc[i]);
-    }
+    for (int i = 0; i < Width / 2; ++i) acc[i] = fmaf(product[i], i < 4 * kMultiplied ? both_[i] : both(i), acc[i]);
   }
 
  private:
-  GS_DEVICE float2 w_scales_of(int fragment) const {
-    return *reinterpret_cast<const float2*>(scales_->w + 8 * fragment + fragment_col());
-  }
+  GS_DEVICE float both(int i) const { return x_[i % 4 / 2] * w_[i / 4][i % 2]; }
 
   const int row_;
   const StageScales<C>* scales_;
-  float x_[2 * Traits<C>::atoms];
-  float2 early_[kEarlyFragments];
+  float x_[2], w_[kFragments][2], both_[Width / 2];
 };
 
 }  // namespace gemmsmith::wgmma

@@ -35,12 +35,19 @@ struct StageScales<C, true> {
   uint32_t w[C::tile_k / kPerScaleWord<C::w_type>][C::tile_n];
 };
 
+// Through which the first block of a cluster tells the others what it has drawn.
+struct alignas(16) Mailbox {
+  Barrier full, empty;
+  uint32_t unit;
+};
+
 template <class C>
 struct SharedStorage {
   // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then the
-  // stages' scales, if any.
+  // stages' scales and the mailbox, if any.
   static constexpr int kScalesOffset = C::stages * Traits<C>::stage_bytes + Traits<C>::epilogue_bytes;
-  uint8_t buffers[kScalesOffset + C::scales_in_stages * C::stages * sizeof(StageScales<C>)];
+  static constexpr int kMailboxOffset = kScalesOffset + C::scales_in_stages * C::stages * sizeof(StageScales<C>);
+  uint8_t buffers[kMailboxOffset + C::dynamic * sizeof(Mailbox)];
   ScaleBias<C> scale_bias[C::scale_bias_stages];
   Tile tiles[kTileStages];
   Pipeline<C::stages> operand_pipeline;
@@ -63,6 +70,8 @@ struct SharedStorage {
   GS_DEVICE StageScales<C>& scales(int index) {
     return reinterpret_cast<StageScales<C>*>(buffers + kScalesOffset)[index];
   }
+
+  GS_DEVICE Mailbox& mailbox() { return *reinterpret_cast<Mailbox*>(buffers + kMailboxOffset); }
 
   // Every warp but the scheduling one learns its work here.
   GS_DEVICE Tile next_tile(PipelineState<kTileStages>& state) {

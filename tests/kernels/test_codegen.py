@@ -111,7 +111,7 @@ def test_filters_cannot_thin_out_the_committed_folder():
         ("--tile 128x100", "multiple of 8"),
         ("--tile 96x128", "one of 64, 128, 256"),
         ("--tile 256x256", "256 registers"),
-        ("--groups dense --tile 128x256 --promote yes", "registers"),
+        ("--groups dense --tile 128x224 --promote yes", "registers"),
         ("--tile 128x256 --schedule split_k", "stages"),
         ("--dtype e4m3 --layout nn", "K contiguous"),
         ("--dtype bf16 --layout nn --tile 128x96", "multiple of 64"),

@@ -28,13 +28,16 @@ from support import (
     label,
     relative_error,
 )
+from target import TARGET
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
 from gemmsmith import moe
-from gemmsmith._core import plan
-from gemmsmith._ops.moe import experts_plan
+from gemmsmith._core import plan, settings
+from gemmsmith._core.layer import Kept
+from gemmsmith._ops.moe import experts_gradient, experts_plan
 
 both_ways = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 
@@ -156,6 +159,37 @@ def test_what_a_layer_saves(device, recompute):
         preactivation, *of_the_sort = sorted(saved.values(), key=torch.numel, reverse=True)
         assert preactivation.shape == (ids.numel(), tensors["gate_up"].shape[1]) and preactivation.dtype == BF16
         assert all(each.numel() <= ids.numel() for each in of_the_sort)
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_the_preactivation_is_freed_before_the_weight_gradients(device, retain_graph, monkeypatch):
+    ids, tensors = layer_problem(device)
+    y = moe.experts(ids=ids, **{name: each.requires_grad_() for name, each in tensors.items()})
+    storage = StorageWeakRef(y.grad_fn.saved_tensors[-len(Kept._fields)].untyped_storage())
+    freed, usual = [], experts_gradient.gathered_weight_gradient
+
+    def watched(*arguments, **keywords):
+        freed.append(storage.expired())
+        return usual(*arguments, **keywords)
+
+    monkeypatch.setattr(experts_gradient, "gathered_weight_gradient", watched)
+    y.sum().backward(retain_graph=retain_graph)
+    assert freed == [not retain_graph] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
+@pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+def test_a_layer_of_many_tiles_reads_its_tokens_in_place(transposed, dtype):
+    ids, tensors = layer_problem("cuda", 3000, 12, 4, hidden=648, inner=328, dtype=dtype)
+    if transposed:
+        tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    ids[ids == 3], launched = -1, []
+    with settings.change(on_launch=launched.append):
+        check_layer(ids, tensors)
+    if TARGET.arch == "sm_90a":
+        assert sum("k_grouped" in name and "gather" in name for name in launched) == 2
+        assert sum("gather_hidden_gradient" in name for name in launched) == 1
 
 
 @pytest.mark.parametrize("path", ["decode", "sorted"])

@@ -32,11 +32,13 @@ from support import (
     poison,
     relative_error,
 )
-from target import INSTANCES
+from target import INSTANCES, TARGET
 
 import gemmsmith as gs
 from gemmsmith import moe
+from gemmsmith._core import settings
 from gemmsmith._core.device import profile
+from gemmsmith._ops.moe import sorted_path
 
 
 def problem(x_shape, w_shape, device):
@@ -143,6 +145,23 @@ def test_experts(device, tokens, inner, gated, options):
     parts = zip(*(each.split(tokens) for each in inputs), strict=True)
     result = torch.cat([moe.experts(*part, **w, **options) for part in parts])
     assert relative_error(result, expected_layer(*inputs, **dequantized(w), **options)) < FP8_ERROR
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(TARGET.arch != "sm_90a", reason="only Hopper has a first GEMM that quantizes")
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "weighted with a bias"])
+def test_quantizing_in_the_first_gemm_changes_no_bit(plain, monkeypatch):
+    """So the number of tokens, which decides whether it does, cannot change a token's result."""
+    w, inputs = layer_weights("cuda", 400, 384), routed_tokens(900, 400, 5, 2, "cuda")
+    options = {} if plain else {"weight_input": True, "gate_up_bias": torch.randn(5, 768, device="cuda")}
+    results = []
+    for rows in (0, 10**6):
+        monkeypatch.setattr(sorted_path, "QUANTIZING_ROWS", rows)
+        launched = []
+        with settings.change(on_launch=launched.append, batch_invariant=True):
+            results.append(moe.experts(*inputs, **w, **options))
+        assert any("gated_silu_quantize" in name for name in launched) == (rows == 0)
+    assert_same_bits(*results)
 
 
 @pytest.mark.gpu

@@ -65,7 +65,7 @@ def calls(device):
 
 
 CASES = list(calls("cpu"))
-TRAINING_ONLY = {"training_experts", "hidden_gradient", "dequantized_gemm"}
+TRAINING_ONLY = {"training_experts", "hidden_gradient", "down_gradient", "gathered_wgrad", "dequantized_gemm"}
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +101,9 @@ def training_calls(device):
     with Recorder() as recorder:
         for case in ("layer trained", "packed gemm", "layer"):
             function, tensors, options = calls(device)[case]
-            function(**tensors | {"x": tensors["x"].requires_grad_()}, **options).sum().backward()
+            for name in ("x", "down") if case == "layer trained" else ("x",):
+                tensors[name].requires_grad_()
+            function(**tensors, **options).sum().backward()
     return [each for each in recorder.calls if each[0].name().removeprefix("gemmsmith::") in TRAINING_ONLY]
 
 

@@ -27,7 +27,7 @@ def dense(m, n, k, **more):
 
 @pytest.mark.parametrize("axes", KINDS, ids=lambda axes: "-".join(map(str, axes)))
 def test_every_kind_serves_any_shape_and_option(axes):
-    groups, dtype, w_dtype, layout, blockwise, activation, gated, gather = axes
+    groups, dtype, w_dtype, layout, blockwise, activation, gated, gather, gather_w, epilogue = axes
     for _ in range(25):
         m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))
         count = 1 if groups == "dense" else random.choice([1, 7, 4096])
@@ -36,7 +36,7 @@ def test_every_kind_serves_any_shape_and_option(axes):
         query = Query(
             groups, count, m, n, random.choice([0, k]), dtype, w_dtype, layout, fast, tma_store, sms, activation, gated
         )
-        choice = choose(query._replace(blockwise=blockwise, gather=gather), H100)
+        choice = choose(query._replace(blockwise=blockwise, gather=gather, gather_w=gather_w, epilogue=epilogue), H100)
         assert list(choice.instance.kinds()) == [axes] and 0 < choice.micros < float("inf")
         assert fast or choice.instance.is_accurate
 

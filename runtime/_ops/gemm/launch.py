@@ -1,5 +1,7 @@
 """The last steps of every GEMM plan: make the operands readable, choose an instance, launch it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ..._core.plan import Builder, Copies, aligned_copy
 from ..._core.product import Product
 from ..._core.query import Query
 from ..._core.view import View
+from ..._families.gemm import Choice
 from ..._select.choose import choose
 from ..._select.legal import has_kind
 
@@ -35,5 +38,10 @@ def float32_scales(*scales: View | None) -> Copies:
 def add_product(builder: Builder, product: Product, query: Query, instance: str | None = None) -> None:
     """Adds the product's launch, unless there is nothing to write."""
     if product.out.numel:
-        choice = choose(query, builder.device, instance)
-        builder.launches.append(choice.instance.launch(product, query, choice, builder.device))
+        add_choice(builder, product, query, choose(query, builder.device, instance))
+
+
+def add_choice(builder: Builder, product: Product, query: Query, choice: Choice) -> None:
+    if choice.instance.dynamic:
+        product = replace(product, drawn_units=builder.counter())
+    builder.launches.append(choice.instance.launch(product, query, choice, builder.device))

@@ -17,7 +17,7 @@ from ..._formats.activations import checked_activation
 from ..._select.choose import choose
 from ..._select.legal import has_kind
 from ..gemm import reference as products
-from ..gemm.launch import add_product
+from ..gemm.launch import add_choice, add_product
 from ..results import deliver
 from . import hidden_gradient, reference
 from .sorted_tokens import add_sorted_copy, can_gather, check_sorted
@@ -91,14 +91,15 @@ def plan(
 
     fused = replace(product, gather=Gather(tokens))
     query = fused.query(True)._replace(epilogue="hidden_gradient")
-    is_plain = is_aligned(preactivation, hidden) and (not weights or weights.runs_along(0, weights.dtype.itemsize))
+    is_plain = preactivation.strides == d_preactivation.strides and is_aligned(preactivation, hidden)
+    is_plain &= not weights or weights.runs_along(0, weights.dtype.itemsize)
     if hidden.numel and is_plain and can_gather(dy, tokens) and has_kind(query, builder.device):
         choice = choose(query, builder.device, instance)
         shares = builder.allocate((ceil_div(inner, choice.instance.result_cols), count), torch.float32)
         fused = replace(
             fused, hidden_rows=HiddenRows(preactivation, weights, d_preactivation, shares, formula, interleaved)
         )
-        builder.launches.append(choice.instance.launch(fused, query, choice, builder.device))
+        add_choice(builder, fused, query, choice)
         return _with_summed_weights(builder.finish(d_preactivation, shares, hidden))
 
     d_weights = builder.allocate(*of_weights)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._dispatch.gradient import Wanted
 from ..._formats.activations import Gradients, checked_activation, formula_of
 from ..gemm import grouped_gemm_wgrad
 from .gathered_wgrad import GATHERED_WGRAD
-from .row_stages import activate, gather
+from .row_stages import activate
 from .sort_pairs import SortedPairs
 
 
@@ -33,7 +34,7 @@ def row_dots(a: Tensor, b: Tensor) -> Tensor:
 
 def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) -> Tensor:
     """Each pair's value, from its sorted row; zero for dropped pairs and padding tokens."""
-    return first_rows(gather(per_row[:, None], positions.flatten()).view(positions.shape), valid_tokens)
+    return first_rows(pad(per_row, (0, 1))[positions], valid_tokens)  # -1 is the zero at the end
 
 
 def gathered_weight_gradient(

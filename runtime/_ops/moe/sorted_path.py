@@ -18,7 +18,7 @@ from ..gemm.launch import add_product
 
 Rows = tuple[View, View | None]  # values, and their scales if they are quantized
 
-QUANTIZING_ROWS = 192  # of a mean expert, from which on the first GEMM that quantizes is the faster one
+QUANTIZING_ROWS = 96  # of a mean expert, from which on the first GEMM that quantizes is the faster one
 
 
 def _product(projection: Projection, x: Rows, sizes: View, out: View, early_weights: bool) -> Product:

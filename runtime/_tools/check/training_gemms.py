@@ -160,7 +160,8 @@ def check_down_gradient(instance: GemmInstance) -> None:
         dy, w, _, _ = operands(instance, (TOKENS, k), (GROUPS, inner, k))
         used, sizes = _used(pattern, rows), counts(pattern, "cuda")
         tokens, weights = _tokens(rows, used), torch.rand(rows, device="cuda") + 0.5
-        both = laid_out(operand((rows, (1 + gated) * inner), dtype, "cuda")[0])
+        both = guarded((rows, (1 + gated) * inner), dtype, "cuda", pad=8)[0]
+        both.copy_(operand(both.shape, dtype, "cuda")[0])
         both[used:] = weights[used:] = torch.nan
         outs = [
             guarded(both.shape, dtype, "cuda", pad=8),

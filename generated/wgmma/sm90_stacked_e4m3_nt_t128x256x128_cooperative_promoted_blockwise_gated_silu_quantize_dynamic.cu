@@ -7,7 +7,7 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Dense;
+  static constexpr auto groups = Groups::Stacked;
   static constexpr auto x_type = Type::E4M3;
   static constexpr auto w_type = Type::E4M3;
   static constexpr auto x_k_major = true;
@@ -15,38 +15,39 @@ struct Config {
   static constexpr auto tile_m = 128;
   static constexpr auto tile_n = 256;
   static constexpr auto cluster_m = 1;
-  static constexpr auto cluster_n = 2;
+  static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = false;
   static constexpr auto promote = true;
   static constexpr auto blockwise = true;
   static constexpr auto rows_per_scale = 128;
-  static constexpr auto scales_in_stages = false;
+  static constexpr auto scales_in_stages = true;
+  static constexpr auto dynamic = true;
   static constexpr auto passes = 2;
-  static constexpr auto epilogue = Epilogue::Store;
-  using EpilogueOp = IdentityOp;
-  static constexpr auto clears_rest = true;
-  static constexpr auto gated = false;
-  static constexpr auto gather = false;
+  static constexpr auto epilogue = Epilogue::Quantize;
+  using EpilogueOp = GatedActivationOp<FixedActivation<Activation::Silu>>;
+  static constexpr auto clears_rest = false;
+  static constexpr auto gated = true;
+  static constexpr auto gather = true;
   static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 256;
+  static constexpr auto tile_cols = 128;
   static constexpr auto row_step = 128;
-  static constexpr auto x_box = 64;
-  static constexpr auto w_box = 256;
+  static constexpr auto x_box = 128;
+  static constexpr auto w_box = 128;
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
-  static constexpr auto store_buffers = 2;
-  static constexpr auto scale_bias_stages = 1;
+  static constexpr auto store_buffers = 1;
+  static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 232416;
-  static constexpr auto producer_registers = 40;
+  static constexpr auto shared_bytes = 220752;
+  static constexpr auto producer_registers = 72;
   static constexpr auto gradient_registers = 0;
-  static constexpr auto consumer_registers = 232;
+  static constexpr auto consumer_registers = 216;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_dense_e4m3_nt_t128x256x128_c1x2_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
+    sm90_stacked_e4m3_nt_t128x256x128_cooperative_promoted_blockwise_gated_silu_quantize_dynamic(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

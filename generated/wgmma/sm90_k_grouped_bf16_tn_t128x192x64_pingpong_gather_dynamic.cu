@@ -16,12 +16,13 @@ struct Config {
   static constexpr auto tile_n = 192;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
-  static constexpr auto schedule = Schedule::Cooperative;
+  static constexpr auto schedule = Schedule::Pingpong;
   static constexpr auto swap = false;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 1;
   static constexpr auto scales_in_stages = false;
+  static constexpr auto dynamic = true;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
@@ -39,14 +40,14 @@ struct Config {
   static constexpr auto store_buffers = 3;
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 217584;
-  static constexpr auto producer_registers = 88;
+  static constexpr auto shared_bytes = 217616;
+  static constexpr auto producer_registers = 56;
   static constexpr auto gradient_registers = 0;
-  static constexpr auto consumer_registers = 0;
+  static constexpr auto consumer_registers = 224;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_k_grouped_bf16_tn_t128x192x64_cooperative_gather(const __grid_constant__ WgmmaParams params) {
+    sm90_k_grouped_bf16_tn_t128x192x64_pingpong_gather_dynamic(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

@@ -7,21 +7,22 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto groups = Groups::Stacked;
+  static constexpr auto groups = Groups::KGrouped;
   static constexpr auto x_type = Type::E4M3;
   static constexpr auto w_type = Type::E4M3;
   static constexpr auto x_k_major = true;
   static constexpr auto w_k_major = true;
-  static constexpr auto tile_m = 256;
-  static constexpr auto tile_n = 128;
-  static constexpr auto cluster_m = 2;
+  static constexpr auto tile_m = 128;
+  static constexpr auto tile_n = 144;
+  static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = false;
   static constexpr auto promote = true;
   static constexpr auto blockwise = true;
-  static constexpr auto rows_per_scale = 128;
-  static constexpr auto scales_in_stages = false;
+  static constexpr auto rows_per_scale = 1;
+  static constexpr auto scales_in_stages = true;
+  static constexpr auto dynamic = false;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
@@ -29,17 +30,17 @@ struct Config {
   static constexpr auto gated = false;
   static constexpr auto gather = false;
   static constexpr auto tile_k = 128;
-  static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 256;
-  static constexpr auto x_box = 256;
-  static constexpr auto w_box = 64;
-  static constexpr auto stages = 4;
+  static constexpr auto tile_cols = 144;
+  static constexpr auto row_step = 128;
+  static constexpr auto x_box = 128;
+  static constexpr auto w_box = 144;
+  static constexpr auto stages = 5;
   static constexpr auto consumers = 2;
-  static constexpr auto scatters = true;
+  static constexpr auto scatters = false;
   static constexpr auto store_buffers = 2;
-  static constexpr auto scale_bias_stages = 1;
+  static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 231904;
+  static constexpr auto shared_bytes = 216128;
   static constexpr auto producer_registers = 56;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 224;
@@ -47,6 +48,6 @@ struct Config {
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_stacked_e4m3_nt_t256x128x128_c2x1_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
+    sm90_k_grouped_e4m3_nt_t128x144x128_cooperative_promoted_blockwise(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
