@@ -1,6 +1,10 @@
 """One module for each kernel family: its axes, its legality rules and its resources. Its import here registers it."""
 
 from ..spec import Instance
+from .block_codes import BlockCodes as BlockCodes
+from .block_rows import BlockRows as BlockRows
+from .block_table import BlockTable as BlockTable
+from .block_weights import BlockWeights as BlockWeights
 from .codes import Codes as Codes
 from .combine import Combine as Combine
 from .decode import Decode as Decode

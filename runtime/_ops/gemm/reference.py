@@ -3,7 +3,6 @@
 Arguments have been checked. `precision` is the type that the sums are formed in.
 """
 
-import itertools
 import math
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from ..._core.checks import is_blockwise
 from ..._core.vocabulary import BLOCK
+from ..quantize.row_blocks import spans
 
 
 def _dequantized(values: Tensor, scale: Tensor, block_rows: int, precision: torch.dtype) -> Tensor:
@@ -53,16 +53,6 @@ def gemm(
     if (w_scale := per_row(w_scale, w.shape[:-1])) is not None:
         result *= w_scale
     return result if bias is None else result + bias
-
-
-def spans(rows: int, sizes: Tensor | None, ends: Tensor | None) -> list[slice]:
-    """The rows of each stacked group, whatever the counts hold."""
-    if sizes is not None:
-        stops = itertools.accumulate(sizes.clamp(min=0).tolist())
-    else:
-        assert ends is not None
-        stops = itertools.accumulate(ends.clamp(min=0).tolist(), max)
-    return [slice(*span) for span in itertools.pairwise([0, *(min(stop, rows) for stop in stops)])]
 
 
 def grouped_gemm(
