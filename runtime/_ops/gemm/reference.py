@@ -94,3 +94,9 @@ def grouped_gemm_wgrad(
         if part.start < part.stop:
             result[group] = dy[part].T.to(precision) @ x[part].to(precision)
     return result
+
+
+def blocked_wgrad(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, padded_sizes: Tensor | None) -> Tensor:
+    """From operands in blocks of rows, as blocked.py describes them."""
+    dy, x = ((codes.float() * scales[..., None]).mT.flatten(0, 1) for codes, scales in ((a, a_scales), (b, b_scales)))
+    return grouped_gemm_wgrad(dy, x, torch.tensor([len(x)]) if padded_sizes is None else padded_sizes, None)
