@@ -9,7 +9,7 @@ struct Config {
 };
 static_assert(block_weights::IsConfig<Config>, "Config breaks the contract in templates/block_weights/config.h");
 
-extern "C" __global__ void __launch_bounds__(256, 4)
+extern "C" __global__ void __launch_bounds__(256, 3)
     sm90_block_weights_f16(const __grid_constant__ BlockWeightsParams params) {
   block_weights::run<Config>(params);
 }

@@ -12,7 +12,8 @@ from ..._core.checks import is_blockwise
 from ..._core.vocabulary import BLOCK
 from ..._dispatch.dtensor import LEADING, WHOLE, Dimensions, broadcast_letters, pieces_of
 from .dequantized import DEQUANTIZED
-from .functions import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
+from .fp8 import FP8_BACKWARD, FP8_DENSE, FP8_GROUPED
+from .functions import DENSE, FP8_WGRAD, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
 from .linear import LINEAR
 
 
@@ -35,7 +36,7 @@ def _rows_and_groups(a: Any) -> tuple[str, str]:
 
 def _plain(a: Any) -> Dimensions:
     rows, groups = _rows_and_groups(a)
-    w_scale, pieces = scale_letters(a.w_scale, a.w, groups + "nk")
+    w_scale, pieces = scale_letters(getattr(a, "w_scale", None), a.w, groups + "nk")
     x_scale = rows + "k" if pieces else broadcast_letters(getattr(a, "x_scale", None), rows, a.x.shape)
     inputs = {"x": rows + "k", "w": groups + "nk", "x_scale": x_scale, "w_scale": w_scale, "bias": groups + "n"}
     return Dimensions({**inputs, "group_sizes": groups}, [rows + "n"], pieces, addends=["bias"])
@@ -49,7 +50,17 @@ def _packed(a: Any) -> Dimensions:
 
 
 def _wgrad(a: Any) -> Dimensions:
-    return Dimensions({"dy": WHOLE + "n", "x": WHOLE + "k"}, [WHOLE + "nk"])
+    inputs = {"dy": WHOLE + "n", "x": WHOLE + "k"}
+    for name, letter in (("dy_scale", "n"), ("x_scale", "k")):
+        scale = getattr(a, name, None)
+        if scale is not None and scale.numel() != 1:
+            inputs[name] = WHOLE * (scale.dim() - 1) + letter
+    return Dimensions(inputs, [WHOLE + "nk"])
+
+
+def _backward_flops(a: Any) -> int:
+    products = (a.dx_dtype is not None) + (a.dw_dtype is not None)
+    return int(2 * products * math.prod(a.dy.shape) * a.w.shape[-1])
 
 
 def _flops(a: Any) -> int:
@@ -60,9 +71,11 @@ def _dequantized_flops(a: Any) -> int:
     return int(2 * math.prod(a.x.shape[:-1]) * a.w.shape[-2] * (a.w.shape[-1] if a.pairs is None else a.k))
 
 
-for _operator in (DENSE, GROUPED, LINEAR):
+for _operator in (DENSE, GROUPED, LINEAR, FP8_DENSE, FP8_GROUPED):
     _operator.describe(_plain, _flops)
 for _operator in (PACKED_DENSE, PACKED_GROUPED):
     _operator.describe(_packed, _flops)
-WGRAD.describe(_wgrad, lambda a: 2 * math.prod(a.dy.shape) * a.x.shape[1])
+for _operator in (WGRAD, FP8_WGRAD):
+    _operator.describe(_wgrad, lambda a: 2 * math.prod(a.dy.shape) * a.x.shape[1])
+FP8_BACKWARD.describe(flops=_backward_flops)
 DEQUANTIZED.describe(flops=_dequantized_flops)

@@ -38,7 +38,7 @@ def _plan_copy(request: Request, codes: View, scales: View | None, table: View) 
     return builder.finish(*results)
 
 
-def _in_blocks(codes: Tensor, scales: Tensor | None, blocks: row_blocks.RowBlocks, groups: int) -> Quantized:
+def in_blocks(codes: Tensor, scales: Tensor | None, blocks: row_blocks.RowBlocks, groups: int) -> Quantized:
     if scales is not None:
         scales = scales.float().reshape(()) if scales.numel() == 1 else scales.float()
         scales = scales.expand(groups, ceil_div(len(codes), BLOCK), codes.shape[1])
@@ -83,7 +83,7 @@ def plan(
         if dy.dtype in checks.HALVES:
             left, right = (quantize(each, blocks, by_columns=True).columns for each in (dy, x))
         else:
-            left, right = _in_blocks(dy, dy_scale, blocks, shape[0]), _in_blocks(x, x_scale, blocks, shape[0])
+            left, right = in_blocks(dy, dy_scale, blocks, shape[0]), in_blocks(x, x_scale, blocks, shape[0])
         choice = {"accumulate": accumulate, "instance": instance, "max_sms": max_sms}
         return weight_gradient(left, right, blocks, shape, dtype, out=out, **choice)
 

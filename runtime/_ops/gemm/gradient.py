@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core.checks import HALVES
 from . import reference
 from .dequantized import DEQUANTIZED, Frozen, dequantized_gemm
-from .functions import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD, gemm, grouped_gemm, grouped_gemm_wgrad
+from .functions import DENSE, FP8_WGRAD, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD, gemm, grouped_gemm, grouped_gemm_wgrad
 from .linear import LINEAR
 
 
@@ -31,12 +31,12 @@ def _has_halves(a: Any) -> bool:
     return any(kept is not None and kept.dtype in HALVES for kept in (a.x, a.w))
 
 
-def _bias(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+def bias_gradient(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     return {"bias": _flat(dy).sum(0, dtype=torch.float32)} if "bias" in needs else {}
 
 
 def _dense(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
-    found = _bias(a, needs, dy)
+    found = bias_gradient(a, needs, dy)
     if not _has_halves(a):
         return found
     x_scale, w_scale = reference.per_row(a.x_scale, dy.shape[:-1]), reference.per_row(a.w_scale, dy.shape[-1:])
@@ -70,7 +70,7 @@ def _cleared(padded: Tensor, sizes: Tensor | None) -> Tensor:
     return padded.where(torch.arange(padded.shape[1], device=padded.device)[:, None] < sizes[:, None, None], 0)
 
 
-def _grouped_bias(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
+def grouped_bias_gradient(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     if "bias" not in needs:
         return {}
     if dy.dim() == 2:
@@ -79,7 +79,7 @@ def _grouped_bias(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tenso
 
 
 def _grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
-    found, stacked, rows = _grouped_bias(a, needs, dy), dy.dim() == 2, dy.shape[-2]
+    found, stacked, rows = grouped_bias_gradient(a, needs, dy), dy.dim() == 2, dy.shape[-2]
     counts = {"group_sizes": a.group_sizes, "group_ends": a.group_ends}
     groups = (a.group_ends if a.group_sizes is None else a.group_sizes).shape[0] if stacked else dy.shape[0]
     if not _has_halves(a):
@@ -113,6 +113,10 @@ def _wgrad(a: Any, needs: Collection[str], upstream: Tensor) -> dict[str, Tensor
     return found
 
 
+def _fp8_wgrad(a: Any, needs: Collection[str], upstream: Tensor) -> dict[str, Tensor]:
+    return _wgrad(a, needs, upstream) if a.x.dtype in HALVES else {}
+
+
 def _through(
     a: Any, needs: Collection[str], dy: Tensor, weights: Frozen, over_rows: bool = True, **keywords: Any
 ) -> dict[str, Tensor]:
@@ -127,16 +131,16 @@ def _packed(a: Any) -> Frozen:
 
 
 def _linear(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
-    return _bias(a, needs, dy) | _through(a, needs, dy, Frozen(a.w, a.w_scale))
+    return bias_gradient(a, needs, dy) | _through(a, needs, dy, Frozen(a.w, a.w_scale))
 
 
 def _packed_dense(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
-    return _bias(a, needs, dy) | _through(a, needs, dy, _packed(a), max_sms=a.max_sms)
+    return bias_gradient(a, needs, dy) | _through(a, needs, dy, _packed(a), max_sms=a.max_sms)
 
 
 def _packed_grouped(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
     keywords = {"group_sizes": a.group_sizes, "group_ends": a.group_ends, "max_sms": a.max_sms}
-    return _grouped_bias(a, needs, dy) | _through(a, needs, dy, _packed(a), **keywords)
+    return grouped_bias_gradient(a, needs, dy) | _through(a, needs, dy, _packed(a), **keywords)
 
 
 def _dequantized(a: Any, needs: Collection[str], dy: Tensor) -> dict[str, Tensor]:
@@ -149,6 +153,7 @@ _FOR_X = {"x": [], "bias": [], "w": ["x"], "w_scale": ["x"], "pairs": ["x"], "ro
 DENSE.differentiate(_dense, saved_for={"x": ["w"], "w": ["x"], "bias": []})
 GROUPED.differentiate(_grouped, saved_for={"x": ["w"], "w": ["x"], "bias": []})
 WGRAD.differentiate(_wgrad, saved_for={"x": ["dy"], "dy": ["x"]})
+FP8_WGRAD.differentiate(_fp8_wgrad)
 PACKED_DENSE.differentiate(_packed_dense, saved_for=_FOR_X)
 PACKED_GROUPED.differentiate(_packed_grouped, saved_for=_FOR_X)
 LINEAR.differentiate(_linear, saved_for=_FOR_X)

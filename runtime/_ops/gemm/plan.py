@@ -72,6 +72,16 @@ def _check_counts(sizes: View | None, ends: View | None, groups: int | None, nee
     return counts
 
 
+def check_groups(x: View, w: View, group_sizes: View | None, group_ends: View | None) -> View | None:
+    """Of a grouped product. It returns whichever counts were given."""
+    groups, stacked = w.shape[0], len(x.shape) == 2
+    if not stacked and (len(x.shape) != 3 or x.shape[0] != groups):
+        raise ValueError(f"x must be shaped [M, K] or, as w has {groups} groups, [{groups}, M, K], not {list(x.shape)}")
+    if group_ends and not stacked:
+        raise ValueError("group_ends needs x shaped [M, K]; give group_sizes for a padded x")
+    return _check_counts(group_sizes, group_ends, groups, needed=stacked)
+
+
 def _plan(
     request: Request,
     options: _Options,
@@ -247,11 +257,7 @@ def _grouped(
     default = _check_operands(x, w, "[G, N, K]", packing)
     checks.gemm_options(options.fast_accum, options.instance, options.max_sms)
     groups, stacked = w.shape[0], len(x.shape) == 2
-    if not stacked and (len(x.shape) != 3 or x.shape[0] != groups):
-        raise ValueError(f"x must be shaped [M, K] or, as w has {groups} groups, [{groups}, M, K], not {list(x.shape)}")
-    if group_ends and not stacked:
-        raise ValueError("group_ends needs x shaped [M, K]; give group_sizes for a padded x")
-    counts = _check_counts(group_sizes, group_ends, groups, needed=stacked)
+    counts = check_groups(x, w, group_sizes, group_ends)
     shape = (*x.shape[:-1], w.shape[1])
     x_scale, w_scale = _check_scales(x, w, x_scale, w_scale)
     checks.floats("bias", bias, w.shape[:2])
@@ -272,6 +278,35 @@ def _grouped(
     return _plan(request, options, (shape, dtype), describe, compute)
 
 
+def check_wgrad(
+    dy: View,
+    x: View,
+    group_sizes: View | None,
+    group_ends: View | None,
+    out: View | None,
+    out_dtype: Any,
+    accumulate: Any,
+    instance: Any,
+    max_sms: Any,
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """Checks all but `dy`, and returns the shape and the type of the result."""
+    checks.required("x", x, (dy.dtype,), "[M, K]")
+    if dy.shape[0] != x.shape[0]:
+        raise ValueError(f"dy {list(dy.shape)} and x {list(x.shape)} must have the same number of rows")
+    checks.within_limit("dy or x", *dy.shape, x.shape[1])
+    checks.flag("accumulate", accumulate)
+    checks.gemm_options(True, instance, max_sms)
+    counts = _check_counts(group_sizes, group_ends, None, needed=True)
+    assert counts
+    shape = (counts.shape[0], dy.shape[1], x.shape[1])
+    dtype = checks.result_dtype(out, out_dtype, shape, dy.dtype if dy.dtype in checks.HALVES else torch.bfloat16)
+    if accumulate and out is None:
+        raise ValueError("accumulate needs a float32 out to add to")
+    if accumulate and dtype != torch.float32:
+        raise TypeError(f"accumulate needs out to be torch.float32, not {dtype}")
+    return shape, dtype
+
+
 def plan_wgrad(
     request: Request,
     dy: View,
@@ -285,20 +320,8 @@ def plan_wgrad(
     max_sms: Any,
 ) -> Plan:
     checks.required("dy", dy, checks.HALVES, "[M, N]")
-    checks.required("x", x, (dy.dtype,), "[M, K]")
-    if dy.shape[0] != x.shape[0]:
-        raise ValueError(f"dy {list(dy.shape)} and x {list(x.shape)} must have the same number of rows")
-    checks.within_limit("dy or x", *dy.shape, x.shape[1])
-    checks.flag("accumulate", accumulate)
-    checks.gemm_options(True, instance, max_sms)
-    counts = _check_counts(group_sizes, group_ends, None, needed=True)
-    assert counts
-    shape = (counts.shape[0], dy.shape[1], x.shape[1])
-    dtype = checks.result_dtype(out, out_dtype, shape, dy.dtype)
-    if accumulate and out is None:
-        raise ValueError("accumulate needs a float32 out to add to")
-    if accumulate and dtype != torch.float32:
-        raise TypeError(f"accumulate needs out to be torch.float32, not {dtype}")
+    shape, dtype = check_wgrad(dy, x, group_sizes, group_ends, out, out_dtype, accumulate, instance, max_sms)
+    counts = group_sizes or group_ends
 
     def describe(out: View) -> Product:
         left, right = (view.permuted(1, 0).with_leading() for view in (dy, x))

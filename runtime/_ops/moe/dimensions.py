@@ -14,6 +14,8 @@ from .combine import COMBINE, SCATTER_ADD
 from .down_gradient import DOWN_GRADIENT
 from .experts import EXPERTS, PACKED_EXPERTS
 from .gathered_wgrad import GATHERED_WGRAD
+from .fp8_experts import FP8_EXPERTS
+from .fp8_gradient import FP8_EXPERTS_BACKWARD, SECOND
 from .route import ROUTE
 from .route_tokens import ROUTE_TOKENS
 from .row_stages import ACTIVATE, GATHER
@@ -40,8 +42,8 @@ def _experts(a: Any) -> Dimensions:
     """A rank needs both the gate and the up row of its columns, which a shard has only if they are interleaved."""
     i = "i" if a.interleaved or a.gate_up.shape[1:2] == a.down.shape[2:] else WHOLE
     letters = {"gate_up": f"e{i}{WHOLE}", "down": f"e{WHOLE}{i}"}
-    gate_up_scale, first = scale_letters(a.gate_up_scale, a.gate_up, letters["gate_up"])
-    down_scale, second = scale_letters(a.down_scale, a.down, letters["down"])
+    gate_up_scale, first = scale_letters(getattr(a, "gate_up_scale", None), a.gate_up, letters["gate_up"])
+    down_scale, second = scale_letters(getattr(a, "down_scale", None), a.down, letters["down"])
     pieces = math.gcd(a.down.shape[-1], first.get("i", 0), second.get("i", 0))
     inputs = {**letters, "gate_up_scale": gate_up_scale, "down_scale": down_scale, "gate_up_bias": "e" + i}
     return _layer(a, inputs, {"i": pieces})
@@ -55,6 +57,13 @@ def _packed_experts(a: Any) -> Dimensions:
 def _layer_flops(a: Any) -> int:
     inner = getattr(a, "down_k", a.down.shape[2])
     return int(2 * math.prod(a.ids.shape) * a.x.shape[1] * (a.gate_up.shape[1] + inner))
+
+
+def _fp8_backward_flops(a: Any) -> int:
+    needs = a.needs.split()
+    first = ("gate_up" in needs) + ("x" in needs or ("weights" in needs and a.weight_input)) + (not a.keep)
+    second = ("down" in needs) + any(name not in SECOND for name in needs)
+    return int(2 * math.prod(a.ids.shape) * a.x.shape[1] * (first * a.gate_up.shape[1] + second * a.down.shape[2]))
 
 
 def _route(a: Any) -> Dimensions:
@@ -88,6 +97,8 @@ PACKED_EXPERTS.describe(_packed_experts, _layer_flops)
 TRAINING_EXPERTS.describe(flops=_layer_flops)
 DOWN_GRADIENT.describe(flops=lambda a: 2 * a.tokens.shape[0] * math.prod(a.down.shape[1:]))
 GATHERED_WGRAD.describe(flops=lambda a: 2 * math.prod(a.rows.shape) * a.source.shape[1])
+FP8_EXPERTS.describe(_experts, _layer_flops)
+FP8_EXPERTS_BACKWARD.describe(flops=_fp8_backward_flops)
 ROUTE.describe(_route)
 ROUTE_TOKENS.describe(_route, lambda a: 2 * math.prod(a.x.shape) * a.router_weight.shape[0])
 GATHER.describe(_gather)

@@ -10,6 +10,8 @@ from ..._core.public import public
 from ..._dispatch.operator import Layout, Operator
 from ..._formats import operands
 from ..._formats.packed_weight import PackedWeight
+from ..gemm.fp8_products import check_precision
+from . import fp8_experts
 from .experts_plan import OPTIONS_SCHEMA, default_dtype, plan, plan_packed
 from .training import run_keeping
 
@@ -41,6 +43,7 @@ def experts(
     x_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     recompute: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     """Returns `sum_j weights[t, j] * down_e(activation(gate_e(x[t])) * up_e(x[t]))`, with `e = ids[t, j]`.
 
@@ -68,10 +71,15 @@ def experts(
         out_dtype: bfloat16, float16 or float32. The default is x's type, or bfloat16 if `x` is quantized.
         recompute: save only the inputs for the backward pass, which then repeats the first projection. Without it
             16-bit weights also save that projection's result.
+        precision: "fp8" quantizes 16-bit or float32 tokens and weights in blocks, for all products of both passes.
     """
     checks.flag("recompute", recompute)
     options = (activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
     scales, input_scales = (gate_up_scale, down_scale), (gate_up_input_scale, down_input_scale)
+    if precision is not None:
+        check_unquantized(precision, gate_up, down, *scales, *input_scales, x_scale)
+        unscaled = (x, ids, weights, gate_up, down, gate_up_bias, down_bias, expert_map, valid_tokens, out)
+        return fp8_experts.run(unscaled, options, out_dtype, recompute)
     if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
         stored, packings = packed_arguments(x, gate_up, down, *scales, *input_scales)
         operands.refuse(x_scale=x_scale)
@@ -84,6 +92,13 @@ def experts(
         tensors = (x, ids, weights, *stored, expert_map, valid_tokens, x_scale, out)
         y = EXPERTS.run(tensors, (*options, out_dtype), None if recompute else run_keeping)
     return y
+
+
+def check_unquantized(precision: Any, gate_up: Any, down: Any, *scales: Any) -> None:
+    names = ("gate_up_scale", "down_scale", "gate_up_input_scale", "down_input_scale", "x_scale")
+    check_precision(precision, **dict(zip(names, scales, strict=False)))
+    if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
+        raise TypeError(f'precision="{precision}" quantizes the weights itself, so they must not be a PackedWeight')
 
 
 def packed_arguments(x: Any, gate_up: Any, down: Any, *scales: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

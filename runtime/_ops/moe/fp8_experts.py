@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.compiler import is_exporting
 
 from ..._core import checks
-from ..._core.plan import Plan, Request
+from ..._core.plan import Plan, Request, call
 from ..._core.view import View
 from ..._dispatch.operator import Layout, Operator
 from ..gemm.fp8 import fingerprint_layout
 from ..gemm.fp8_products import in_16_bits, in_steps, project
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
-from . import experts_plan, sort_pairs
+from . import experts_plan, fp8_fused, sort_pairs
 from .combine import combine
 from .fp8_hidden import Formula, hidden_rows
 
@@ -35,7 +35,7 @@ def run(tensors: tuple[Any, ...], options: tuple[Any, ...], out_dtype: Any, reco
     return y
 
 
-def like(x: Any, name: str, w: Any) -> Any:
+def as_if(dtype: torch.dtype, name: str, w: Any) -> Any:
     """The checks of a 16-bit layer want weights of the tokens' type, which does not matter to a quantizer."""
     if not isinstance(w, View):
         return w
@@ -43,7 +43,7 @@ def like(x: Any, name: str, w: Any) -> Any:
         raise TypeError(
             f'precision="fp8" quantizes {name} itself, so it must be bfloat16, float16 or float32, not {w.dtype}'
         )
-    return replace(w, dtype=x)
+    return replace(w, dtype=dtype)
 
 
 def first_projection(
@@ -93,10 +93,11 @@ def plan(
     """Without `keep`, the pre-activation and the sort are empty, and a backward pass computes them again."""
     checks.required("x", x, checks.HALVES, "[T, H]")
     checks.flag("keep", keep)
+    options = experts_plan.Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
     fields = experts_plan.check_weights(
-        experts_plan.Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum),
-        gate_up=like(x.dtype, "gate_up", gate_up),
-        down=like(x.dtype, "down", down),
+        options,
+        gate_up=as_if(x.dtype, "gate_up", gate_up),
+        down=as_if(x.dtype, "down", down),
         gate_up_scale=None,
         down_scale=None,
         gate_up_bias=gate_up_bias,
@@ -106,22 +107,23 @@ def plan(
     layer, dtype = experts_plan.checked_layer(x, None, ids, weights, valid_tokens, out, out_dtype, fields)
     formula = Formula(activation, alpha, limit, layer.gated, interleaved)
 
-    def compute(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Any:
+    def unfused(x: Tensor, ids: Tensor, weights: Tensor, first: Quantized, second: Quantized, *others: Any) -> Any:
         gate_up_bias, down_bias, expert_map, valid_tokens, out = others
-        (first, first_prints), (second, second_prints) = map(weight_cache.for_forward, (gate_up, down))
         local = {"expert_map": expert_map, "first_expert": first_expert, "valid_tokens": valid_tokens}
         pairs = sort_pairs.sort_pairs(ids, layer.experts, weights=weights, **local)
         blocks = row_blocks.cut(ids.numel(), pairs.sizes)
         both = first_projection(x, first, gate_up_bias, pairs, blocks, weight_input)
-        hidden = hidden_rows(both, pairs, blocks, formula)
-        kept: list[Any] = [both, *pairs]
-        kept = kept if keep else [each.new_empty(0) for each in kept]
-        del both
-        rows = project_rows(hidden, second, pairs, down_bias)
-        del hidden
+        rows = project_rows(hidden_rows(both, pairs, blocks, formula), second, pairs, down_bias)
         on_output = None if weight_input else weights
-        y = combine(rows, pairs.positions, on_output, out_dtype=dtype, valid_tokens=valid_tokens, out=out)
-        return y if out is not None else [y, first_prints, second_prints, *kept]
+        return combine(rows, pairs.positions, on_output, out_dtype=dtype, valid_tokens=valid_tokens, out=out), both, *pairs
+
+    def compute(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Any:
+        (first, first_prints), (second, second_prints) = map(weight_cache.for_forward, (gate_up, down))
+        fused = call(fp8_fused.plan, (x, ids, weights, *first, *second, *others), (options, dtype))
+        y, *kept = fused or unfused(x, ids, weights, first, second, *others)
+        if out:
+            return y
+        return [y, first_prints, second_prints, *(each if keep else each.new_empty(0) for each in kept)]
 
     return in_steps(x, compute)
 

@@ -11,8 +11,9 @@ from ..._core.buffers import register_unsaved
 from ..._core.plan import views_of
 from ..._core.public import public
 from ..._formats.packed_weight import PackedWeight
-from .experts import experts, packed_arguments
+from .experts import check_unquantized, experts, packed_arguments
 from .experts_plan import OPTIONS, Options, check_packing, check_weights
+from .fp8_experts import as_if
 
 TENSORS = (
     "gate_up",
@@ -25,13 +26,15 @@ TENSORS = (
     "down_input_scale",
     "expert_map",
 )
-ARGUMENTS = (*TENSORS, *OPTIONS, "recompute")
+ARGUMENTS = (*TENSORS, *OPTIONS, "recompute", "precision")
 
 
-def _check(tensors: dict[str, Any], options: Options) -> None:
+def _check(tensors: dict[str, Any], options: Options, precision: Any) -> None:
     projections, packings = {name: tensors[name] for name in ("gate_up", "down")}, []
+    scales = [tensors[name + part] for part in ("_scale", "_input_scale") for name in projections]
+    if precision is not None:
+        check_unquantized(precision, *projections.values(), *scales)
     if is_packed := any(isinstance(each, PackedWeight) for each in projections.values()):
-        scales = (tensors[name + part] for part in ("_scale", "_input_scale") for name in projections)
         packed_arguments(None, *projections.values(), *scales)
         for name, weight in projections.items():
             tensors = tensors | dict(zip((name, f"{name}_pairs", f"{name}_scale"), weight._operands(None), strict=True))
@@ -41,6 +44,8 @@ def _check(tensors: dict[str, Any], options: Options) -> None:
             check_packing(name, views[name], views.pop(f"{name}_pairs"), views[f"{name}_scale"], *weight._options)
             for name, weight in projections.items()
         ]
+    elif precision is not None:
+        views |= {name: as_if(torch.bfloat16, name, views[name]) for name in projections}
     elif all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in projections.values()):
         views |= {name: replace(views[name], dtype=torch.bfloat16) for name in projections}  # as autocast will
     check_weights(options, packings=(packings[0], packings[1]) if packings else None, **views)
@@ -72,7 +77,9 @@ class Experts(CheckedLoading):
     Parameters may be float32, for calls under `torch.autocast`.
     """
 
-    recompute = False  # which older pickles lack
+    # Older pickles lack these.
+    recompute = False
+    precision: str | None = None
 
     def __init__(
         self,
@@ -94,13 +101,14 @@ class Experts(CheckedLoading):
         first_expert: int = 0,
         fast_accum: bool = True,
         recompute: bool = False,
+        precision: str | None = None,
     ) -> None:
         super().__init__()
         input_scales = (gate_up_input_scale, down_input_scale)
         tensors = (gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, *input_scales, expert_map)
         options = Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
         checks.flag("recompute", recompute)
-        _check(dict(zip(TENSORS, tensors, strict=True)), options)
+        _check(dict(zip(TENSORS, tensors, strict=True)), options, precision)
         for name, tensor in zip(TENSORS, tensors, strict=True):
             if isinstance(tensor, torch.nn.Parameter):
                 self.register_parameter(name, tensor)
@@ -112,7 +120,7 @@ class Experts(CheckedLoading):
                 self.register_buffer(name, tensor)
         for name, option in zip(OPTIONS, options, strict=True):
             setattr(self, name, option)
-        self.recompute = recompute
+        self.recompute, self.precision = recompute, precision
 
     def forward(
         self,
@@ -138,4 +146,5 @@ class Experts(CheckedLoading):
     def extra_repr(self) -> str:
         down: Any = self.down
         count, hidden, inner = down.shape
-        return f"experts={count}, hidden={hidden}, inner={inner}, dtype={down.dtype}, activation={self.activation}"
+        text = f"experts={count}, hidden={hidden}, inner={inner}, dtype={down.dtype}, activation={self.activation}"
+        return text if self.precision is None else f"{text}, precision={self.precision}"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..._core import settings
 from ..._core.device import Device
 from ..._core.instance import Instance
+from ..._families.block_operands import BlockCodes, BlockRows, BlockTable, BlockWeights
 from ..._families.codes import Codes
 from ..._families.combine import Combine
 from ..._families.decode import Decode
@@ -18,7 +19,7 @@ from ..._families.router import Router
 from ..._families.rows import Rows
 from ..._families.sort import Sort
 from ..._formats.weights import FORMATS
-from . import backward, experts, gemms, operators, routing, stages, training_gemms
+from . import backward, experts, fp8_training, gemms, operators, routing, stages, training_gemms
 
 OPERATORS = "operators"
 
@@ -67,6 +68,14 @@ def drivers_of(instance: Instance) -> list[Callable[[Any], None]]:
             return [backward.check_dequantize]
         case HiddenGradient():
             return [backward.check_hidden_gradient]
+        case BlockTable():
+            return [fp8_training.check_table]
+        case BlockRows():
+            return [fp8_training.check_copy if instance.source == "copy" else fp8_training.check_hidden]
+        case BlockWeights():
+            return [fp8_training.check_weights]
+        case BlockCodes():
+            return [fp8_training.check_codes]
         case Route():
             return [routing.check_route]
         case Router():

@@ -27,6 +27,15 @@ ROOT = HERE.parents[3]
 ARCHS = ["gfx90a", "gfx942", "gfx950"]
 SHARED = ["-std=c++20", "-shared", "-fPIC"]
 LOADER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+BORROWED = ("block_table", "block_rows", "block_weights", "block_codes")  # Hopper's own, but written for any warp
+
+
+def _manifest():
+    """The MI350 also gets the borrowed families, so that they are tested without a GPU."""
+    found = content() | {"compiler": "clang, for the host"}
+    for entry in found["instances"]:
+        entry["archs"] += ["gfx950"] * (entry["family"] in BORROWED)
+    return found
 
 
 class OnHost(torch.overrides.TorchFunctionMode):
@@ -46,14 +55,14 @@ def _build_runtime(folder):
     cxx = [*find_cxx().command, *SHARED, f"-I{ROOT}/templates"]
     empty = zlib.compress(b"")
     images = [
-        {"name": each.name, "arch": arch, "file": "empty", "compressed_bytes": len(empty), "bytes": 0}
-        for each in shipped().instances.values()
-        for arch in each.archs
+        {"name": each["name"], "arch": arch, "file": "empty", "compressed_bytes": len(empty), "bytes": 0}
+        for each in _manifest()["instances"]
+        for arch in each["archs"]
         if arch in ARCHS
     ]
     template = jinja2.Template((ROOT / "templates/host/images.cpp.j2").read_text())
     (folder / "empty").write_bytes(empty)
-    (folder / "manifest.json").write_text(json.dumps(content() | {"compiler": "clang, for the host"}))
+    (folder / "manifest.json").write_text(json.dumps(_manifest()))
     (folder / "images.cpp").write_text(template.render(manifest="manifest.json", images=images))
     library = [f"-I{ROOT}/templates/host/hip", ROOT / "templates/host/library.cpp", "images.cpp", "-ldl"]
     subprocess.run([*cxx, *library, "-o", "libgemmsmith_hip.so"], cwd=folder, check=True)
@@ -71,7 +80,7 @@ def runtime(folder):
 def compile_for_host(source, arch, output, templates=ROOT / "templates"):
     flags = ["-xc++", "-O1", "-fno-unroll-loops", "-fno-strict-aliasing", "-ffp-contract=off", "-w"]
     flags += ["-Wno-c++11-narrowing", "-fvisibility-inlines-hidden", f"-D__{arch}__", "-include", HERE / "builtins.h"]
-    includes = [f"-I{path}" for path in (templates, templates / "hip", ROOT / "generated/include")]
+    includes = [f"-I{path}" for path in (templates, templates / "hip", ROOT / "generated/include", HERE / "cuda")]
     subprocess.run([*find_clang().command, *SHARED, *flags, *includes, source, "-o", output], check=True)
     return ctypes.CDLL(output)
 

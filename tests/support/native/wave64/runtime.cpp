@@ -14,6 +14,9 @@
 constexpr int kMaxThreads = 1024, kStackBytes = 1 << 17, kMaxLds = 160 << 10, kGuardBytes = 4096;
 
 // The kernels' dynamic LDS.
+namespace gemmsmith::block_rows {
+alignas(128) thread_local uint8_t memory[kMaxLds + kGuardBytes];
+}
 namespace gemmsmith::direct {
 alignas(128) thread_local uint8_t memory[kMaxLds + kGuardBytes];
 }
@@ -91,7 +94,7 @@ bool run_wave(uint32_t first) {
 }
 
 Status run_block(uint32_t lds_bytes, bool backwards) {
-  uint8_t* const memories[] = {gemmsmith::direct::memory, gemmsmith::tiled::memory};
+  uint8_t* const memories[] = {gemmsmith::block_rows::memory, gemmsmith::direct::memory, gemmsmith::tiled::memory};
   for (uint8_t* memory : memories) std::memset(memory, 0xFF, lds_bytes + kGuardBytes);
   for (uint32_t i = 0; i < place.threads; ++i) lanes[i].state = State::Ready, lanes[i].turn = 0;
   while (std::any_of(lanes, lanes + place.threads, [](const Lane& lane) { return lane.state != State::Done; })) {
