@@ -1,14 +1,15 @@
-"""The quantized layers, and saving and loading of models that `gemmsmith.convert` has changed."""
+"""The layers that `gemmsmith.convert` makes, and saving and loading of the models that it has changed."""
 
 from os import PathLike
 from typing import Any
 
 import torch
 
+from ._models.fp8_linear import FP8Linear
 from ._models.layers import Linear, QuantizedExperts
 from ._models.permuted import PermutedLinear
 
-__all__ = ["Linear", "PermutedLinear", "QuantizedExperts", "load", "save"]
+__all__ = ["FP8Linear", "Linear", "PermutedLinear", "QuantizedExperts", "load", "save"]
 
 
 def save(model: torch.nn.Module, path: str | PathLike[str]) -> None:

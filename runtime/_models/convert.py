@@ -11,7 +11,8 @@ from torch.utils.model_zoo import tqdm  # type: ignore[attr-defined]  # a plain 
 
 from .._core import checks
 from .._core.public import public
-from . import choice, metadata, parameter_count, transformers_experts, tree
+from .._ops.gemm.fp8_products import check_precision
+from . import choice, fp8_training, metadata, parameter_count, transformers_experts, tree
 from .expert_modules import options_of
 from .recipe import Recipe, format_of_layer
 from .summary import summary
@@ -27,6 +28,7 @@ def convert(
     device: torch.device | str | None = None,
     fast_accum: bool = True,
     progress: bool = True,
+    precision: str | None = None,
 ) -> Any:
     """Quantizes the linear layers and experts of `model` in place, one at a time, and frees the originals.
 
@@ -43,6 +45,8 @@ def convert(
         device: where to quantize and leave the model, which then never has to fit there unquantized.
         fast_accum: as for `gemm`.
         progress: show a progress bar, and then print what was converted, what was left, and why.
+        precision: "fp8" prepares the model for training instead. The same layers keep their parameters, and run the
+            products of both passes in FP8. Leave `scheme` out then.
 
     Returns:
         `model`, or the new layer if `model` is itself one layer.
@@ -55,7 +59,14 @@ def convert(
     checks.flag("progress", progress)
     target = None if device is None else torch.empty(0, device=device).device  # "cuda" gets its index
     patterns = choice.checked_patterns(model, ignore)
-    if scheme is not None:
+    if precision is not None:
+        check_precision(precision)
+        if scheme not in ("fp8", None) or group_size is not None:
+            raise ValueError("scheme and group_size say how weights are stored, which precision leaves as it is")
+        report = fp8_training.switch(model, precision, patterns)
+        if progress:
+            print(report, file=sys.stderr)
+    elif scheme is not None:
         model = _quantize(model, Recipe.checked(scheme, group_size, fast_accum), patterns, target, progress)
     elif patterns or group_size is not None or not fast_accum:
         raise ValueError("ignore, group_size and fast_accum apply to quantized layers, and scheme=None makes none")

@@ -15,29 +15,31 @@ from .layers import autocast_dtype
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, tensors = hidden_states, transformers_experts.tensors(module)
+    precision = getattr(module, transformers_experts.PRECISION, None)
     if (dtype := tensors["down"].dtype) in checks.HALVES:
         x = x if x.dtype == dtype else x.to(dtype)  # as transformers' own do, whatever autocast's type is
     elif autocast := autocast_dtype(x):
         x = x.to(autocast)
-    else:
+    elif precision is None:
         raise TypeError(
             f"gemmsmith runs the experts of a model in torch.bfloat16 or torch.float16, not {dtype}: "
             "load it with dtype=torch.bfloat16, or run it under torch.autocast"
         )
     options = transformers_experts.options(module)
     if options is None:
-        y = _around_own_gate(module, x, top_k_index, top_k_weights, tensors)
+        y = _around_own_gate(module, x, top_k_index, top_k_weights, tensors, precision)
     else:
-        y = experts(x, top_k_index, top_k_weights, **tensors, **options)  # type: ignore[arg-type]
+        y = experts(x, top_k_index, top_k_weights, **tensors, **options, precision=precision)  # type: ignore[arg-type]
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
-def _around_own_gate(module: Any, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Tensor]) -> Tensor:
+def _around_own_gate(module: Any, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Tensor], precision: str | None) -> Tensor:
     """Our two grouped products, with the module's code between and after them."""
     pairs = sort_pairs(ids, tensors["down"].shape[0])
 
     def project(rows: Tensor, name: str) -> Tensor:
-        return grouped_gemm(rows, tensors[name], group_sizes=pairs.sizes, bias=tensors.get(f"{name}_bias"))
+        bias = tensors.get(f"{name}_bias")
+        return grouped_gemm(rows, tensors[name], group_sizes=pairs.sizes, bias=bias, precision=precision)
 
     gate = module._apply_gate if module.has_gate else module.act_fn
     rows = project(gate(project(x[pairs.tokens], "gate_up")).to(x.dtype), "down")

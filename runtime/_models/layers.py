@@ -18,6 +18,7 @@ from .._formats.e4m3 import to_fnuz
 from .._formats.packed_weight import PackedWeight
 from .._ops.gemm.linear import linear
 from .._ops.moe.module import CheckedLoading, Experts
+from .fp8_linear import FP8Linear
 from .weight_view import WeightView, read_by_a_model, read_by_peft
 
 
@@ -33,7 +34,7 @@ def is_conv1d(module: Module) -> bool:
 
 def is_linear(module: Module) -> bool:
     """Whether a `Linear` can replace it. A subclass may compute anything."""
-    return type(module) is torch.nn.Linear or is_conv1d(module)
+    return type(module) in (torch.nn.Linear, FP8Linear) or is_conv1d(module)
 
 
 def linear_shape(module: Any) -> tuple[int, int]:

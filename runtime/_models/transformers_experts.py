@@ -8,6 +8,8 @@ from torch.nn import Module
 
 from .gates import gate_of
 
+PRECISION = "gemmsmith_precision"  # the attribute of a module that trains in FP8
+
 
 def is_transformers(module: Module) -> bool:
     return any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
+from .._models.twins import constant_when_compiled
 from .._ops.gemm import grouped_gemm_wgrad
+from .._ops.gemm.fp8_products import has_kernels
 from . import _checks
 from ._products import gemm, grouped_gemm
 
@@ -83,12 +85,17 @@ def grouped_mm(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    *,
+    precision: str | None = None,
 ) -> Tensor:
-    """`input @ mat2` for each group. `offs` holds the groups' ends along the dimension that a matrix has to split."""
+    """`input @ mat2` for each group. `offs` holds the groups' ends along the dimension that a matrix has to split.
+
+    `precision`, which torch lacks, is that of `gemmsmith.grouped_gemm`.
+    """
     _checks.absent("grouped_mm", bias=bias)
     if _splits_k(input, mat2, offs):
-        return grouped_gemm_wgrad(input.T, mat2, group_ends=offs, out_dtype=out_dtype)
-    return _grouped(input, mat2, (), offs, out_dtype=out_dtype)
+        return grouped_gemm_wgrad(input.T, mat2, group_ends=offs, out_dtype=out_dtype, precision=precision)
+    return _grouped(input, mat2, (), offs, out_dtype=out_dtype, precision=precision)
 
 
 def scaled_grouped_mm(
@@ -114,12 +121,26 @@ def scaled_grouped_mm(
     if not _splits_k(input, mat2, offs):
         return _grouped(input, mat2, (scale_a, scale_b), offs, out_dtype=out_dtype, fast_accum=use_fast_accum)
 
-    # The kernels that split K take 16 bits, which hold every FP8 value exactly.
-    checks.dtype_in("out_dtype", out_dtype or torch.bfloat16, checks.FLOATS)
-    result = grouped_gemm_wgrad(input.T.bfloat16(), mat2.bfloat16(), group_ends=offs, out_dtype=torch.float32)
-    groups, m, n = result.shape
+    dtype, groups, (m, n) = out_dtype or torch.bfloat16, _groups(offs), (input.shape[0], mat2.shape[1])
+    checks.dtype_in("out_dtype", dtype, checks.FLOATS)
     for name, scale, count in (("scale_a", scale_a, groups * m), ("scale_b", scale_b, groups * n)):
         checks.dtype_in(name, scale.dtype, checks.FLOATS)
         if scale.numel() != count:
             raise ValueError(f"{name} must hold {count} elements for {groups} groups, not {list(scale.shape)}")
-    return (result * scale_a.reshape(groups, m, 1) * scale_b.reshape(groups, 1, n)).to(out_dtype or torch.bfloat16)
+    if input.dtype == mat2.dtype == checks.E4M3 and _splits_k_in_fp8(input.device):
+        scales = scale_a.reshape(groups, 1, m), scale_b.reshape(groups, 1, n)
+        return grouped_gemm_wgrad(input.T, mat2, *scales, group_ends=offs, out_dtype=dtype)
+    # The other kernels that split K take 16 bits, which hold every FP8 value exactly.
+    result = grouped_gemm_wgrad(input.T.bfloat16(), mat2.bfloat16(), group_ends=offs, out_dtype=torch.float32)
+    return (result * scale_a.reshape(groups, m, 1) * scale_b.reshape(groups, 1, n)).to(dtype)
+
+
+def _groups(offs: Any) -> int:
+    _checks.tensor("offs", offs, "[G]")
+    groups: int = offs.shape[0]
+    return groups
+
+
+@constant_when_compiled
+def _splits_k_in_fp8(place: torch.device) -> bool:
+    return has_kernels(place)
