@@ -8,8 +8,9 @@ from typing import Any, Generic
 import torch
 
 from .cases import Cases
+from .contenders import fp8_training as in_fp8
 from .contenders import humming, mslk, ours, pytorch, sonicmoe, vllm
-from .problems import dense, four_bit, grouped, int4, moe, padding, quantize, router, stages, train
+from .problems import dense, four_bit, fp8_training, grouped, int4, moe, padding, quantize, router, stages, train
 from .problems.base import BF16, FP8, Inputs, Problem
 from .timing import Call
 
@@ -96,6 +97,17 @@ SUITES: dict[str, Suite[Any]] = {
     "moe-mxfp4": four_bit_layer(four_bit.MXFP4, triton_kernels=vllm.triton_kernels_moe),
     "moe-nvfp4": four_bit_layer(four_bit.NVFP4),
     "train": Suite(train.steps, ours.train, {"torch": pytorch.train, "sonicmoe": sonicmoe.train}),
+    "train-fp8": Suite(fp8_training.expert_steps, in_fp8.experts, {"bfloat16": ours.train}),
+    "train-fp8-unchanged": Suite(
+        fp8_training.expert_steps, partial(in_fp8.experts, new_weights=False), {"bfloat16": ours.train}
+    ),
+    "train-fp8-dense": Suite(
+        fp8_training.dense_steps,
+        in_fp8.dense,
+        {"cublas-bf16": in_fp8.cublas}
+        | {f"torchao-{recipe}": partial(in_fp8.torchao, recipe=recipe) for recipe in ("tensorwise", "rowwise")},
+    ),
+    "wgrad-fp8": Suite(fp8_training.weight_gradients, in_fp8.wgrad, {"deepgemm": in_fp8.deep_gemm_wgrad}),
     "router": Suite(router.problems, ours.router, {"torch+route": pytorch.router, "vllm": vllm.router}),
     "sort": Suite(partial(stages.problems, make=stages.scores, section="sort"), ours.sort, {"mslk": mslk.sort}),
     "gather": Suite(partial(stages.problems, make=stages.gather), ours.gather, {"mslk": mslk.gather}),

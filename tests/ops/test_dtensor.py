@@ -37,7 +37,7 @@ def test_results_and_gradients_equal_one_ranks(ranks, case):
         assert placement.startswith(CASES[case.removeprefix("compiled ")][3]) or len(ranks) == 1
 
 
-@pytest.mark.parametrize("case", ["packed_weights", "module", "fsdp False", "fsdp True"])
+@pytest.mark.parametrize("case", ["packed_weights", "module", "fsdp False", "fsdp True", "fsdp_in_fp8"])
 def test_modules_equal_one_ranks(ranks, case):
     for results in ranks:
         assert_equal_to_one_rank(results[case])

@@ -182,7 +182,7 @@ REFUSALS = {  # of a problem with M = 6, G = 3, N = 40, K = 32
     "too-many-groups": ({"group_sizes": empty(65537, dtype=INT32)}, ValueError, "65536"),
     "dy-none": ({"dy": None}, TypeError, "dy"),
     "dy-rank": ({"dy": empty(1, 6, 40, dtype=BF16)}, ValueError, "dy"),
-    "fp8": ({"dy": empty(6, 40, dtype=E4M3), "x": empty(6, 32, dtype=E4M3)}, TypeError, "dy|x"),
+    "fp8 beside 16 bits": ({"dy": empty(6, 40, dtype=E4M3)}, TypeError, "x"),
     "mixed-16-bit": ({"x": empty(6, 32, dtype=F16)}, TypeError, "dy|x"),
     "row-counts": ({"x": empty(7, 32, dtype=BF16)}, ValueError, "dy|x"),
     "out-shape": ({"out": empty(3, 32, 40)}, ValueError, "out"),

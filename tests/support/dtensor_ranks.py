@@ -14,18 +14,20 @@ from autograd_support import normal
 from launching import join_group
 from moe_support import expert_weights, routed_tokens
 from packed_support import packed
-from support import BF16, F32, counts
+from support import BF16, E4M3, F32, counts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
 from gemmsmith import moe
+from gemmsmith._ops.quantize import weight_cache
 from gemmsmith.compat.torch import grouped_mm
 
-CONSTANTS = ("scale", "x_scale", "w_scale", "gate_up_scale", "down_scale")
+CONSTANTS = ("scale", "dy_scale", "x_scale", "w_scale", "gate_up_scale", "down_scale")
 
 
 def product(device, groups=(), rows=(5, 6)):
@@ -85,6 +87,20 @@ def pair(first, second, *shapes):
     return lambda device: single(first, *shapes[0])(device) | single(second, *shapes[1])(device)
 
 
+def wgrad_operands(device):
+    return pair("dy", "x", (30, 17), (30, 24))(device) | {"group_ends": counts([9, 9, 28], device)}
+
+
+def wgrad_codes(device):
+    tensors = {name: each.to(E4M3) if each.dim() == 2 else each for name, each in wgrad_operands(device).items()}
+    return tensors | {"dy_scale": torch.rand(3, 1, 17, device=device), "x_scale": torch.rand(24, device=device)}
+
+
+def whole_blocks(device):
+    """Two ranks then quantize the same blocks as one."""
+    return pair("x", "w", (20, 256), (256, 256))(device)
+
+
 def scatter_add(x, index, scale):
     with torch.no_grad():
         return moe.scatter_add(x[:7], index, scale, out=x.clone())
@@ -110,12 +126,7 @@ CASES = {
     "stacked depth": (gs.grouped_gemm, stacked, {"w": 2}, "P"),
     "stacked groups": (gs.grouped_gemm, stacked, {"w": 0, "x": 0}, "R"),
     "padded groups": (gs.grouped_gemm, padded, {"w": 0}, "S(0)"),
-    "wgrad": (
-        gs.grouped_gemm_wgrad,
-        lambda device: pair("dy", "x", (30, 17), (30, 24))(device) | {"group_ends": counts([9, 9, 28], device)},
-        {"dy": 1},
-        "S(1)",
-    ),
+    "wgrad": (gs.grouped_gemm_wgrad, wgrad_operands, {"dy": 1}, "S(1)"),
     "grouped_mm columns": (grouped_mm, stacked_mm, {"mat2": 2}, "S(1)"),
     "grouped_mm depth": (grouped_mm, stacked_mm, {"input": 1, "mat2": 1}, "P"),
     "grouped_mm batch": (
@@ -150,6 +161,11 @@ CASES = {
         {"x": 0},
         "R",
     ),
+    "in fp8 by expert": (partial(moe.experts, precision="fp8"), layer, of_experts, "P"),
+    "in fp8 columns": (partial(gs.gemm, precision="fp8"), whole_blocks, {"w": 0}, "S(1)"),
+    "in fp8 depth": (partial(gs.gemm, precision="fp8"), whole_blocks, {"x": 1, "w": 1}, "P"),
+    "in fp8 wgrad": (partial(gs.grouped_gemm_wgrad, precision="fp8"), wgrad_operands, {"x": 1}, "S(2)"),
+    "wgrad of fp8": (gs.grouped_gemm_wgrad, wgrad_codes, {"dy": 1}, "S(1)"),
     "route": (partial(gs.route, top_k=2), single("logits", 9, 8), {"logits": 0}, "S(0)"),
     "route_tokens": (
         partial(moe.route_tokens, top_k=2),
@@ -169,7 +185,7 @@ CASES = {
     "a row stays whole": (partial(gs.quantize_rowwise, dtype=torch.int8), single("x", 9, 24), {"x": 1}, "R"),
     "quantize blocks": (lambda x: gs.quantize_blockwise(x.detach())[1], single("x", 9, 256), {"x": 1}, "S(1)"),
 }
-COMPILED = ["gemm depth", "experts by expert"]
+COMPILED = ["gemm depth", "experts by expert", "in fp8 by expert"]
 ON_TWO_AXES = {"tokens and experts": ({"x": 0}, of_experts), "experts twice": (of_experts, of_experts)}
 
 
@@ -250,6 +266,35 @@ def fsdp(mesh, recompute):
     return {name: (whole(each.grad), plain.get_parameter(name).grad) for name, each in sharded.named_parameters()}
 
 
+def fsdp_in_fp8(mesh):
+    """Three steps of two micro-batches through checkpointed layers. All ranks have the same tokens."""
+    tensors = layer(mesh.device_type)
+    x, ids, weights = (tensors.pop(name) for name in ("x", "ids", "weights"))
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = gs.Experts(**{name: torch.nn.Parameter(each.clone()) for name, each in tensors.items()})
+            self.linear = torch.nn.Linear(48, 48, device=x.device, dtype=BF16)
+
+        def forward(self, x):
+            return checkpoint(lambda x: self.linear(self.experts(x, ids, weights)), x, use_reentrant=False)
+
+    plain = gs.convert(torch.nn.Sequential(Block(), Block(), Block()), precision="fp8", progress=False)
+    sharded = copy.deepcopy(plain)
+    for part in (*sharded, sharded):
+        fully_shard(part, mesh=mesh)
+    for model in (sharded, plain):
+        optimizer, before = torch.optim.SGD(model.parameters(), 0.01), len(weight_cache._entries)
+        for _ in range(3):
+            optimizer.zero_grad()
+            for _ in range(2):
+                model(x).backward(x)
+            optimizer.step()
+        assert model is plain or len(weight_cache._entries) <= before + 3, "only one block's codes may stay"
+    return {name: (whole(each.grad), plain.get_parameter(name).grad) for name, each in sharded.named_parameters()}
+
+
 def refusals(mesh):
     x = normal(8, 8, device=mesh.device_type)
     calls = {
@@ -276,7 +321,7 @@ def main(device, folder):
         mesh = init_device_mesh(device, (ranks,))
         cases = {name: partial(compare, mesh, *case[:3]) for name, case in CASES.items()}
         cases |= {f"compiled {name}": partial(cases[name], compiled=True) for name in COMPILED}
-        cases |= {each.__name__: partial(each, mesh) for each in (packed_weights, module, refusals)}
+        cases |= {each.__name__: partial(each, mesh) for each in (packed_weights, module, fsdp_in_fp8, refusals)}
         cases |= {f"fsdp {recompute}": partial(fsdp, mesh, recompute) for recompute in (False, True)}
     results = {}
     for key, case in cases.items():

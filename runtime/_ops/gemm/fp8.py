@@ -9,7 +9,7 @@ from torch.compiler import is_exporting
 
 from ..._core import checks
 from ..._core.plan import Plan, Request
-from ..._core.view import View
+from ..._core.view import View, round_up
 from ..._core.vocabulary import BLOCK
 from ..._dispatch.operator import Layout, Operator
 from ..._families.rows import PACK
@@ -38,13 +38,16 @@ def fingerprint_layout(w: Any) -> Layout:
 
 
 def _results(a: Any) -> list[Layout]:
-    """The product, the fingerprints of `w` and, if kept, the codes and scales of `x` for the weight gradient."""
+    """The product, the fingerprints of `w` and, if kept, the codes and scales of `x` for the weight gradient.
+
+    Those are flat, because a compiler would make a graph of its own for a dimension of one block.
+    """
     groups, width = a.w.shape[0] if a.w.dim() == 3 else None, (a.x.shape[-1] + PACK - 1) // PACK * PACK
     rows = math.prod(a.x.shape[:-1]) if groups is None else a.x.shape[-2]
     blocks = row_blocks.most_blocks(rows, groups, padded=a.x.dim() == 3)
-    kept = [(blocks, width, BLOCK), (blocks, width)] if a.keep else [(0,), (0,)]
+    kept = blocks * width if a.keep else 0
     product = ((*a.x.shape[:-1], a.w.shape[-2]), a.out_dtype or a.x.dtype)
-    return [product, fingerprint_layout(a.w), (kept[0], checks.E4M3), (kept[1], torch.float32)]
+    return [product, fingerprint_layout(a.w), ((kept * BLOCK,), checks.E4M3), ((kept,), torch.float32)]
 
 
 def _cut(rows: Tensor, w: Tensor, sizes: Tensor | None, ends: Tensor | None) -> row_blocks.RowBlocks:
@@ -88,7 +91,8 @@ def _plan(
         y = project(rows, weights, dtype, bias=bias, sizes=sizes, ends=ends, out=out, instance=instance, max_sms=max_sms)
         if out is not None:
             return y
-        return [y, fingerprints, *(columns or (y.new_empty(0, dtype=each) for each in (checks.E4M3, torch.float32)))]
+        kept = columns or (y.new_empty(0, dtype=each) for each in (checks.E4M3, torch.float32))
+        return [y, fingerprints, *(each.flatten() for each in kept)]
 
     return in_steps(x, compute)
 
@@ -156,7 +160,8 @@ def plan_backward(
             found.append(project(rows, weights, dx_dtype, sizes=sizes, ends=ends, max_sms=max_sms))
         del rows
         if columns:
-            x = Quantized(codes, scales)
+            shape = (len(columns.codes), round_up(w.shape[-1], PACK))
+            x = Quantized(codes.view(*shape, BLOCK), scales.view(shape))
             dw = weight_gradient(columns, x, blocks, w.shape, dw_dtype, transposed=transposed, max_sms=max_sms)
             found.append(dw if w.dim() == 3 else dw[0])
         return found
