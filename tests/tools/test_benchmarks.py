@@ -38,6 +38,7 @@ TINY = Cases(
         },
         "stages": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "train": {"layers": {"tiny": [40, 8, 2, 64, 32]}},
+        "train-dense": {"rows": [40], "layers": {"tiny": [64, 256]}},
         "router": {"tokens": [20], "layers": {"tiny": [8, 2, 128]}},
         "sort": {"tokens": [20], "layers": {"tiny": [8, 2, 128, 64]}},
         "quantize": {"rows": [4, 20], "widths": [256]},

@@ -1,13 +1,15 @@
 """The benchmarks that train whole models, with tiny ones."""
 
 import copy
+import json
+from pathlib import Path
 
 import pytest
 import torch
 from model_support import VOCABULARY, prompt, tiny_config, tiny_model
 
 import gemmsmith as gs
-from benchmarks import train_model
+from benchmarks import fp8_loss, train_model
 
 pytestmark = pytest.mark.slow
 
@@ -30,3 +32,15 @@ def test_qlora_lowers_the_loss_as_lora_does(scheme):
     quantized = gs.convert(copy.deepcopy(original), scheme=scheme)
     plain = torch.tensor(qlora.losses(qlora.dequantized(original, quantized), rows))
     assert (torch.tensor(qlora.losses(quantized, rows)) - plain).abs().max() < 0.1 * (plain[0] - plain[-1])
+
+
+def test_a_language_model_learns_alike_in_fp8(tmp_path):
+    plot_loss = pytest.importorskip("benchmarks.plot_loss")
+    (text := tmp_path / "text").write_bytes(Path(fp8_loss.__file__).read_bytes()[:2000])
+    sizes = ["--steps", "20", "--layers", "1", "--sequences", "2", "--length", "32"]
+    fp8_loss.main([str(text), "--output", str(output := tmp_path / "losses.json"), "--device", "cpu", *sizes])
+    plain, fp8 = json.loads(output.read_text())["runs"].values()
+    assert plain["losses"] != fp8["losses"] and abs(fp8["held_out"] / plain["held_out"] - 1) < 0.01
+    assert fp8["held_out"] < 0.9 * fp8["losses"][0]
+    plot_loss.main([str(output), "--out", str(tmp_path / "losses.svg")])
+    assert f"fp8: {fp8['held_out']:.4f}" in (tmp_path / "losses.svg").read_text()
