@@ -19,7 +19,10 @@ def figure(results: dict[str, Any]) -> Figure:
     curves, apart = drawn.subplots(2, sharex=True, height_ratios=(3, 1))
     for (name, run), colour, line in zip(results["runs"].items(), COLOURS, ("-", "--"), strict=False):
         starts = range(0, len(run["losses"]), WINDOW)
-        steps, means[name] = np.array(starts) + WINDOW / 2, np.array([np.mean(run["losses"][i : i + WINDOW]) for i in starts])
+        steps, means[name] = (
+            np.array(starts) + WINDOW / 2,
+            np.array([np.mean(run["losses"][i : i + WINDOW]) for i in starts]),
+        )
         curves.plot(steps, means[name], line, color=colour, label=f"{name}: {run['held_out']:.4f} on held-out text")
     curves.set(ylabel="training loss, in nats a byte")
     curves.set_title(f"A small mixture of experts on an {results['gpu']}", loc="left")

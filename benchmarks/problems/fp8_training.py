@@ -66,7 +66,9 @@ class Wgrad(NamedTuple):
         def widened(codes: Tensor, scale: Tensor, rows: slice) -> Tensor:
             return codes[rows].float() * scale[rows.start // BLOCK : rows.stop // BLOCK].repeat_interleave(BLOCK, 0)
 
-        products = (widened(self.dy, self.dy_scale, rows).T @ widened(self.x, self.x_scale, rows) for rows in self.spans)
+        products = (
+            widened(self.dy, self.dy_scale, rows).T @ widened(self.x, self.x_scale, rows) for rows in self.spans
+        )
         return torch.stack(list(products))
 
 

@@ -3,4 +3,18 @@
 Importing a family's module registers it, so a new family needs only its name in the line below.
 """
 
-from . import block_operands, codes, combine, decode, dequantize, direct, hidden_gradient, route, router, rows, sort, tiled, wgmma  # noqa: F401
+from . import (
+    block_operands,
+    codes,
+    combine,
+    decode,
+    dequantize,
+    direct,
+    hidden_gradient,
+    route,
+    router,
+    rows,
+    sort,
+    tiled,
+    wgmma,
+)

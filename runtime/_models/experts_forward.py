@@ -33,7 +33,9 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
-def _around_own_gate(module: Any, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Tensor], precision: str | None) -> Tensor:
+def _around_own_gate(
+    module: Any, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Tensor], precision: str | None
+) -> Tensor:
     """Our two grouped products, with the module's code between and after them."""
     pairs = sort_pairs(ids, tensors["down"].shape[0])
 

@@ -104,8 +104,9 @@ GS_DEVICE void run(const BlockRowsParams& p) {
   const uint32_t across = ceil_div(p.width, kScaleBlock);
   const int entry = blockIdx.x / across, tile_col = blockIdx.x % across, col = tile_col * kScaleBlock;
   wait_for_previous_kernel();
-  const RowBlock block =
-      p.table ? p.table[entry] : RowBlock{entry, entry * kScaleBlock, lesser(p.rows - entry * kScaleBlock, kScaleBlock)};
+  const RowBlock block = p.table
+                             ? p.table[entry]
+                             : RowBlock{entry, entry * kScaleBlock, lesser(p.rows - entry * kScaleBlock, kScaleBlock)};
   if (block.rows == 0) return;
 
   const SourceRows source(block, kCopies ? p.tokens : nullptr, col + own_pack() * kPack < p.width);

@@ -18,10 +18,10 @@ struct BlockTableParams {
   int32_t* padded_sizes;  // 128 times the number of each group's blocks
   int32_t entries;
   int32_t groups;
-  int32_t rows;     // in all, or of each group if `padded`
-  int32_t slices;   // into which the table's order cuts every group
-  bool padded;      // each group has room for `rows` rows; else they follow one another
-  bool on_grid;     // blocks end at the multiples of 128, and not every 128 rows from their group's first
+  int32_t rows;    // in all, or of each group if `padded`
+  int32_t slices;  // into which the table's order cuts every group
+  bool padded;     // each group has room for `rows` rows; else they follow one another
+  bool on_grid;    // blocks end at the multiples of 128, and not every 128 rows from their group's first
 };
 
 }  // namespace gemmsmith

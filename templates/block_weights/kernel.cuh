@@ -49,8 +49,7 @@ GS_DEVICE Summary summarize(const Pack<type> (&values)[kPack]) {
   __syncthreads();
   Summary all = {};
 #pragma unroll
-  for (const Summary& each : of_warps)
-    all = {all.fingerprint + each.fingerprint, max(all.amax_bits, each.amax_bits)};
+  for (const Summary& each : of_warps) all = {all.fingerprint + each.fingerprint, max(all.amax_bits, each.amax_bits)};
   return {greater<uint64_t>(all.fingerprint, 1), all.amax_bits};
 }
 

@@ -11,6 +11,7 @@ from moe_support import expected_layer
 from support import BF16, E4M3, F16, F32, assert_same_bits, counts, guarded, relative_error, untouched
 
 import gemmsmith as gs
+from gemmsmith._tools.check import fp8_training
 
 SMOOTH = ["silu", "gelu", "gelu_tanh", "relu2", "swiglu_clamped", "silu_clamped"]
 LAYERS = {
@@ -69,6 +70,11 @@ def test_tiny_gradients_and_outliers(device, outliers, size):
         assert relative_error(found[name], expected) < LAYER_ERROR, name
 
 
+@pytest.mark.gpu
+def test_the_step_of_the_check_command():
+    fp8_training.check_step()
+
+
 def test_tiny_tokens_have_no_floor_either(device):
     ids, tensors = layer_problem(device)
     tensors["x"] *= 1e-9
@@ -104,7 +110,11 @@ def test_transposed_weights_get_transposed_gradients(device):
 
 def test_padding_tokens_and_foreign_experts_add_nothing(device):
     ids, tensors = layer_problem(device)
-    expert_map, valid, upstream = counts([4, -1, 0, 3, 1], device), counts([250], device), torch.randn_like(tensors["x"])
+    expert_map, valid, upstream = (
+        counts([4, -1, 0, 3, 1], device),
+        counts([250], device),
+        torch.randn_like(tensors["x"]),
+    )
     local = expert_map[ids].where(ids >= 0, -1)[:250]
     short = {name: (each[:250] if name in ("x", "weights") else each).double() for name, each in tensors.items()}
     expected = gradients(partial(expected_layer, ids=local), short, upstream[:250])

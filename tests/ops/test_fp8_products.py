@@ -43,7 +43,9 @@ def stacked(x, w, spans, bias=None):
 
 
 @pytest.mark.parametrize(("x_dtype", "w_dtype"), [(BF16, BF16), (F16, F16), (BF16, F32), (F32, F32)])
-@pytest.mark.parametrize(("n", "k", "transposed"), [(256, 384, False), (136, 264, True), (75, 203, False), (90, 70, True)])
+@pytest.mark.parametrize(
+    ("n", "k", "transposed"), [(256, 384, False), (136, 264, True), (75, 203, False), (90, 70, True)]
+)
 def test_a_dense_product(device, x_dtype, w_dtype, n, k, transposed):
     x, w = normal(3, 90, k, device=device, dtype=x_dtype), normal(n, k, device=device, dtype=w_dtype)
     tensors = {"x": x, "w": w.T.contiguous().T if transposed else w, "bias": normal(n, device=device, dtype=w_dtype)}

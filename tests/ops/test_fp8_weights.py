@@ -22,7 +22,9 @@ def step(layer, x):
 
 
 def assert_fresh(layer, x, found=None):
-    for result, expected in zip(found or step(layer, x), step(lambda x: gemm(x, layer.weight.detach().clone()), x), strict=True):
+    for result, expected in zip(
+        found or step(layer, x), step(lambda x: gemm(x, layer.weight.detach().clone()), x), strict=True
+    ):
         assert_same_bits(result, expected)
 
 

@@ -88,7 +88,9 @@ def _plan(
         sizes, ends, out = others if w.dim() == 3 else (None, None, *others)
         weights, fingerprints = weight_cache.for_forward(w)
         rows, columns = _quantize(x, _cut(x, w, sizes, ends), True, keep)
-        y = project(rows, weights, dtype, bias=bias, sizes=sizes, ends=ends, out=out, instance=instance, max_sms=max_sms)
+        y = project(
+            rows, weights, dtype, bias=bias, sizes=sizes, ends=ends, out=out, instance=instance, max_sms=max_sms
+        )
         if out is not None:
             return y
         kept = columns or (y.new_empty(0, dtype=each) for each in (checks.E4M3, torch.float32))
@@ -152,7 +154,9 @@ def plan_backward(
 ) -> Plan:
     """Gives the gradients that have a type. With `transposed`, that of `w` has its last two dimensions swapped."""
 
-    def compute(dy: Tensor, w: Tensor, fingerprints: Tensor, codes: Tensor, scales: Tensor, sizes: Any, ends: Any) -> Any:
+    def compute(
+        dy: Tensor, w: Tensor, fingerprints: Tensor, codes: Tensor, scales: Tensor, sizes: Any, ends: Any
+    ) -> Any:
         blocks, found = _cut(dy, w, sizes, ends), []
         rows, columns = _quantize(dy, blocks, dx_dtype is not None, dw_dtype is not None)
         if rows:

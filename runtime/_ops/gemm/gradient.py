@@ -10,7 +10,17 @@ from torch import Tensor
 from ..._core.checks import HALVES
 from . import reference
 from .dequantized import DEQUANTIZED, Frozen, dequantized_gemm
-from .functions import DENSE, FP8_WGRAD, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD, gemm, grouped_gemm, grouped_gemm_wgrad
+from .functions import (
+    DENSE,
+    FP8_WGRAD,
+    GROUPED,
+    PACKED_DENSE,
+    PACKED_GROUPED,
+    WGRAD,
+    gemm,
+    grouped_gemm,
+    grouped_gemm_wgrad,
+)
 from .linear import LINEAR
 
 

@@ -13,9 +13,9 @@ from ..gemm.dimensions import scale_letters
 from .combine import COMBINE, SCATTER_ADD
 from .down_gradient import DOWN_GRADIENT
 from .experts import EXPERTS, PACKED_EXPERTS
-from .gathered_wgrad import GATHERED_WGRAD
 from .fp8_experts import FP8_EXPERTS
 from .fp8_gradient import FP8_EXPERTS_BACKWARD, SECOND
+from .gathered_wgrad import GATHERED_WGRAD
 from .route import ROUTE
 from .route_tokens import ROUTE_TOKENS
 from .row_stages import ACTIVATE, GATHER

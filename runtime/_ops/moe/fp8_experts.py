@@ -22,7 +22,17 @@ from .fp8_hidden import Formula, hidden_rows
 # The type of every product's result inside the layer. Its range matters more than the precision of float16.
 INTERMEDIATE = torch.bfloat16
 # The results that follow the layer's own.
-KEPT = ("gate_up_prints", "down_prints", "preactivation", "sizes", "total", "tokens", "experts", "positions", "row_weights")
+KEPT = (
+    "gate_up_prints",
+    "down_prints",
+    "preactivation",
+    "sizes",
+    "total",
+    "tokens",
+    "experts",
+    "positions",
+    "row_weights",
+)
 
 
 def run(tensors: tuple[Any, ...], options: tuple[Any, ...], out_dtype: Any, recompute: bool) -> Tensor:
@@ -115,7 +125,11 @@ def plan(
         both = first_projection(x, first, gate_up_bias, pairs, blocks, weight_input)
         rows = project_rows(hidden_rows(both, pairs, blocks, formula), second, pairs, down_bias)
         on_output = None if weight_input else weights
-        return combine(rows, pairs.positions, on_output, out_dtype=dtype, valid_tokens=valid_tokens, out=out), both, *pairs
+        return (
+            combine(rows, pairs.positions, on_output, out_dtype=dtype, valid_tokens=valid_tokens, out=out),
+            both,
+            *pairs,
+        )
 
     def compute(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Any:
         (first, first_prints), (second, second_prints) = map(weight_cache.for_forward, (gate_up, down))

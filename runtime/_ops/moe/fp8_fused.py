@@ -50,7 +50,10 @@ def plan(
     )
     layer, dtype = experts_plan.checked_layer(x, None, ids, weights, valid_tokens, out, out_dtype, fields)
     builder = Builder(request)
-    layouts = [((ids.numel, gate_up.shape[1]), layer.intermediate_dtype), *sort_pairs.layouts(ids.shape, layer.experts, True)]
+    layouts = [
+        ((ids.numel, gate_up.shape[1]), layer.intermediate_dtype),
+        *sort_pairs.layouts(ids.shape, layer.experts, True),
+    ]
     kept = Kept(*(builder.allocate(*layout) for layout in layouts))
     layer = replace(layer, out=out or builder.allocate(x.shape, dtype), kept=kept, min_amax=LEAST_AMAX)
     return experts_plan.gpu_plan(request, builder, layer, SORTED) if sorted_path.fuses(builder, layer) else _declines

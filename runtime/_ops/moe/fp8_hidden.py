@@ -51,7 +51,9 @@ class HiddenGradients(NamedTuple):
 def _plan_hidden(request: Request, both: View, table: View, formula: Formula) -> Plan:
     builder = Builder(request)
     out = two_layouts.allocate(builder, both.shape[0], both.shape[1] // 2, table, True, False)
-    builder.launches.append(block_operands.rows(builder.device, "activate", both, out, table, activation=formula.checked))
+    builder.launches.append(
+        block_operands.rows(builder.device, "activate", both, out, table, activation=formula.checked)
+    )
     return builder.finish(*filter(None, out))
 
 

@@ -70,9 +70,16 @@ def allocate(
 ) -> block_operands.TwoLayouts:
     """The rows' scales lie transposed, so that a GEMM reads those of a tile together."""
     blocks = table.shape[0] if table else most_blocks(count, None)
-    shapes = [(count, round_up(width, ALIGNMENT)), (ceil_div(width, BLOCK), count), (blocks, width, BLOCK), (blocks, width)]
+    shapes = [
+        (count, round_up(width, ALIGNMENT)),
+        (ceil_div(width, BLOCK), count),
+        (blocks, width, BLOCK),
+        (blocks, width),
+    ]
     layouts = zip(shapes, (checks.E4M3, torch.float32) * 2, (by_rows, by_rows, by_columns, by_columns), strict=True)
-    return block_operands.TwoLayouts(*(builder.allocate(shape, dtype) if wanted else None for shape, dtype, wanted in layouts))
+    return block_operands.TwoLayouts(
+        *(builder.allocate(shape, dtype) if wanted else None for shape, dtype, wanted in layouts)
+    )
 
 
 def collect(results: Sequence[Tensor], width: int, by_rows: bool, by_columns: bool) -> TwoLayouts:

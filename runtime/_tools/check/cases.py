@@ -112,4 +112,6 @@ def cases_for(device: Device) -> list[Case]:
             if format.w_dtype in ("bf16", "f16"):
                 drivers["grouped_gemm_wgrad"] = operators.check_grouped_gemm_wgrad
             cases += [Case(f"{name}:{format.name}", OPERATORS, partial(run, format)) for name, run in drivers.items()]
+    if any(isinstance(each, BlockRows) for each in device.instances):
+        cases.append(Case("experts:fp8_training", OPERATORS, fp8_training.check_step))
     return cases

@@ -1,7 +1,8 @@
-"""Runs the quantizers of FP8 training against float64."""
+"""Runs the quantizers of FP8 training against float64, and then a whole step as a user would."""
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..._core.vocabulary import ACTIVATIONS, BLOCK, DTYPES
 from ..._families.block_operands import BlockCodes, BlockRows, BlockTable, BlockWeights
 from ..._ops.gemm.fp8_wgrad import in_blocks
 from ..._ops.moe import fp8_hidden
+from ..._ops.moe.experts import experts
 from ..._ops.moe.sort_pairs import SortedPairs
 from ..._ops.quantize import row_blocks, two_layouts, weight_tiles
 from .answers import group_spans
@@ -19,12 +21,13 @@ from .backward import expected_hidden_gradient
 from .compare import assert_error_below, assert_exact, assert_same_bits, assert_untouched
 from .kinds import size_patterns
 from .memory import guarded, laid_out, poison
-from .moe_answers import options_for
+from .moe_answers import expected_layer, options_for
 from .operands import counts
 
 ROWS, SIZES = 700, [130, 0, 256, 1, 127, 90, 0]
 USED = sum(SIZES)
 LEAST_SCALE = 2.0**-126
+STEP_ERROR = 0.08  # of a layer's gradients: each operand on the way to one adds an error of 0.026
 
 Span = tuple[int, int, int]  # a block's first row, end and group
 
@@ -76,8 +79,9 @@ def _assert_layouts(found: two_layouts.TwoLayouts, values: Tensor, blocks: list[
     """`values` holds the rows that are in a group."""
     if found.rows:
         codes, runs = (
-            torch.nn.functional.pad(each[: len(values)].double(), (0, -values.shape[1] % BLOCK))
-            .view(len(values), -1, BLOCK)
+            torch.nn.functional.pad(each[: len(values)].double(), (0, -values.shape[1] % BLOCK)).view(
+                len(values), -1, BLOCK
+            )
             for each in (found.rows.codes, values)
         )
         _assert_runs(codes, found.rows.scales[: len(values)], runs, slack)
@@ -102,7 +106,10 @@ def check_copy(instance: BlockRows) -> None:
         _assert_layouts(dense, values, list(_blocks([(0, ROWS)])))
         values[USED:] = torch.nan
         _assert_layouts(two_layouts.quantize(values, grouped, **both), values[:USED], blocks)
-        tokens, weights = torch.randint(USED, (ROWS,), dtype=torch.int32, device="cuda"), torch.rand(ROWS, device="cuda")
+        tokens, weights = (
+            torch.randint(USED, (ROWS,), dtype=torch.int32, device="cuda"),
+            torch.rand(ROWS, device="cuda"),
+        )
         for layout in both:
             found = two_layouts.quantize(values, grouped, tokens=tokens, weights=weights, **{layout: True})
             _assert_layouts(found, (values[tokens] * weights[:, None]).to(dtype)[:USED], blocks)
@@ -179,3 +186,24 @@ def check_codes(_: BlockCodes) -> None:
         assert_exact(found.codes[: len(blocks)].float(), _in_blocks(values.float(), blocks))
         answer = [scales[start // BLOCK] if on_grid else scales[group, 0] for start, _, group in blocks]
         assert_exact(found.scales[: len(blocks)], torch.stack(answer))
+
+
+def check_step() -> None:
+    """A layer that the fused kernels take, and one that they do not."""
+    for hidden, inner in ((256, 128), (200, 72)):
+        weights, ids = torch.rand(300, 5, device="cuda").topk(2)
+        shapes = {"x": (300, hidden), "gate_up": (5, 2 * inner, hidden), "down": (5, hidden, inner)}
+        tensors = {
+            name: torch.randn(shape, device="cuda") / shape[-1] ** (0.5 * (name != "x"))
+            for name, shape in shapes.items()
+        }
+        upstream, results = 1e-9 * torch.randn_like(tensors["x"]), []
+        for layer, dtype in ((partial(experts, precision="fp8"), torch.bfloat16), (expected_layer, torch.float64)):
+            leaves: Any = {
+                name: each.to(dtype).requires_grad_() for name, each in (tensors | {"weights": weights}).items()
+            }
+            with torch.enable_grad():
+                y = layer(ids=ids, **leaves)
+            results.append([y.detach(), *torch.autograd.grad(y, list(leaves.values()), upstream.to(dtype))])
+        for found, answer in zip(*results, strict=True):
+            assert_error_below(found, answer, STEP_ERROR)
