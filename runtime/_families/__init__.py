@@ -1,9 +1,9 @@
 """The kernel families. Each has a class for its instances, which says what they accept and how they are launched.
 
-Importing a family's module registers it, so a new family needs only its name in the line below.
+Importing a family's module registers it, so a new family needs only its name in the list below.
 """
 
-from . import (
+from . import (  # noqa: F401
     block_operands,
     codes,
     combine,

@@ -231,6 +231,6 @@ def test_a_wrong_call_is_refused(call, error, message):
 @pytest.mark.parametrize("gpu", ["a100", "mi300x"])
 def test_another_gpu_is_refused_by_name(gpu):
     x = View.contiguous(0, (8, 32), BF16, torch.device("cuda", 0))
-    with mock.patch.object(fp8_products, "card", lambda _: profile(gpu)):
-        with pytest.raises(RuntimeError, match=f"needs a Hopper GPU .* {profile(gpu).name} .* precision=None"):
-            fp8_products.in_steps(x, print)
+    message = f"needs a Hopper GPU .* {profile(gpu).name} .* precision=None"
+    with mock.patch.object(fp8_products, "card", lambda _: profile(gpu)), pytest.raises(RuntimeError, match=message):
+        fp8_products.in_steps(x, print)

@@ -97,7 +97,7 @@ def _plan_wgrad(
         return lambda tensors, _: hand_over(tensors[1].new_zeros(shape), tensors[-1])
     builder = Builder(request)
     out = out or builder.allocate(shape, dtype)
-    choice = {"accumulate": accumulate, "follows": False, "max_sms": max_sms, "instance": instance}
+    choice: Any = {"accumulate": accumulate, "follows": False, "max_sms": max_sms, "instance": instance}
     add_blocked_wgrad(builder, a, a_scales, b, b_scales, padded_sizes, out, **choice)
     return builder.finish(out)
 
@@ -115,7 +115,7 @@ def weight_gradient(
     instance: str | None = None,
     max_sms: int | None = None,
 ) -> Tensor:
-    """`[G, N, K]` from operands with scales along their rows, or `[G, K, N]` if `transposed`. `shape` ends in N and K."""
+    """`[G, N, K]`, or `[G, K, N]` if `transposed`, from operands in blocks of rows. `shape` ends in N and K."""
     operands = [[part[:, :size] for part in each] for each, size in zip((dy, x), shape[-2:], strict=True)]
     first, second = operands[::-1] if transposed else operands
     dw: Tensor = call(_plan_wgrad, (*first, *second, blocks.padded_sizes, out), (dtype, accumulate, instance, max_sms))

@@ -65,7 +65,7 @@ def check_table(_: BlockTable) -> None:
 
 
 def _assert_runs(codes: Tensor, scales: Tensor, runs: Tensor, slack: float) -> None:
-    """Each run along the last dimension has its scale, and its nearest codes. `slack` is for values that were rounded."""
+    """Each run along the last dimension has its scale, and its nearest codes. `slack` allows for an earlier rounding."""
     scales, amax = scales.double()[..., None], runs.abs().amax(-1, keepdim=True)
     wanted = (amax / 448).clamp(min=LEAST_SCALE)
     right_scale = (scales - wanted).abs() <= (slack + 1e-6) * wanted
@@ -98,20 +98,22 @@ def _varied(rows: int, width: int, dtype: torch.dtype) -> Tensor:
 
 def check_copy(instance: BlockRows) -> None:
     dtype, grouped = DTYPES[instance.dtype], row_blocks.cut(ROWS, counts(SIZES, "cuda"))
-    blocks, both = list(_blocks(group_spans(ROWS, counts(SIZES, "cuda")))), {"by_rows": True, "by_columns": True}
+    blocks = list(_blocks(group_spans(ROWS, counts(SIZES, "cuda"))))
     for width, size in ((264, 1), (75, 1e-9 if dtype == torch.bfloat16 else 1e-3)):
         values = laid_out(_varied(ROWS, width, dtype) * size)
         values[5] = values[:, 7] = 0
-        dense = two_layouts.quantize(values, row_blocks.RowBlocks(), **both)
+        dense = two_layouts.quantize(values, row_blocks.RowBlocks(), by_rows=True, by_columns=True)
         _assert_layouts(dense, values, list(_blocks([(0, ROWS)])))
         values[USED:] = torch.nan
-        _assert_layouts(two_layouts.quantize(values, grouped, **both), values[:USED], blocks)
+        _assert_layouts(two_layouts.quantize(values, grouped, by_rows=True, by_columns=True), values[:USED], blocks)
         tokens, weights = (
             torch.randint(USED, (ROWS,), dtype=torch.int32, device="cuda"),
             torch.rand(ROWS, device="cuda"),
         )
-        for layout in both:
-            found = two_layouts.quantize(values, grouped, tokens=tokens, weights=weights, **{layout: True})
+        for rows in (False, True):
+            found = two_layouts.quantize(
+                values, grouped, by_rows=rows, by_columns=not rows, tokens=tokens, weights=weights
+            )
             _assert_layouts(found, (values[tokens] * weights[:, None]).to(dtype)[:USED], blocks)
 
 
