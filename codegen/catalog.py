@@ -11,7 +11,7 @@ from . import catalog_cdna, catalog_sm80
 from .catalog_16_bit import dense_16_bit
 from .catalog_hopper import FIRST_GEMM, SHARE_W, SHARE_X, cooperative, direct, pingpong, split_k, tiles
 from .catalog_portable import HALVES
-from .catalog_stages import moe_stages, quantizers
+from .catalog_stages import lean_stages, moe_stages, quantizers
 from .catalog_training import backward_stages
 from .catalog_weight_only import weight_only
 from .families import Decode, Rows, Wgmma
@@ -195,4 +195,4 @@ def shipped() -> list[Instance]:
     )
     hopper = [instance for part in (*products, quantizers, moe_stages, backward_stages) for instance in part()]
     uninherited = [Decode(stage="down", fp8_weights=True, unroll=3)]  # for grids of one block an SM
-    return [*hopper, *uninherited, *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]
+    return [*hopper, *uninherited, *lean_stages(), *catalog_sm80.shipped(hopper), *catalog_cdna.shipped(hopper)]

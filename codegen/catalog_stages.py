@@ -28,3 +28,11 @@ def moe_stages() -> Iterator[Instance]:
     yield from computed(source="gather", packs=[1, 4])
     yield from computed(source="activate", packs=[1, 2])
     yield from computed(source=["gather", "activate"], packs=1, aligned=False)
+
+
+def lean_stages() -> Iterator[Instance]:
+    """Only Hopper has these. The instances above serve every call that they do not."""
+    lean = partial(each, Rows, dtype="any", lean=True)
+    yield from lean(source=["quantize", "gather"], packs=[1, 2, 4])
+    yield from lean(source=["gather", "scatter"], out_dtype="any", packs=[1, 2, 4])
+    yield from lean(source="activate", out_dtype=["e4m3", "any"], packs=[1, 2])

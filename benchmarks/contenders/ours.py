@@ -104,7 +104,7 @@ def combine(p: Scatter) -> Call:
 
 
 def scatter_add(p: Scatter) -> Call:
-    return lambda: gs.moe.scatter_add(p.y, p.tokens, out=p.zeros())
+    return lambda: gs.moe.scatter_add(p.y, p.tokens, out=p.zeros(), deterministic=False)
 
 
 # For each stage: its call, the name of its count, and the field whose length the count is.

@@ -14,6 +14,7 @@ HEADERS = {  # that define each source's kernel
     "activate": "rows/sources.cuh",
     "tiles": "rows/tiles.cuh",
 }
+LEAN_SOURCES = ("quantize", "gather", "activate", "scatter")  # the last adds each row to another, atomically
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +30,11 @@ class Rows(Instance):
     packs: int = 2  # of 8 elements, that a thread keeps in registers
     aligned: bool = True  # else it takes any strides and width, an element at a time
     blockwise: bool = False  # a scale for every 128 elements; the source "tiles" shares it among 128 rows
+    lean: bool = False  # for the usual calls on Hopper only, which templates/rows/lean.cuh lists
 
     def objections(self) -> Iterator[str]:
-        computed = self.source != "quantize"
-        yield from one_of("source", self.source, HEADERS)
+        computed = self.source != "quantize" or self.lean
+        yield from one_of("source", self.source, LEAN_SOURCES if self.lean else HEADERS)
         yield from one_of("dtype", self.dtype, ("any",) if computed else (*HALVES, "f32"))
         yield from one_of("out_dtype", self.out_dtype, (*FP8, "i8", "any") if computed else (*FP8, "i8"))
         yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
@@ -40,14 +42,20 @@ class Rows(Instance):
             yield "block scales need an FP8 result"
         if self.source == "tiles" and (self.packs, self.aligned, self.blockwise) != (4, False, True):
             yield "tiles are blockwise, with 4 packs a thread and any strides"
+        if self.lean and (self.platform != "sm90" or not self.aligned or self.blockwise):
+            yield "a lean instance is for Hopper, aligned rows and a scale for each row"
+        if self.lean and self.source == ("quantize" if self.out_dtype == "any" else "scatter"):
+            yield "quantize needs a result of 8 bits, and scatter one of 16"
 
     @property
     def name(self) -> str:
-        layout = ("aligned" if self.aligned else "strided") + "_blockwise" * self.blockwise
+        layout = ("lean" if self.lean else "aligned" if self.aligned else "strided") + "_blockwise" * self.blockwise
         return f"{self.platform}_{self.source}_{self.dtype}_{self.out_dtype}_p{self.packs}_{layout}"
 
     @property
     def threads(self) -> int:
+        if self.lean:
+            return 512
         if self.source == "tiles":
             return SCALE_BLOCK * SCALE_BLOCK // 8 // self.packs
         if self.vendor == "hip" and self.source != "quantize":  # clang needs more registers for these
@@ -55,12 +63,22 @@ class Rows(Instance):
         return 1024 if self.aligned or self.platform == "sm90" else 512
 
     @property
+    def min_blocks(self) -> int:
+        if not self.lean:
+            return 1
+        held = self.packs * (2 if self.source == "activate" else 1)
+        return 4 if held <= 2 else 3
+
+    @property
     def header(self) -> str:
-        return HEADERS[self.source]
+        return "rows/lean.cuh" if self.lean else HEADERS[self.source]
 
     @property
     def entry(self) -> str:
-        return f"rows::{self.source}"
+        return f"rows::{'lean_' * self.lean}{self.source}"
+
+    def derived(self) -> dict[str, Any]:
+        return {"min_blocks": self.min_blocks}
 
     def config(self) -> dict[str, Any]:
         types = {"in_type": self.dtype, "out_type": self.out_dtype}

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+from .._core import settings
 from .._core.checks import MIN_AMAX
 from .._core.device import Device
 from .._core.instance import Instance
 from .._core.plan import Launch
 from .._core.view import View, ceil_div, round_up
 from .._core.vocabulary import TYPE_NAMES, Activation
+from . import rows_lean
 from .params import counts, matrix, run_time_activation, vector
 
 PACK = 8  # elements that a thread moves at once
@@ -22,6 +24,8 @@ class Rows(Instance, family="rows"):
     packs: int  # that a thread holds
     aligned: bool
     blockwise: bool
+    lean: bool
+    min_blocks: int
 
 
 def is_aligned(*views: View) -> bool:
@@ -41,8 +45,23 @@ def _scales(scale: View) -> dict[str, Any]:
     return {"scale": scale.address, "scale_stride": scale.strides[0], "scale_block_stride": scale.strides[-1]}
 
 
+def _has(instance: Rows, axes: dict[str, Any]) -> bool:
+    return all(getattr(instance, axis) == value for axis, value in axes.items())
+
+
 def _having(device: Device, axes: dict[str, Any]) -> list[Rows]:
-    return device.built(Rows, lambda each: all(getattr(each, axis) == axes[axis] for axis in axes), str(axes))
+    return device.built(Rows, lambda each: _has(each, {"lean": False, **axes}), str(axes))
+
+
+def _lean(device: Device, x: View, out: View, axes: dict[str, Any], params: dict[str, Any]) -> list[Rows]:
+    """The lean instances that can serve the call, unless `check` prefers another."""
+    if not rows_lean.is_usual(x, out, params):
+        return []
+    wanted, preferred = {**axes, "dtype": "any", "lean": True}, settings.active().preferred
+    found = [each for each in device.instances if isinstance(each, Rows) and _has(each, wanted)]
+    if isinstance(device.manifest.instances.get(preferred or ""), Rows):
+        found = [each for each in found if each.name == preferred]
+    return [each for each in found if rows_lean.holds(each, out.shape[1])]
 
 
 def _threads(device: Device, instance: Rows, width: int) -> int:
@@ -75,7 +94,15 @@ def launch(device: Device, instance: Rows, out: View, params: dict[str, Any], fo
     held = count <= device.max_blocks and threads * instance.packs * PACK >= width
     params = {"min_amax": MIN_AMAX, **params, "out": matrix(out), "rows": count, "width": width}
     params |= {"warp_per_row": warp_per_row, "plain": unbounded and held and not params.get("valid")}
-    return Launch(instance, (blocks, 1, 1), threads * per_block, 0, params, dependent=follows)
+    return Launch(
+        instance,
+        (blocks, 1, 1),
+        threads * per_block,
+        0,
+        params,
+        dependent=follows,
+        waits_first=not follows,
+    )
 
 
 def quantize(
@@ -88,14 +115,17 @@ def quantize(
 ) -> Launch:
     """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
     axes = {
+        "source": "quantize",
         "dtype": TYPE_NAMES[x.dtype],
         "out_dtype": TYPE_NAMES[q.dtype],
         "aligned": is_aligned(x, q),
         "blockwise": len(scale.shape) == 2,
     }
+    params = {"in": matrix(x), "in_type": x.dtype, **_scales(scale), **params}
+    if lean := _lean(device, x, q, axes, params):
+        return rows_lean.launch(device, lean, x.shape[0], q, params, follows)
     loops = bool(params.get("valid")) and not params.get("zero_rest")
     instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes)
-    params = {"in": matrix(x), **_scales(scale), **params}
     return launch(device, instance, q, params, follows)
 
 
@@ -119,11 +149,13 @@ def _computed(
     aligned = inputs[0].dtype.itemsize == 2 and is_aligned(*inputs, out)
     out_dtype = TYPE_NAMES[out.dtype] if out_scale else "any"
     blockwise = out_scale is not None and len(out_scale.shape) == 2
-    instance = choose(device, *out.shape, source=source, out_dtype=out_dtype, aligned=aligned, blockwise=blockwise)
+    axes = {"source": source, "out_dtype": out_dtype, "aligned": aligned, "blockwise": blockwise}
     params = {"in": matrix(inputs[0]), "in_type": inputs[0].dtype, "out_type": out.dtype, **params}
     if out_scale:
         params = {**_scales(out_scale), **scaling(None), **params}
-    return launch(device, instance, out, params, follows)
+    if lean := _lean(device, inputs[0], out, axes, params):
+        return rows_lean.launch(device, lean, out.shape[0], out, params, follows)
+    return launch(device, choose(device, *out.shape, loops=False, **axes), out, params, follows)
 
 
 def gather(
@@ -173,3 +205,19 @@ def activate(
         **(limit or {}),
     }
     return _computed(device, "activate", [gate, up] if up else [gate], out, out_scale, params, follows)
+
+
+def scatter(
+    device: Device, y: View, index: View, factor: View | None, valid_rows: View | None, out: View
+) -> Launch | None:
+    """out[index[i]] += y[i] * factor[i] by atomic additions, or None if no kernel takes such rows."""
+    params = {
+        "in": matrix(y),
+        "in_type": y.dtype,
+        "index": vector(index.with_leading()),
+        "factor": vector(factor and factor.with_leading()),
+        "in_rows": out.shape[0],
+        "valid": counts(valid_rows),
+    }
+    lean = y.shape[0] < 2**30 and _lean(device, y, out, {"source": "scatter", "aligned": is_aligned(y, out)}, params)
+    return rows_lean.launch(device, lean, y.shape[0], out, params, follows=False) if lean else None

@@ -42,6 +42,11 @@ struct RowParams {
   Rows up;  // null data if the activation is not gated
   Activation activation;
   ActivationConstants clamp;
+
+  // And these rows/lean.cuh. Where it scatters, `index` and `in_rows` are those of `out`.
+  int64_t in_policy;  // of eviction from L2
+  int64_t out_policy;
+  int32_t prefetched_rows;  // that L2 is asked for while the kernel before ends
 };
 
 }  // namespace gemmsmith

@@ -1,6 +1,7 @@
 """gather, activate, combine and scatter_add against float64, between guard bands."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -44,6 +45,7 @@ from gemmsmith._core import plan
 from gemmsmith._core.device import Device
 from gemmsmith._core.vocabulary import Activation
 from gemmsmith._families import rows as row_kernels
+from gemmsmith._families import rows_lean
 from gemmsmith._families.combine import Combine
 
 
@@ -269,7 +271,9 @@ def test_the_stages_make_a_layer(device):
 
 
 ROW_STAGES = [
-    each for each in INSTANCES if isinstance(each, row_kernels.Rows) and each.source in ("gather", "activate")
+    each
+    for each in INSTANCES
+    if isinstance(each, row_kernels.Rows) and each.source in ("gather", "activate") and not each.lean
 ]
 SUMS = [each for each in INSTANCES if isinstance(each, Combine)]
 
@@ -314,6 +318,7 @@ def test_every_instance(instance, monkeypatch):
 
     monkeypatch.setattr(plan, "_plans", {})
     monkeypatch.setattr(Device, "built", alone_in_its_family)
+    monkeypatch.setattr(rows_lean, "is_usual", lambda *_: False)
     odd = 0 if instance.aligned else 3
     for dtype, count, width in ((BF16, 301, 136 + odd), (F16, 3, 8 * instance.packs * instance.threads + 1040 + odd)):
         if instance.family == "rows":
@@ -324,6 +329,54 @@ def test_every_instance(instance, monkeypatch):
             check_scatter_add("cuda", 40 * count, count, width, dtype, F32 if dtype == F16 else dtype)
         else:
             check_combine("cuda", count, 35, width, dtype, F32 if dtype == F16 else dtype)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_unordered_scatter_adds_each_row_once(device, seed):
+    """Small whole numbers have one sum in every order. Odd widths and float32 results have no atomic kernel."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    count, width = round(2 ** draw.uniform(0, 9)), draw.choice([8, 8, 8, 1]) * round(2 ** draw.uniform(0, 11))
+    targets, dtype, valid = 1 + count // 3, draw.choice([BF16, F16]), draw.choice([None, draw.randint(0, count)])
+    y = torch.randint(-3, 4, (count, width)).to(device, dtype)
+    index, scale = indices((count,), targets, device, draw.choice([torch.int32, torch.int64]))
+    out, check_guards = guarded((targets, width), draw.choice([dtype, dtype, F32]), device, pad=8)
+    arguments, valid_rows = (y, index, draw.choice([None, scale])), None if valid is None else counts([valid], device)
+    expected = moe.scatter_add(*arguments, out=torch.ones(out.shape, device=device), valid_rows=valid_rows)
+    assert moe.scatter_add(*arguments, out=out.fill_(1), valid_rows=valid_rows, deterministic=False) is out
+    assert_exact(out, expected.double())
+    check_guards()
+
+
+def test_the_batch_invariant_mode_keeps_a_scatters_order(device):
+    y, index = normal((500, 64), BF16, device), torch.zeros(500, dtype=torch.int32, device=device)
+    with gs.configure(batch_invariant=True):
+        found = moe.scatter_add(y, index, out=y.new_zeros(1, 64), deterministic=False)
+    assert_same_bits(found, moe.scatter_add(y, index, out=y.new_zeros(1, 64)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_the_usual_calls_get_the_bits_of_the_general_kernels(seed, monkeypatch):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    count, width = round(2 ** draw.uniform(0, 13)), 8 * round(2 ** draw.uniform(0, 11))
+    x = torch.randn(count, 2 * width, device="cuda").mul(3).exp().mul(torch.randn(2 * width, device="cuda"))
+    gate, up = x.to(draw.choice([BF16, F16])).chunk(2, 1)
+    index, scale = indices((count,), count, "cuda")
+    activation = draw.choice(["silu", *ACTIVATIONS])
+
+    def results():
+        monkeypatch.setattr(plan, "_plans", {})
+        yield from gs.quantize_rowwise(gate)
+        for out_dtype in (None, E4M3):
+            yield from as_tuple(moe.gather(gate, index, scale * 0.37 + 0.01, out_dtype=out_dtype))
+            yield from as_tuple(moe.activate(gate, up, activation=activation, out_dtype=out_dtype))
+
+    found = list(results())
+    monkeypatch.setattr(rows_lean, "is_usual", lambda *_: False)
+    for actual, expected in zip(found, results(), strict=True):
+        torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("check", [check_gather, check_activate])

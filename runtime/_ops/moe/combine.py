@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core import checks
+from ..._core import checks, settings
 from ..._core.plan import Builder, Plan, Request, on_cpu
 from ..._core.public import public
 from ..._core.view import View
 from ..._dispatch.operator import Operator
 from ..._families import combine as kernels
-from ..._families import sort
+from ..._families import rows, sort
 from ..results import deliver, used_rows
 from . import reference
 
@@ -42,7 +42,13 @@ def combine(
 
 @public("gemmsmith.moe")
 def scatter_add(
-    y: Tensor, index: Tensor, scale: Tensor | None = None, *, out: Tensor, valid_rows: Tensor | None = None
+    y: Tensor,
+    index: Tensor,
+    scale: Tensor | None = None,
+    *,
+    out: Tensor,
+    valid_rows: Tensor | None = None,
+    deterministic: bool = True,
 ) -> Tensor:
     """Adds `scale[i] * y[i]` to `out[index[i]]` and returns `out`. A target is summed in float32 and in i's order.
 
@@ -54,8 +60,10 @@ def scatter_add(
         scale: `[R]`.
         out: `[T, H]` in bfloat16, float16 or float32. Beside int32 rows, which sum exactly and take no scale, in int32.
         valid_rows: how many rows of y count, on the device.
+        deterministic: False lets rows be added atomically, which needs no sort. They then arrive in any order, and
+            each sum is rounded to out's type. The batch-invariant mode keeps the fixed order.
     """
-    result: Tensor = SCATTER_ADD.run((y, index, scale, valid_rows, out), ())
+    result: Tensor = SCATTER_ADD.run((y, index, scale, valid_rows, out), (deterministic,))
     return result
 
 
@@ -100,12 +108,13 @@ def plan_combine(
 
 
 def plan_scatter_add(
-    request: Request, y: View, index: View, scale: View | None, valid_rows: View | None, out: View
+    request: Request, y: View, index: View, scale: View | None, valid_rows: View | None, out: View, deterministic: bool
 ) -> Plan:
     width, count = _width(y, (*checks.FLOATS, torch.int32)), y.shape[0]
     checks.shaped("index", checks.required("index", index, checks.INTEGERS, "[R]"), (count,))
     checks.floats("scale", scale, (count,))
     checks.one_count("valid_rows", valid_rows)
+    checks.flag("deterministic", deterministic)
     if scale and y.dtype == torch.int32:
         raise ValueError("scale must be None beside int32 rows, which are summed as integers")
     dtypes = checks.FLOATS if y.dtype in checks.FLOATS else (y.dtype,)
@@ -117,7 +126,10 @@ def plan_scatter_add(
         return on_cpu(reference.scatter_add)
 
     builder = Builder(request)
-    if count and out.numel:
+    ordered = deterministic or settings.active().batch_invariant
+    if count and not ordered and (atomic := rows.scatter(builder.device, y, index, scale, valid_rows, out)):
+        builder.launches.append(atomic)
+    elif count and out.numel:
         starts, sizes, order = (builder.scratch((length,), torch.int32) for length in (targets, targets, count))
         weights = scale and builder.scratch((count,), torch.float32)
         sort.sort(
@@ -146,5 +158,6 @@ SCATTER_ADD = Operator(
     "scatter_add",
     plan_scatter_add,
     inputs="Tensor y, Tensor index, Tensor? scale=None, Tensor? valid_rows=None",
+    options="bool deterministic=True",
     results=None,
 )

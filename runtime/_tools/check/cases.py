@@ -60,6 +60,8 @@ def drivers_of(instance: Instance) -> list[Callable[[Any], None]]:
             return [stages.check_gather]
         case Rows(source="activate"):
             return [stages.check_activate]
+        case Rows(source="scatter"):
+            return [stages.check_scatter]
         case Combine():
             return [stages.check_scatter_add if instance.scatter else stages.check_combine]
         case Codes():

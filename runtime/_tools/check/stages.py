@@ -39,12 +39,15 @@ def _outputs(like: Sequence[Tensor]) -> tuple[Any, Callable[[], None]]:
 def _widths(instance: Rows) -> list[int]:
     """Rows that one warp takes, that a block takes, and that are too long for a block's registers."""
     held = PACK * instance.packs * instance.threads
+    if instance.lean and instance.out_dtype != "any":  # which takes no longer row
+        return [136, held // 2 + PACK, held]
     return [width + 3 * (not instance.aligned) for width in (136, 4104, held + 1040)]
 
 
 def check_quantize(instance: Rows) -> None:
-    dtype, narrow = dtype_of(instance.dtype), dtype_of(instance.out_dtype)
-    for count, width, limit in zip((301, 67, 3), _widths(instance), (None, 2.5, None), strict=True):
+    narrow, limits = dtype_of(instance.out_dtype), (None, None if instance.lean else 2.5, None)
+    for turn, (count, width, limit) in enumerate(zip((301, 67, 3), _widths(instance), limits, strict=True)):
+        dtype = HALVES[turn % 2] if instance.lean else dtype_of(instance.dtype)
         x = (torch.randn(count, width) * torch.randn(count, 1).mul(3).exp().clamp(max=1e3)).to(dtype)
         x[0, :4] = torch.tensor([0.0, -0.0, 1e-7, -1e-7])
         x[1, -1], x[2, 5] = torch.inf, torch.nan if count > 3 else 1
@@ -110,7 +113,7 @@ def check_gather(instance: Rows) -> None:
         factor = torch.rand(ROWS, device="cuda") + 0.5
         values = x[index].double() * factor[:, None]
         index[3], index[4], values[3:5] = -1, 9, 0
-        expected = _stored(instance, values, out_dtype)
+        expected = _stored(instance, values, dtype if instance.lean else out_dtype)
         outs, check_guards = _outputs(expected)
         call(_plan_gather, (x, index, factor, counts([VALID], "cuda"), *(*outs, None)[:2]), ())
         for actual, wanted in zip(outs, expected, strict=True):
@@ -125,7 +128,7 @@ def check_activate(instance: Rows) -> None:
         gate, up = (operand((7, width), dtype, "cuda")[0] for _ in range(2))
         inputs, options = (gate, None if turn % 4 == 1 else up), options_for(activation, limit=1.5)
         answer = expected_activation(*inputs, biting=True, **options)
-        expected = _stored(instance, answer, FLOATS[turn // 2 % 3])
+        expected = _stored(instance, answer, dtype if instance.lean else FLOATS[turn // 2 % 3])
         outs, check_guards = _outputs(expected)
         tensors = (*inputs, counts([5], "cuda"), *(*outs, None)[:2])
         call(_plan_activate, tensors, (checked_activation(activation, limit=options.get("limit")),))
@@ -134,6 +137,19 @@ def check_activate(instance: Rows) -> None:
         assert_error_below(found, answer[:5], 1.05 * relative_error(wanted, answer[:5]) + ACCURATE / 10)
         for out in outs:
             assert_untouched(out[5:])
+        check_guards()
+
+
+def check_scatter(instance: Rows) -> None:
+    """The sums are small whole numbers, which every order gives exactly."""
+    for width, dtype in _computed_cases(instance, 3):
+        y, factor = (torch.randint(-2, 3, shape, device="cuda").to(dtype) for shape in ((ROWS, width), (ROWS,)))
+        index = torch.randint(-1, 10, (ROWS,), device="cuda")
+        out, check_guards = guarded((9, width), dtype, "cuda", pad=PACK)
+        start = out.copy_(y[:9]).double()
+        scatter_add(y, index, factor, out=out, valid_rows=counts([VALID], "cuda"), deterministic=False)
+        factors = (index == torch.arange(9, device="cuda")[:, None]) * factor.double()
+        assert_exact(out, start + factors[:, :VALID] @ y[:VALID].double())
         check_guards()
 
 
