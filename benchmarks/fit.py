@@ -5,12 +5,14 @@ import functools
 import json
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from gemmsmith._core.device import profile
 from gemmsmith._core.query import Query
 from gemmsmith._families.gemm import calibration_name
 from gemmsmith._select import hopper_cost, hopper_factors
@@ -41,8 +43,8 @@ class Shape(NamedTuple):
 
 
 @functools.cache
-def _logs(query: Query, timed: tuple[str, ...]) -> tuple[list[str], Any]:
-    candidates, places = regret.candidates_of_kind(query.kind)
+def _logs(card: str, query: Query, timed: tuple[str, ...]) -> tuple[list[str], Any]:
+    candidates, places = regret.candidates_of_kind(query.kind, card)
     factors = _instance_factors(candidates)
     factors = factors | hopper_factors.tiling_factors(candidates, factors["resident"], candidates.tiling(query), query)
     shared = hopper_factors.query_factors(query)
@@ -52,16 +54,17 @@ def _logs(query: Query, timed: tuple[str, ...]) -> tuple[list[str], Any]:
     )
 
 
-def _shape(query: Query, times: Times) -> Shape:
+def _shape(card: str, query: Query, times: Times) -> Shape:
     # A chained product is timed with its quantizer, which paths.py adds to the prediction.
-    measured = np.log(np.maximum(np.array(list(times.values())) - query.follows * quantize_micros(query.m, query.k), 1))
+    quantizing = query.follows * quantize_micros(query.m, query.k, profile(card))
+    measured = np.log(np.maximum(np.array(list(times.values())) - quantizing, 1))
     first, *others = (some for _, some in regret.modes(query, times))
     behind = [
         np.log([some.get(candidate, np.inf) for candidate in times]) - np.log(min(some.values()))
         for some in (first, others[0] if others else first)
     ]
     instances = [calibration_name(candidate.partition("/")[0]) for candidate in times]
-    return Shape(*_logs(query, tuple(times)), instances, measured, np.array(behind))
+    return Shape(*_logs(card, query, tuple(times)), instances, measured, np.array(behind))
 
 
 class Batch:
@@ -103,10 +106,10 @@ def _rounded(values: torch.Tensor) -> Any:
     return np.vectorize(lambda value: float(f"{value:.4g}"))(values.detach().numpy()).tolist()
 
 
-def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
+def fit(sweeps: dict[str, Sweep], steps: int) -> dict[str, Any]:
     """It starts from the families' guesses, never from an earlier fit."""
     torch.manual_seed(0)
-    shapes = [_shape(query, times) for query, times in sweep.items()]
+    shapes = [_shape(card, *race) for card, sweep in sweeps.items() for race in sweep.items()]
     instances = {name: i for i, name in enumerate(sorted({name for each in shapes for name in each.instances}))}
     parts = torch.randperm(len(shapes)).tensor_split(-(-len(shapes) // BATCH))
     batches = [Batch([shapes[i] for i in part], instances) for part in parts]
@@ -115,6 +118,7 @@ def fit(sweep: Sweep, steps: int) -> dict[str, Any]:
     logs = torch.cat([batch.logs for batch in batches], 1)
     mean, spread = logs.mean(1), logs.std(1)
     scale = torch.where(spread > 0.01, 1 / spread.maximum((logs - mean[:, None]).abs().amax(1) / 4), 0)
+    scale[[shapes[0].factors.index(name) for name in hopper_factors.UNSEEN]] = 0
     guesses, own_powers = (
         torch.tensor(list(hopper_cost.RATES.values())),
         torch.tensor(hopper_cost.powers(hopper_cost.OWN)).float(),
@@ -169,14 +173,18 @@ def fold_of(query: Query) -> int:
     return zlib.crc32(f"{query.n} {query.k}".encode()) % FOLDS
 
 
-def held_out(sweep: Sweep, fold: int, steps: int) -> list[regret.Regret]:
-    fitted = fit({query: times for query, times in sweep.items() if fold_of(query) != fold}, steps)
-    return list(regret.regrets({query: times for query, times in sweep.items() if fold_of(query) == fold}, fitted))
+def _only(sweeps: dict[str, Sweep], wanted: Callable[[Query], bool]) -> dict[str, Sweep]:
+    return {card: {query: sweep[query] for query in sweep if wanted(query)} for card, sweep in sweeps.items()}
+
+
+def held_out(sweeps: dict[str, Sweep], fold: int, steps: int) -> list[regret.Regret]:
+    fitted = fit(_only(sweeps, lambda query: fold_of(query) != fold), steps)
+    return list(regret.regrets(_only(sweeps, lambda query: fold_of(query) == fold), fitted))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
-    parser.add_argument("sweeps", type=Path, nargs="*", default=[records.SWEEP])
+    parser.add_argument("sweeps", type=Path, nargs="*", default=list(records.SWEEPS.values()))
     parser.add_argument("--steps", type=int, default=10000)
     parser.add_argument("--worst", type=int, default=5, help="how many of the worst choices to list")
     parser.add_argument("--doubts", type=Path, help="writes shapes that lose 8%% or lack a time, for `sweep --again`")
@@ -187,24 +195,28 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # the tensors are too small to share out
     torch.set_flush_denormal(True)
-    sweep = records.read(arguments.sweeps)
+    sweeps = records.read(arguments.sweeps)
     print(records.provenance(arguments.sweeps), end="\n\n")
     if arguments.catalog:
+        sweep = max(sweeps.values(), key=len)
         return print(gaps.spare_instances(sweep), gaps.missing_tiles(sweep), sep="\n\n")
     if arguments.validate:
-        results = [each for fold in range(FOLDS) for each in held_out(sweep, fold, arguments.steps)]
+        results = [each for fold in range(FOLDS) for each in held_out(sweeps, fold, arguments.steps)]
     elif arguments.score:
-        results = list(regret.regrets(sweep))
+        results = list(regret.regrets(sweeps))
     else:
-        fitted = fit(sweep, arguments.steps)
+        fitted = fit(sweeps, arguments.steps)
         text = re.sub(r"\[[^]]*]", lambda row: json.dumps(json.loads(row[0])), json.dumps(fitted, indent=1))
         hopper_cost.CALIBRATION.write_text(text + "\n")
-        results = list(regret.regrets(sweep, fitted))
+        results = list(regret.regrets(sweeps, fitted))
     print("Time lost against the fastest instance" + ", on layers left out of the fit" * arguments.validate)
     print(regret.summary(results), regret.worst(results, arguments.worst), sep="\n")
     if arguments.doubts:
         doubted = {each.query._replace(fast_accum=True) for each in results if each.loss >= 0.08 or each.untimed}
-        arguments.doubts.write_text("".join(records.Row(*race).line() for race in sweep.items() if race[0] in doubted))
+        races = _only(sweeps, doubted.__contains__).items()
+        arguments.doubts.write_text(
+            "".join(records.Row(*race, card).line() for card, own in races for race in own.items())
+        )
     return None
 
 

@@ -35,15 +35,24 @@ def risky(layer: Query, device: Device) -> Iterator[Query]:
             yield from ends
 
 
-def excesses(sweep: records.Sweep) -> dict[Query, float]:
+def excesses(profile: str, sweep: records.Sweep) -> dict[Query, float]:
     """By the first query of each step whose ends were both timed."""
-    chosen = {each.query: each for each in regret.regrets(sweep) if each.query in sweep}
+    chosen = {each.query: each for each in regret.regrets({profile: sweep}) if each.query in sweep}
     found = {}
     for query, times in sweep.items():
         if later := sweep.get(after := query._replace(m=query.m + 1)):
             paid = later[chosen[after].chosen] / times[chosen[query].chosen]
             found[query] = paid / max(min(later.values()) / min(times.values()), 1) - 1
     return found
+
+
+def _sum_up(profile: str, sweep: records.Sweep) -> None:
+    found = excesses(profile, sweep)
+    for layer in dict.fromkeys(query._replace(m=0) for query in found):
+        own = [query for query in found if query._replace(m=0) == layer]
+        worst = max(own, key=found.__getitem__)
+        print(f"{len(own):3} steps, at worst {found[worst]:5.1%} for one row more than {regret.spell(worst)}")
+    print(regret.summary(each for each in regret.regrets({profile: sweep}) if each.query in sweep))
 
 
 def main() -> None:
@@ -58,13 +67,8 @@ def main() -> None:
         with arguments.results.open("a") as output:
             races = measure((query, dict(list(plausible(query, MARGIN, RIVALS).items())[:RIVALS])) for query in queries)
             output.writelines(records.measured(*race, card(0).name).line() for race in races)
-    sweep = records.read([arguments.results])
-    found = excesses(sweep)
-    for layer in dict.fromkeys(query._replace(m=0) for query in found):
-        own = [query for query in found if query._replace(m=0) == layer]
-        worst = max(own, key=found.__getitem__)
-        print(f"{len(own):3} steps, at worst {found[worst]:5.1%} for one row more than {regret.spell(worst)}")
-    print(regret.summary(each for each in regret.regrets(sweep) if each.query in sweep))
+    for profile, sweep in records.read([arguments.results]).items():
+        _sum_up(profile, sweep)
 
 
 if __name__ == "__main__":

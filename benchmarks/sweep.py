@@ -22,7 +22,7 @@ ANCHORS = 3  # instances that run beside the matching ones, to tie their times t
 
 
 def _again(arguments: argparse.Namespace) -> Iterator[tuple[Query, Times]]:
-    stored = list(records.read([arguments.again]).items())
+    stored = [race for sweep in records.read([arguments.again]).values() for race in sweep.items()]
     for query, times in random.sample(stored, len(stored)):
         entrants = plausible(query, arguments.margin, arguments.rivals)
         leaders = sorted(times, key=times.__getitem__)
@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
     if not arguments.again and (arguments.match or arguments.repeat != 1 or not arguments.kinds):
         parser.error("name some kinds or give --again, which --match and --repeat need")
     if not torch.cuda.is_available():
-        parser.error("sweeping needs an H100")
+        parser.error("sweeping needs an H100 or an H200")
     if arguments.again:
         _record(_again(arguments), str(arguments.again), arguments)
     for kind in arguments.kinds:

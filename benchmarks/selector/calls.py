@@ -36,6 +36,16 @@ def pool(name: str) -> torch.Tensor:
     return part.view(torch.uint8).repeat(POOL_BYTES // part.nbytes).view(dtype)
 
 
+@cache
+def _ones() -> torch.Tensor:
+    return torch.ones(POOL_BYTES // 128, device=PLACE)
+
+
+@cache
+def _results() -> torch.Tensor:
+    return torch.empty(POOL_BYTES // 4, dtype=torch.int16, device=PLACE)
+
+
 def _operand(shape: tuple[int, ...], dtype: str, turn: int, k_major: bool = True) -> torch.Tensor:
     """Each turn gets other memory, as far as the pool goes."""
     size = math.prod(shape)
@@ -54,7 +64,8 @@ def _weights(q: Query, rows: tuple[int, ...], turn: int) -> Any:
 
 
 def _scale(q: Query, rows: tuple[int, ...], block_rows: int) -> torch.Tensor:
-    return torch.ones(block_shape((*rows, q.k), block_rows) if q.blockwise else rows, device=PLACE)
+    shape = block_shape((*rows, q.k), block_rows) if q.blockwise else rows
+    return _ones()[: math.prod(shape)].view(shape)
 
 
 def _sizes(rows: int, groups: int) -> torch.Tensor:
@@ -102,7 +113,8 @@ def _first_gemms(q: Query, launches: int, out: torch.Tensor) -> list[Call]:
 def calls(q: Query, launches: int) -> list[Call]:
     """Each is on other weights and counts. A product that follows a kernel is run as a whole linear layer."""
     batch = (q.group_count,) if q.groups in ("padded", "k_grouped") else ()
-    out = torch.empty(*batch, q.m, q.n, device=PLACE, dtype=torch.bfloat16 if q.x_bytes == 1 else DTYPES[q.dtype])
+    out = _results()[: math.prod(batch) * q.m * q.n].view(*batch, q.m, q.n)
+    out = out.view(torch.bfloat16 if q.x_bytes == 1 else DTYPES[q.dtype])
     if q.groups == "k_grouped":
         dy, x = (_operand((q.k, width), q.dtype, -1 - i) for i, width in enumerate((q.m, q.n)))
         wgrad = partial(gemmsmith.grouped_gemm_wgrad, dy, x, out=out)
@@ -110,7 +122,7 @@ def calls(q: Query, launches: int) -> list[Call]:
     if q.gather:
         return _first_gemms(q, launches, out)
 
-    x = _operand((*batch, q.m, q.k), "bf16" if q.follows else q.dtype, -1, q.layout[0] == "n").clone()
+    x = _operand((*batch, q.m, q.k), "bf16" if q.follows else q.dtype, -1, q.layout[0] == "n")
     rows = (q.n,) if q.groups == "dense" else (q.group_count, q.n)
     weights = [_weights(q, rows, turn) for turn in range(launches)]
     plain = q.w_bytes == 2 or q.w_dtype in PACKED

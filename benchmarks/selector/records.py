@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemmsmith._core.manifest import shipped
+from gemmsmith._core.profiles import profile_key
 from gemmsmith._core.query import Query
 
 from .machine_code import code_hash
 
-SWEEP = Path(__file__).parent.with_name("sweep-h100.jsonl.gz")
-STEPS = SWEEP.with_name("steps-h100.jsonl.gz")  # never fitted to
+SWEEPS = {card: Path(__file__).parent.with_name(f"sweep-{card}.jsonl.gz") for card in ("h100", "h200")}  # by profile
+STEPS = SWEEPS["h100"].with_name("steps-h100.jsonl.gz")  # never fitted to
 MOST_LISTED = 10
 
 Times = dict[str, float]  # by "instance/splits"
-Sweep = dict[Query, Times]
+Sweep = dict[Query, Times]  # of one card
 
 
 class Row(NamedTuple):
@@ -31,6 +32,10 @@ class Row(NamedTuple):
     micros: Times
     card: str | None = None
     kernels: dict[str, str | None] | None = None  # the hash of each instance's machine code
+
+    @property
+    def profile(self) -> str:
+        return profile_key(self.card or "h100")
 
     def line(self) -> str:
         return json.dumps({name: value for name, value in self._asdict().items() if value is not None}) + "\n"
@@ -62,10 +67,18 @@ def rows(paths: Iterable[Path], stale: str | None = None) -> Iterator[Row]:
                     yield Row(_query(row["query"]), times, row.get("card"), kernels or None)
 
 
-def read(paths: Iterable[Path]) -> Sweep:
+def read(paths: Iterable[Path]) -> dict[str, Sweep]:
+    """The sweep of each card, by the key of its profile."""
+    cards = defaultdict(list)
+    for row in rows(paths):
+        cards[row.profile].append(row)
+    return {card: _medians(own) for card, own in cards.items()}
+
+
+def _medians(races: Iterable[Row]) -> Sweep:
     """The medians over the races of each query. Clocks differ, so each race is first scaled to those before it."""
     logs: dict[Query, dict[str, list[float]]] = defaultdict(dict)
-    for query, times, *_ in rows(paths):
+    for query, times, *_ in races:
         seen = logs[query]
         shifts = [statistics.median(seen[each]) - math.log(time) for each, time in times.items() if each in seen]
         shift = statistics.median(shifts or [0])
@@ -77,9 +90,9 @@ def read(paths: Iterable[Path]) -> Sweep:
     }
 
 
-def merge(stored: Path, new: Iterable[Path], stale: str | None = None) -> None:
+def merge(stored: Path, new: Iterable[Row], stale: str | None = None) -> None:
     """Adds races to a compressed file, from which the times of `stale` instances go."""
-    kept = [*rows([stored] if stored.exists() else [], stale), *rows(new)]
+    kept = [*rows([stored] if stored.exists() else [], stale), *new]
     short = (
         row._replace(micros={each: float(f"{row.micros[each]:.4g}") for each in sorted(row.micros)}) for row in kept
     )

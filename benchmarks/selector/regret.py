@@ -21,6 +21,7 @@ TOLERATED = 0.12
 
 
 class Regret(NamedTuple):
+    card: str
     query: Query  # with the accumulation that was asked for
     chosen: str  # of those that were timed
     best: str
@@ -29,9 +30,9 @@ class Regret(NamedTuple):
 
 
 @functools.cache
-def candidates_of_kind(kind: Kind) -> tuple[Candidates, dict[str, int]]:
+def candidates_of_kind(kind: Kind, card: str = "h100") -> tuple[Candidates, dict[str, int]]:
     """And the place of each "instance/splits" among them."""
-    device = profile("h100")
+    device = profile(card)
     candidates = Candidates(candidates_of(by_kind(device)[kind]), device, None)
     return candidates, {f"{instance.name}/{splits}": i for i, (instance, splits) in enumerate(candidates.each)}
 
@@ -49,10 +50,10 @@ def modes(query: Query, times: Times) -> Iterator[tuple[Query, Times]]:
         yield query._replace(fast_accum=False), accurate
 
 
-def regrets(sweep: Sweep, fitted: dict[str, Any] | None = None) -> Iterator[Regret]:
-    device, model_of = profile("h100"), functools.cache(lambda candidates: hopper_cost.Model(candidates, fitted))
-    for shape, all_times in sweep.items():
-        candidates, places = candidates_of_kind(shape.kind)
+def regrets(sweeps: dict[str, Sweep], fitted: dict[str, Any] | None = None) -> Iterator[Regret]:
+    model_of = functools.cache(lambda candidates: hopper_cost.Model(candidates, fitted))
+    for card, shape, all_times in ((card, *race) for card, sweep in sweeps.items() for race in sweep.items()):
+        candidates, places = candidates_of_kind(shape.kind, card)
         micros, sensible = model_of(candidates).predict(shape)
         for query, times in modes(shape, all_times):
             chosen, best = (
@@ -60,8 +61,8 @@ def regrets(sweep: Sweep, fitted: dict[str, Any] | None = None) -> Iterator[Regr
                 min(times, key=times.__getitem__),
             )
             better = (sensible & (micros < micros[places[chosen]])).nonzero()[0]
-            untimed = any(not objection(candidates.each[i][0], query, device) for i in better)
-            yield Regret(query, chosen, best, times[chosen] / times[best] - 1, untimed)
+            untimed = any(not objection(candidates.each[i][0], query, candidates.device) for i in better)
+            yield Regret(card, query, chosen, best, times[chosen] / times[best] - 1, untimed)
 
 
 def kind_name(query: Query) -> str:
@@ -70,10 +71,14 @@ def kind_name(query: Query) -> str:
 
 
 def summary(results: Iterable[Regret]) -> str:
-    kinds = defaultdict(list)
+    cards: dict[str, dict[str, list[Regret]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
-        kinds[kind_name(result.query)].append(result)
-    lines = [f"{'':32} choices   mean  worst  over {TOLERATED:.0%}  untimed"]
+        cards[result.card][kind_name(result.query)].append(result)
+    return "\n\n".join(_table(card, kinds) for card, kinds in sorted(cards.items()))
+
+
+def _table(card: str, kinds: dict[str, list[Regret]]) -> str:
+    lines = [f"{card:32} choices   mean  worst  over {TOLERATED:.0%}  untimed"]
     for kind, some in [*sorted(kinds.items()), ("all", list(itertools.chain(*kinds.values())))]:
         losses = [each.loss for each in some]
         lines.append(
@@ -90,4 +95,6 @@ def spell(query: Query) -> str:
 
 def worst(results: Iterable[Regret], count: int) -> str:
     ranked = sorted(results, key=lambda each: -each.loss)[:count]
-    return "\n".join(f"{each.loss:4.0%} {spell(each.query)}: {each.chosen}, not {each.best}" for each in ranked)
+    return "\n".join(
+        f"{each.loss:4.0%} {each.card}, {spell(each.query)}: {each.chosen}, not {each.best}" for each in ranked
+    )

@@ -1,5 +1,6 @@
 """What selection knows about a GPU, from the card itself or from a profile."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from .installation import PACKAGE
 from .instance import Instance
 from .manifest import Manifest, shipped
 from .memo import once
-from .profiles import H100_CLUSTERS, PROFILES, Profile
+from .profiles import PROFILES, Profile
 
 if TYPE_CHECKING:
     from .._binding import Library
@@ -23,6 +24,7 @@ MAX_CLUSTER = 8
 MAX_CARDS = 128  # as many as torch can index
 HOPPER = "sm_90a"
 TEGRA = ("sm_87", "sm_101")  # Jetson's GPUs, which the code for the rest of their generation does not serve
+MEMORY_KILOHERTZ, MEMORY_BITS = 36, 37  # attributes of a card, as NVIDIA's driver numbers them
 
 # For tests and benchmarks: the "arch" that cards run, and the most "shared_bytes" that they offer. Set it before the
 # first call. A plan sets "plain_maps" when the driver has refused a clipped tensor map.
@@ -38,6 +40,7 @@ class Device:
     sms: int
     shared_bytes: int  # that one block may use
     clusters: tuple[int, ...]  # by size: how many run at once, at one block an SM
+    terabytes: float  # a second, from memory
     manifest: Manifest
     like: Profile  # whose SMs are taken to be as fast as its own
     index: int = -1  # of the card; a profile has none
@@ -158,6 +161,16 @@ def _clusters(manifest: Manifest, index: int, shared_bytes: int) -> list[int]:
     ]
 
 
+def _terabytes(index: int) -> float:
+    """The peak of its memory, which moves data on both edges of the clock. torch 2.8 does not tell it."""
+    attribute, kilohertz, bits = ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute, ctypes.c_int(), ctypes.c_int()
+    if status := attribute(ctypes.byref(kilohertz), MEMORY_KILOHERTZ, index) or attribute(
+        ctypes.byref(bits), MEMORY_BITS, index
+    ):
+        raise RuntimeError(f"cuDeviceGetAttribute failed with error {status} for the memory of card {index}")
+    return 2e3 * kilohertz.value * bits.value / 8e12
+
+
 @once(MAX_CARDS)
 def card(index: int) -> Device:
     """The GPU with this index. The manifest comes from the library itself, so the two cannot disagree."""
@@ -179,9 +192,9 @@ def card(index: int) -> Device:
     sms = properties.multi_processor_count
     clusters = (0, sms, *(_clusters(manifest, index, shared_bytes) if arch == HOPPER else ()))
     shared_bytes = min(shared_bytes, held.get("shared_bytes") or shared_bytes)
-    return Device(
-        properties.name, arch, sms, shared_bytes, clusters, manifest, like, index, held.get("plain_maps", False)
-    )
+    terabytes = _terabytes(index) if arch == HOPPER else like.terabytes * sms / like.sms
+    plain_maps = held.get("plain_maps", False)
+    return Device(properties.name, arch, sms, shared_bytes, clusters, terabytes, manifest, like, index, plain_maps)
 
 
 @once(len(PROFILES))
@@ -189,5 +202,5 @@ def profile(name: str) -> Device:
     if name not in PROFILES:
         raise ValueError(f"device must be None or one of the profiles {', '.join(PROFILES)}, not {name!r}")
     like = PROFILES[name]
-    clusters = (0, like.sms, *(H100_CLUSTERS if like.arch == HOPPER else ()))
-    return Device(like.name, like.arch, like.sms, like.shared_bytes, clusters, shipped(), like)
+    clusters = (0, like.sms, *like.clusters)
+    return Device(like.name, like.arch, like.sms, like.shared_bytes, clusters, like.terabytes, shipped(), like)

@@ -23,14 +23,14 @@ HOPPER_LIMITS: Limits = {
         "speed rounds steps x_row tile_m": 0.005,
         "speed rounds": 0.25,
         "rounds rows tile_n / splits": 0.003,
-        "most_strips columns grouped windows / resident": 1e-3,
+        "most_strips columns grouped windows sm_share / resident": 1e-3,
     },
     "issue": {
         "waves steps splits w_row tile_n": 1.5e-3,
         "waves steps splits x_row tile_m": 1e-3,
         "waves steps splits x_row tile_n widens": 5e-4,
-        "most_strips columns splits": 7e-5,
-        "most_strips columns splits grouped": 1.4e-4,
+        "most_strips columns splits sm_share": 7e-5,
+        "most_strips columns splits grouped sm_share": 1.4e-4,
     },
     "fill": {
         "waves steps splits w_row tile_n": 1.8e-3,

@@ -32,7 +32,7 @@ def _rough_micros(query: Query, device: Device) -> float:
     """The time of a good kernel, from the work and the card's rates alone."""
     rows = query.m * (query.group_count if query.groups == "padded" else 1)
     multiplying = rows * query.n * query.k * (1 + query.gated) * query.x_bytes / (SM_PRODUCTS * device.sms)
-    moving = sum(query.megabytes) / (0.9 * device.like.terabytes)
+    moving = sum(query.megabytes) / (0.9 * device.terabytes)
     return START_MICROS + max(multiplying, moving) + min(multiplying, moving) / 4
 
 

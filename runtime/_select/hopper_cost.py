@@ -27,9 +27,9 @@ NONE = 1e-6  # stands for a factor of zero, which has no logarithm
 OWN = ("speed", "start")  # factors that are fitted for each instance
 UNMEASURED = (1.02, 1.0)
 
-# The family is a flag like any other.
+# The family is a flag like any other, and all that loads memory takes the card's time for a byte.
 RATES = {
-    (limit, f"{family.family} {product}"): guess
+    (limit, f"{family.family} {'byte_time ' * (limit == 'memory')}{product}"): guess
     for family in hopper_factors.FAMILIES
     for limit, products in family.hopper_limits.items()
     for product, guess in products.items()

@@ -1,13 +1,15 @@
 """The factors whose products load each part of a Hopper GPU. Each family's `hopper_limits` lists those products.
 
-A factor belongs to the instance, to the query, or to how the one tiles the other. A flag is a factor of 0 or 1.
+A factor belongs to the card, the instance, the query, or how the instance tiles the query. A flag is 0 or 1.
 """
 
 import math
 
 import numpy as np
 
+from .._core.device import Device
 from .._core.instance import families
+from .._core.profiles import PROFILES
 from .._core.query import Query
 from .._core.vocabulary import PACKED
 from .._families.gemm import Array, GemmInstance, HopperTraits
@@ -15,8 +17,20 @@ from .._families.l2 import BAND_ROWS, L2_MEGABYTES, streams_weights
 from .tiling import Candidates, Tiling
 
 SOME = 0.03  # keeps a factor that is no flag above zero, so that its logarithm is smooth
+UNSEEN = ("byte_time", "sm_share")  # by the hidden units
 
 FAMILIES = [each for each in families() if issubclass(each, GemmInstance) and each.hopper_limits]
+
+
+def card_factors(device: Device) -> dict[str, float]:
+    """Each is 1 on an H100 SXM."""
+    h100, h200 = PROFILES["h100"], PROFILES["h200"]
+    return {
+        "byte_time": h100.terabytes / device.terabytes,
+        "sm_share": h100.sms / device.sms,  # of the work that all SMs divide
+        # The hidden units know only the cards that were swept, so they see any other as the nearest of those.
+        "bandwidth": min(max(device.terabytes, h100.terabytes), h200.terabytes) / h100.terabytes,
+    }
 
 
 def instance_factors(candidates: Candidates) -> dict[str, Array]:
@@ -41,6 +55,7 @@ def instance_factors(candidates: Candidates) -> dict[str, Array]:
         "widens": w_bytes < x_bytes,
         "integer": column(lambda each: each.dtype == "i8"),
         "x_bytes": x_bytes,
+        **{name: np.full(len(x_bytes), value) for name, value in card_factors(candidates.device).items()},
     }
 
 

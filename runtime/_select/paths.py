@@ -19,6 +19,9 @@ from .table import Problem, problem_of
 QUANTIZED, FUSED = "quantized", "fused"
 SORTED, DECODE = "sorted", "decode"
 
+MEMORY_SHARE = 0.9  # of the peak, that a kernel gets
+SM_BYTES = 45_000  # that an SM reads from L2 in a microsecond
+
 Paths = Callable[[int], dict[str, float]]  # the predicted time of each path that can serve so many rows
 
 
@@ -42,15 +45,19 @@ def _choose(problem: Callable[[], Problem], m: int, paths: Paths, device: Device
     return path
 
 
-def quantize_micros(m: int, k: int) -> float:
+def _streaming_micros(size: float, device: Device) -> float:
+    return size / (MEMORY_SHARE * device.terabytes * 1e6)
+
+
+def quantize_micros(m: int, k: int, device: Device) -> float:
     """What quantizing adds to a GEMM that starts beside it."""
-    return 1.7 + 3 * m * k / 3e6
+    return 1.7 + _streaming_micros(3 * m * k, device)
 
 
 def _linear(fused: Query, quantized: Query, device: Device) -> tuple[Callable[[], Problem], int, Paths]:
     def paths(m: int) -> dict[str, float]:
         after, alone = (best(each._replace(m=m), device) for each in (quantized, fused))
-        times = {QUANTIZED: after.micros + quantize_micros(m, fused.k)} if after else {}
+        times = {QUANTIZED: after.micros + quantize_micros(m, fused.k, device)} if after else {}
         times |= {FUSED: alone.micros} if alone else {}
         return times or {QUANTIZED: math.inf}  # which then says what is missing
 
@@ -70,10 +77,13 @@ def _expert_bytes(layer: Layer) -> int:
     return (layer.gate_up.w.numel + layer.down.w.numel) // layer.experts * layer.down.w.dtype.itemsize
 
 
-def _layer_paths(layer: Layer, tokens: int) -> dict[str, float]:
+def _layer_paths(layer: Layer, device: Device, tokens: int) -> dict[str, float]:
     top_k, experts, size = layer.ids.shape[1], layer.experts, _expert_bytes(layer)
     distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
-    once, again = distinct * size / 3e6, (tokens * top_k - distinct) * size / 6e6
+    once, again = (
+        _streaming_micros(distinct * size, device),
+        (tokens * top_k - distinct) * size / (SM_BYTES * device.sms),
+    )
     return {SORTED: once + 18, DECODE: 1.04 * once + again + 6}
 
 
@@ -98,7 +108,7 @@ def _describe_layer(layer: Layer) -> Problem:
 
 def decode_pays(layer: Layer, device: Device) -> bool:
     """Whether an expert layer is faster in two launches that read weights once a pair, or sorted, once an expert."""
-    problem, paths = partial(_describe_layer, layer), partial(_layer_paths, layer)
+    problem, paths = partial(_describe_layer, layer), partial(_layer_paths, layer, device)
     return _choose(problem, layer.ids.shape[0], paths, device) == DECODE
 
 

@@ -28,5 +28,5 @@ class Model:
         clocks = np.empty_like(self._start)
         for places, cost in self._families:
             clocks[places] = cost.busy_clocks(query, tiling.waves[places], tiling.steps[places])
-        memory = sum(query.megabytes) / (MEMORY_SHARE * device.like.terabytes * device.sms / device.like.sms)
+        memory = sum(query.megabytes) / (MEMORY_SHARE * device.terabytes)
         return self._start + soft_max(clocks / (device.like.gigahertz * 1e3), memory), tiling.sensible

@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks import fit, steps
 from benchmarks.selector import calls, gaps, records, regret, shapes
-from gemmsmith._core.device import profile
-from gemmsmith._core.profiles import PROFILES
+from gemmsmith._core.device import card, profile
+from gemmsmith._core.profiles import PROFILES, profile_key
 from gemmsmith._core.query import Query
 from gemmsmith._families import direct_cost
 from gemmsmith._families.gemm import GemmInstance
@@ -24,8 +24,8 @@ A, B, C = (f"sm90_dense_e4m3_nt_t{tile}x128_cooperative/1" for tile in ("64x64",
 
 
 @pytest.fixture(scope="module")
-def sweep():
-    return records.read([records.SWEEP])
+def sweeps():
+    return records.read(records.SWEEPS.values())
 
 
 def written(path, *races):
@@ -34,10 +34,10 @@ def written(path, *races):
 
 
 @pytest.mark.slow
-def test_the_shipped_calibration_chooses_well_on_every_kind(sweep):
+def test_the_shipped_calibration_chooses_well_on_every_kind(sweeps):
     losses = {}
-    for each in regret.regrets(sweep):
-        losses.setdefault(regret.kind_name(each.query), []).append(each.loss)
+    for each in regret.regrets(sweeps):
+        losses.setdefault((each.card, regret.kind_name(each.query)), []).append(each.loss)
     assert len(losses) >= 12
     assert max(map(statistics.mean, losses.values())) < 0.03
 
@@ -49,21 +49,23 @@ def test_the_calibration_names_only_instances_that_ship():
 
 
 @pytest.mark.slow
-def test_a_short_fit_chooses_well_on_layers_left_out(sweep):
+def test_a_short_fit_chooses_well_on_layers_left_out(sweeps):
     """Among so many noisy times the very worst choice is a matter of luck, so a quantile stands for it."""
-    losses = [each.loss for each in fit.held_out(sweep, fold=1, steps=800)]
+    losses = [each.loss for each in fit.held_out(sweeps, fold=1, steps=800)]
     assert len(losses) > 1000
     assert statistics.mean(losses) < 0.015
     assert np.quantile(losses, 0.99) < 0.12
 
 
 @pytest.mark.slow
-def test_the_layers_of_the_steps_are_outside_the_fit(sweep):
-    assert not {(each.n, each.k) for each in steps.LAYERS} & {(each.n, each.k) for each in sweep}
+def test_the_layers_of_the_steps_are_outside_the_fit(sweeps):
+    assert not {(each.n, each.k) for each in steps.LAYERS} & {
+        (each.n, each.k) for own in sweeps.values() for each in own
+    }
 
 
 def test_no_recorded_step_of_one_row_costs_much_more_than_it_costs_the_best():
-    excesses = steps.excesses(records.read([records.STEPS]))
+    excesses = steps.excesses("h100", records.read([records.STEPS])["h100"])
     assert len(excesses) > 100
     assert max(excesses.values()) < 0.15
 
@@ -78,9 +80,9 @@ def test_the_model_has_no_cliff_that_would_make_a_choice_jump(layer):
 
 
 def test_a_step_is_blamed_only_for_what_the_best_instance_does_not_pay(monkeypatch):
-    monkeypatch.setattr(regret, "regrets", lambda sweep: [regret.Regret(query, A, B, 0, False) for query in sweep])
+    monkeypatch.setattr(regret, "regrets", lambda own: [regret.Regret("", query, A, B, 0, False) for query in own[""]])
     times = [{A: 10, B: 10}, {A: 15, B: 12}, {A: 15, B: 9}]
-    found = steps.excesses({LAYER._replace(m=m): each for m, each in enumerate(times, 7)})
+    found = steps.excesses("", {LAYER._replace(m=m): each for m, each in enumerate(times, 7)})
     assert {query.m: excess for query, excess in found.items()} == pytest.approx({7: 0.25, 8: 0})
 
 
@@ -141,7 +143,8 @@ def test_the_sweep_makes_the_calls_that_its_queries_describe(monkeypatch, kind):
     """On the CPU too, a call refuses an instance of another kind. An expert's first GEMM has no form there."""
     monkeypatch.setattr(calls, "PLACE", "cpu")
     monkeypatch.setattr(calls, "POOL_BYTES", 2**20)
-    monkeypatch.setattr(calls, "pool", calls.pool.__wrapped__)
+    for pool in ("pool", "_ones", "_results"):
+        monkeypatch.setattr(calls, pool, getattr(calls, pool).__wrapped__)
     for drawn in itertools.islice(shapes.queries(kind), 6):
         query = drawn._replace(m=16, n=64, k=256, group_count=min(drawn.group_count, 3))
         assert has_kind(query, H100)
@@ -154,13 +157,13 @@ def test_races_of_one_shape_are_scaled_to_each_other_and_give_medians(tmp_path):
     path = written(
         tmp_path / "new", (LAYER, {A: 10, B: 20, "gone/1": 1}), (LAYER, {A: 20, C: 30}), (LAYER, {A: 9, B: 72})
     )
-    assert records.read([path]) == {LAYER: pytest.approx({A: 10, B: 800**0.5, C: 15})}
+    assert records.read([path]) == {"h100": {LAYER: pytest.approx({A: 10, B: 800**0.5, C: 15})}}
 
 
 def test_merging_drops_only_stale_times_and_adds_a_race_once(tmp_path):
     stored = tmp_path / "sweep.jsonl.gz"
-    records.merge(stored, [written(tmp_path / "old", (LAYER, {A: 10, B: 20}))])
-    new = written(tmp_path / "new", (LAYER, {A: 11, B: 5.5}))
+    records.merge(stored, [records.Row(LAYER, {A: 10, B: 20})])
+    new = records.Row(LAYER, {A: 11, B: 5.5})
     records.merge(stored, [new], stale="t64x128")
     records.merge(stored, [new])
     assert list(records.rows([stored])) == [records.Row(LAYER, {A: 10}), records.Row(LAYER, {A: 11, B: 5.5})]
@@ -174,3 +177,31 @@ def test_of_two_equal_instances_only_one_is_spare():
 def test_a_missing_tile_is_found_where_the_catalog_has_only_wide_ones():
     queries = {Query("padded", 2, 8, 128, k, "bf16", "bf16", "nn"): {} for k in (8192, 16384)}
     assert "_split_k" in gaps.missing_tiles(queries).splitlines()[2]
+
+
+def test_each_cards_races_stay_apart(tmp_path):
+    path = written(
+        tmp_path / "new", (LAYER, {A: 10}), (LAYER, {A: 7}, "NVIDIA H200"), (LAYER, {A: 16}, "NVIDIA H100 PCIe")
+    )
+    found = {key: round(sweep[LAYER][A]) for key, sweep in records.read([path]).items()}
+    assert found == {"h100": 10, "h200": 7, "h100pcie": 16}
+
+
+def test_times_follow_the_cards_bandwidth_and_its_sms():
+    def slowdown(query, key):
+        return rank.fastest(query, profile(key)).micros / rank.fastest(query, H100).micros
+
+    streaming, multiplying = LAYER._replace(m=8, n=16384, k=16384), LAYER._replace(m=8192, n=16384)
+    for key in ("h200", "h100pcie"):
+        assert slowdown(streaming, key) == pytest.approx(H100.terabytes / profile(key).terabytes, rel=0.12)
+    assert slowdown(multiplying, "h200") == pytest.approx(1, rel=0.1)
+    assert slowdown(multiplying, "h100pcie") > 1.1
+
+
+@pytest.mark.gpu
+def test_a_card_tells_the_bandwidth_of_its_profile():
+    own = card(0)
+    like = PROFILES.get(profile_key(own.name))
+    if not like or (like.arch, like.sms) != (own.arch, own.sms) or "NVL" in own.name:
+        pytest.skip("no profile describes this card")
+    assert own.terabytes == pytest.approx(like.terabytes, rel=0.03)

@@ -16,6 +16,7 @@ from gemmsmith._families import wgmma_rules
 from gemmsmith._formats import availability
 from gemmsmith._ops.gemm.linear import plan as plan_linear
 from gemmsmith._ops.gemm.plan import plan_dense
+from gemmsmith._select import hopper_cost
 
 PACKED = [*RANGES, *FP4_GROUPS]
 
@@ -223,3 +224,19 @@ def test_a_router_takes_one_launch_on_hopper_while_it_is_small(launches, tokens,
     for builder, launch in found:
         assert_launchable(builder, launch)
         assert launch.shared_bytes <= launch.instance.shared_bytes and launch.grid[0] % launch.cluster == 0
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+@pytest.mark.parametrize("factor", [0.01, 100])
+def test_a_launch_does_not_follow_the_predicted_time(launches, monkeypatch, factor):
+    def launched():
+        plan._plans.clear()
+        launches[1].clear()
+        for n, k in ((8192, 3584), (2048, 512)):
+            tensors = (torch.empty(1024, k, dtype=BF16), torch.empty(n, k, dtype=E4M3), torch.empty(n), *[None] * 4)
+            plan.call(plan_linear, tensors, (None, True, "sm90_dense_e4m3_nt_t128x128x128_pingpong"))
+        return [launch for _, launch in launches[1]]
+
+    before, micros = launched(), hopper_cost.micros
+    monkeypatch.setattr(hopper_cost, "micros", lambda *arguments: factor * micros(*arguments))
+    assert launched() == before

@@ -17,7 +17,7 @@ def test_the_fit_reports_stale_times_after_a_merge(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "code_hash", hashes.get)
     times = {f"{SAME}/1": 10.0, f"{CHANGED}/1": 12.0}
     new.write_text(records.measured(LAYER, times, "A card").line() + records.Row(LAYER, {f"{SAME}/1": 9.0}).line())
-    records.merge(stored, [new])
+    records.merge(stored, records.rows([new]))
     assert "stale" not in records.provenance([stored])
 
     hashes[CHANGED] = "cccc"
