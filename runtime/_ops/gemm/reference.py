@@ -3,7 +3,6 @@
 Arguments have been checked. `precision` is the type that the sums are formed in.
 """
 
-import itertools
 import math
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from ..._core.checks import is_blockwise
 from ..._core.vocabulary import BLOCK
+from ..quantize.row_blocks import spans
 
 
 def _dequantized(values: Tensor, scale: Tensor, block_rows: int, precision: torch.dtype) -> Tensor:
@@ -55,16 +55,6 @@ def gemm(
     return result if bias is None else result + bias
 
 
-def spans(rows: int, sizes: Tensor | None, ends: Tensor | None) -> list[slice]:
-    """The rows of each stacked group, whatever the counts hold."""
-    if sizes is not None:
-        stops = itertools.accumulate(sizes.clamp(min=0).tolist())
-    else:
-        assert ends is not None
-        stops = itertools.accumulate(ends.clamp(min=0).tolist(), max)
-    return [slice(*span) for span in itertools.pairwise([0, *(min(stop, rows) for stop in stops)])]
-
-
 def grouped_gemm(
     x: Tensor,
     w: Tensor,
@@ -104,3 +94,9 @@ def grouped_gemm_wgrad(
         if part.start < part.stop:
             result[group] = dy[part].T.to(precision) @ x[part].to(precision)
     return result
+
+
+def blocked_wgrad(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, padded_sizes: Tensor | None) -> Tensor:
+    """From operands in blocks of rows, as blocked.py describes them."""
+    dy, x = ((codes.float() * scales[..., None]).mT.flatten(0, 1) for codes, scales in ((a, a_scales), (b, b_scales)))
+    return grouped_gemm_wgrad(dy, x, torch.tensor([len(x)]) if padded_sizes is None else padded_sizes, None)
