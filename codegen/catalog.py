@@ -98,14 +98,6 @@ def training() -> Iterator[Instance]:
     fp8 = partial(cooperative, groups="k_grouped", promote=True, blockwise=True)
     yield from fp8(tile=tiles(128, 128, 144, 160), cluster=[(1, 1), SHARE_W], dynamic=[False, True])
     yield from fp8(tile=(128, 128), cluster=(2, 2), dynamic=True)
-    st = partial(cooperative, groups="stacked", dtype="bf16", tile=(128, 256))
-    yield from st(swap=True, cluster=[(1, 1), SHARE_W], dynamic=True, **FIRST_GEMM)
-    yield from st(swap=True, cluster=SHARE_W, max_stages=3, **FIRST_GEMM)
-    yield from st(tile=(192, 128), swap=True, cluster=SHARE_X, schedule="pingpong", layout=["nt", "nn"], dynamic=True)
-    bl = partial(cooperative, promote=True, blockwise=True, tile=(128, 256))
-    yield from bl(cluster=SHARE_W, max_stages=3)
-    yield from bl(cluster=[(1, 1), SHARE_X], groups="stacked", max_stages=3)
-    yield from bl(groups="stacked", gather=True, activation="silu", gated=True, epilogue="quantize", dynamic=True)
 
 
 def experts() -> Iterator[Instance]:

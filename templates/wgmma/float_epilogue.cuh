@@ -41,6 +41,45 @@ GS_DEVICE void floats_to_shared(uint32_t buffer, const typename Traits<C>::Accum
   }
 }
 
+// Whether `accumulate_rows` serves the result. A weight gradient has no scales and no bias left to apply.
+template <class C>
+GS_DEVICE bool accumulates_in_pieces(const Problem& p) {
+  return Traits<C>::k_grouped && p.out.accumulate && p.out.aligned;
+}
+
+// A warp asks L2 for what a tile will be added to.
+template <class C>
+GS_DEVICE void prefetch_result(const Problem& p, const Tile& tile) {
+  const int bytes = lesser(p.n - tile.col, C::tile_n) * 4;
+  for (int row = warp::lane(); row < tile.rows && bytes > 0; row += kWarp)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     static_cast<float*>(p.out.data) + offset_of(p.out, tile.group, tile.row + row, tile.col)),
+                 "r"(bytes));
+}
+
+// Adds a subtile to the result. Several of a thread's loads are under way at once.
+template <class C>
+GS_DEVICE void accumulate_rows(const Problem& p, const Tile& tile, uint32_t buffer, int first_row, int first_col) {
+  constexpr int kStep = kWarpGroup / 16, kAtOnce = Traits<C>::atoms * Traits<C>::b_rows > 256 ? 2 : 8;
+  const int col = threadIdx.x % 16 * 4;
+  const int rows = first_col + col < lesser(C::tile_n, p.n - tile.col) ? lesser(tile.rows - first_row, kSubtile) : 0;
+#pragma unroll 1
+  for (int row = threadIdx.x % kWarpGroup / 16; row < rows; row += kAtOnce * kStep) {
+    float* first = static_cast<float*>(p.out.data) +
+                   offset_of(p.out, tile.group, tile.row + first_row + row, tile.col + first_col + col);
+    const auto place = [&](int i) { return reinterpret_cast<float4*>(first + i * kStep * p.out.row_stride); };
+    float4 old[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (row + i * kStep < rows) old[i] = *place(i);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float4 v = load_shared(buffer + float_offset(row + i * kStep, col));
+      if (row + i * kStep < rows) *place(i) = {v.x + old[i].x, v.y + old[i].y, v.z + old[i].z, v.w + old[i].w};
+    }
+  }
+}
+
 template <class C>
 GS_DEVICE void store_without_tma(const Problem& p, SharedStorage<C>& shared,
                                  const typename Traits<C>::Accumulators& acc, const Tile& tile,
@@ -56,9 +95,13 @@ GS_DEVICE void store_without_tma(const Problem& p, SharedStorage<C>& shared,
     for (int i = 0; i < T::atoms * T::subtiles; ++i)
       if (i == round) floats_to_shared<C>(buffer, acc[i / T::subtiles], i % T::subtiles);
     sync_consumer(consumer);
-    store_rows(p, tile, scale_bias, first_row + threadIdx.x % kWarpGroup / 16, lesser(first_row + kSubtile, tile.rows),
-               kWarpGroup / 16, first_col + col,
-               [&](uint32_t row) { return load_shared(buffer + float_offset(row % kSubtile, col)); });
+    if (accumulates_in_pieces<C>(p)) {
+      accumulate_rows<C>(p, tile, buffer, first_row, first_col);
+    } else {
+      store_rows(p, tile, scale_bias, first_row + threadIdx.x % kWarpGroup / 16,
+                 lesser(first_row + kSubtile, tile.rows), kWarpGroup / 16, first_col + col,
+                 [&](uint32_t row) { return load_shared(buffer + float_offset(row % kSubtile, col)); });
+    }
     sync_consumer(consumer);
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/numeric.cuh"
-#include "wgmma/storage.cuh"
+#include "wgmma/float_epilogue.cuh"
 
 namespace gemmsmith::wgmma {
 
@@ -50,6 +50,7 @@ GS_DEVICE void load_scales_and_bias(const WgmmaParams& p, SharedStorage<C>& shar
                (C::gated && i / C::w_box % 2 ? up_offset : 0);
       };
     };
+    if (accumulates_in_pieces<C>(problem)) prefetch_result<C>(problem, tile);
     ScaleBias<C>& scale_bias = shared.scale_bias[state.index];
     shared.scale_bias_pipeline.wait_empty(state);
     load_vector(scale_bias.w_scale, problem.w_scale, 1.f, of_weights(problem.w_scale, p.gating.w_scale_offset));

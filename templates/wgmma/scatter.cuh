@@ -27,7 +27,7 @@ class Scatterer {
       const auto weigh = [&](uint32_t bits) {
         return pack<type>(fmaf(weight, unpack<type>(bits, 0), 0.f), fmaf(weight, unpack<type>(bits, 1), 0.f));
       };
-      const uint4 pairs = load_piece(buffer + warp_in_group() * 16 * kSpanBytes, row, piece);
+      const uint4 pairs = load_piece(buffer, warp_in_group() * 16 + row, piece);
       const uint4 result = {weigh(pairs.x), weigh(pairs.y), weigh(pairs.z), weigh(pairs.w)};
       if (token >= 0 && col < p.n)
         *reinterpret_cast<uint4*>(static_cast<uint16_t*>(p.out.data) + token * p.out.row_stride + col) = result;
