@@ -32,7 +32,8 @@ def moe_stages() -> Iterator[Instance]:
 
 def lean_stages() -> Iterator[Instance]:
     """Only Hopper has these. The instances above serve every call that they do not."""
-    lean = partial(each, Rows, dtype="any", lean=True)
-    yield from lean(source=["quantize", "gather"], packs=[1, 2, 4])
-    yield from lean(source=["gather", "scatter"], out_dtype="any", packs=[1, 2, 4])
+    lean = partial(each, Rows, dtype=HALVES, lean=True)
+    yield from lean(source="gather", packs=[2, 4])
+    yield from lean(source="gather", out_dtype="any", packs=2)
     yield from lean(source="activate", out_dtype=["e4m3", "any"], packs=[1, 2])
+    yield from lean(source="scatter", out_dtype="any", packs=[1, 2])

@@ -14,7 +14,7 @@ HEADERS = {  # that define each source's kernel
     "activate": "rows/sources.cuh",
     "tiles": "rows/tiles.cuh",
 }
-LEAN_SOURCES = ("quantize", "gather", "activate", "scatter")  # the last adds each row to another, atomically
+LEAN_SOURCES = ("gather", "activate", "scatter")  # the last adds each row to another, atomically
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,19 +33,19 @@ class Rows(Instance):
     lean: bool = False  # for the usual calls on Hopper only, which templates/rows/lean.cuh lists
 
     def objections(self) -> Iterator[str]:
-        computed = self.source != "quantize" or self.lean
+        computed = self.source != "quantize"
         yield from one_of("source", self.source, LEAN_SOURCES if self.lean else HEADERS)
-        yield from one_of("dtype", self.dtype, ("any",) if computed else (*HALVES, "f32"))
+        yield from one_of("dtype", self.dtype, HALVES if self.lean else ("any",) if computed else (*HALVES, "f32"))
         yield from one_of("out_dtype", self.out_dtype, (*FP8, "i8", "any") if computed else (*FP8, "i8"))
-        yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype in ("f32", "any") else (1, 2, 4, 8))
+        yield from one_of("packs", self.packs, (1, 2, 4) if self.dtype == "f32" or computed else (1, 2, 4, 8))
         if self.blockwise and self.out_dtype not in FP8:
             yield "block scales need an FP8 result"
         if self.source == "tiles" and (self.packs, self.aligned, self.blockwise) != (4, False, True):
             yield "tiles are blockwise, with 4 packs a thread and any strides"
         if self.lean and (self.platform != "sm90" or not self.aligned or self.blockwise):
             yield "a lean instance is for Hopper, aligned rows and a scale for each row"
-        if self.lean and self.source == ("quantize" if self.out_dtype == "any" else "scatter"):
-            yield "quantize needs a result of 8 bits, and scatter one of 16"
+        if self.source == "scatter" and self.out_dtype != "any":
+            yield "a scatter adds rows in their own type"
 
     @property
     def name(self) -> str:
@@ -76,9 +76,6 @@ class Rows(Instance):
     @property
     def entry(self) -> str:
         return f"rows::{'lean_' * self.lean}{self.source}"
-
-    def derived(self) -> dict[str, Any]:
-        return {"min_blocks": self.min_blocks}
 
     def config(self) -> dict[str, Any]:
         types = {"in_type": self.dtype, "out_type": self.out_dtype}

@@ -37,4 +37,3 @@ static_assert(offsetof(gemmsmith::CombineParams, rows) == 180);
 static_assert(offsetof(gemmsmith::CombineParams, width) == 184);
 static_assert(offsetof(gemmsmith::CombineParams, top_k) == 188);
 static_assert(offsetof(gemmsmith::CombineParams, pieces) == 192);
-static_assert(offsetof(gemmsmith::CombineParams, follows) == 196);

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::RowParams) == 312);
+static_assert(sizeof(gemmsmith::RowParams) == 304);
 static_assert(offsetof(gemmsmith::RowParams, in.data) == 0);
 static_assert(offsetof(gemmsmith::RowParams, in.row_stride) == 8);
 static_assert(offsetof(gemmsmith::RowParams, in.col_stride) == 16);
@@ -51,4 +51,3 @@ static_assert(offsetof(gemmsmith::RowParams, clamp.alpha) == 276);
 static_assert(offsetof(gemmsmith::RowParams, clamp.limit) == 280);
 static_assert(offsetof(gemmsmith::RowParams, in_policy) == 288);
 static_assert(offsetof(gemmsmith::RowParams, out_policy) == 296);
-static_assert(offsetof(gemmsmith::RowParams, prefetched_rows) == 304);

@@ -31,7 +31,6 @@ def _sum_rows(device: Device, y: View, out: View, terms: int, params: dict[str, 
         # Blocks loop over the pieces, so that none is started just to find that it has nothing to do.
         blocks = min(blocks, device.sms * instance.min_blocks)
     params = {"y": vector(y), "y_rows": y.shape[0], "rows": count, "width": width, "pieces": pieces, **params}
-    params["follows"] = follows
     return Launch(instance, (blocks, 1, 1), warps * device.warp, 0, params, dependent=follows)
 
 

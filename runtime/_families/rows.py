@@ -15,6 +15,7 @@ from .params import counts, matrix, run_time_activation, vector
 
 PACK = 8  # elements that a thread moves at once
 ROWS_PER_BLOCK = 4  # where a warp takes a row
+MANY_BLOCKS = 8192
 
 
 class Rows(Instance, family="rows"):
@@ -25,7 +26,6 @@ class Rows(Instance, family="rows"):
     aligned: bool
     blockwise: bool
     lean: bool
-    min_blocks: int
 
 
 def is_aligned(*views: View) -> bool:
@@ -57,11 +57,11 @@ def _lean(device: Device, x: View, out: View, axes: dict[str, Any], params: dict
     """The lean instances that can serve the call, unless `check` prefers another."""
     if not rows_lean.is_usual(x, out, params):
         return []
-    wanted, preferred = {**axes, "dtype": "any", "lean": True}, settings.active().preferred
+    wanted, preferred = {**axes, "dtype": TYPE_NAMES[x.dtype], "lean": True}, settings.active().preferred
     found = [each for each in device.instances if isinstance(each, Rows) and _has(each, wanted)]
     if isinstance(device.manifest.instances.get(preferred or ""), Rows):
         found = [each for each in found if each.name == preferred]
-    return [each for each in found if rows_lean.holds(each, out.shape[1])]
+    return [each for each in found if rows_lean.holds(each, out.shape[1], device)]
 
 
 def _threads(device: Device, instance: Rows, width: int) -> int:
@@ -71,12 +71,13 @@ def _threads(device: Device, instance: Rows, width: int) -> int:
 def choose(device: Device, count: int, width: int, *, loops: bool = False, **axes: Any) -> Rows:
     """Few rows are done soonest by many threads. Many rows need small blocks with many loads in flight.
 
-    Where a block `loops` over rows, a team of one warp also spares it a barrier for each.
+    Where a block `loops` over rows, a team of one warp also spares it a barrier for each. Where rows are very many,
+    it saves blocks, which start only so fast.
     """
     found = sorted(_having(device, axes), key=lambda each: each.packs)
     many = count * width > device.sms * 1024 * PACK
     threads = 64 if many else 128
-    if many and loops and found[-1].packs * device.warp * PACK >= width:
+    if many and (loops or count >= MANY_BLOCKS) and found[-1].packs * device.warp * PACK >= width:
         threads = device.warp
     return next((each for each in found if each.packs * threads * PACK >= width), found[-1])
 
@@ -94,15 +95,7 @@ def launch(device: Device, instance: Rows, out: View, params: dict[str, Any], fo
     held = count <= device.max_blocks and threads * instance.packs * PACK >= width
     params = {"min_amax": MIN_AMAX, **params, "out": matrix(out), "rows": count, "width": width}
     params |= {"warp_per_row": warp_per_row, "plain": unbounded and held and not params.get("valid")}
-    return Launch(
-        instance,
-        (blocks, 1, 1),
-        threads * per_block,
-        0,
-        params,
-        dependent=follows,
-        waits_first=not follows,
-    )
+    return Launch(instance, (blocks, 1, 1), threads * per_block, 0, params, dependent=follows)
 
 
 def quantize(
@@ -121,9 +114,7 @@ def quantize(
         "aligned": is_aligned(x, q),
         "blockwise": len(scale.shape) == 2,
     }
-    params = {"in": matrix(x), "in_type": x.dtype, **_scales(scale), **params}
-    if lean := _lean(device, x, q, axes, params):
-        return rows_lean.launch(device, lean, x.shape[0], q, params, follows)
+    params = {"in": matrix(x), **_scales(scale), **params}
     loops = bool(params.get("valid")) and not params.get("zero_rest")
     instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes)
     return launch(device, instance, q, params, follows)
@@ -153,9 +144,11 @@ def _computed(
     params = {"in": matrix(inputs[0]), "in_type": inputs[0].dtype, "out_type": out.dtype, **params}
     if out_scale:
         params = {**_scales(out_scale), **scaling(None), **params}
-    if lean := _lean(device, inputs[0], out, axes, params):
-        return rows_lean.launch(device, lean, out.shape[0], out, params, follows)
-    return launch(device, choose(device, *out.shape, loops=False, **axes), out, params, follows)
+    silu = device.manifest.enumerator("Activation", "silu")
+    known = source == "gather" or (params["up"] and params["activation"] == silu)
+    if known and not follows and not params["valid"] and (lean := _lean(device, inputs[0], out, axes, params)):
+        return rows_lean.launch(device, lean, out.shape[0], out, params)
+    return launch(device, choose(device, *out.shape, **axes), out, params, follows)
 
 
 def gather(
@@ -219,5 +212,5 @@ def scatter(
         "in_rows": out.shape[0],
         "valid": counts(valid_rows),
     }
-    lean = y.shape[0] < 2**30 and _lean(device, y, out, {"source": "scatter", "aligned": is_aligned(y, out)}, params)
-    return rows_lean.launch(device, lean, y.shape[0], out, params, follows=False) if lean else None
+    lean = _lean(device, y, out, {"source": "scatter", "aligned": is_aligned(y, out)}, params)
+    return rows_lean.launch(device, lean, y.shape[0], out, params) if lean else None

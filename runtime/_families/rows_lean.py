@@ -7,49 +7,63 @@ from .._core.checks import MIN_AMAX
 from .._core.device import Device
 from .._core.plan import Launch
 from .._core.view import View, ceil_div, round_up
+from .l2 import L2_MEGABYTES
 from .params import matrix
-from .wgmma_rules import EVICT_NORMAL
+from .wgmma_rules import EVICT_FIRST, EVICT_NORMAL
 
 if TYPE_CHECKING:
     from .rows import Rows
 
 PACK = 8
 ROWS_PER_BLOCK = 4  # where a warp takes a row
-SLICE_THREADS = 128
-MAX_SLICES = 65535
-MOST_BLOCKS = 32  # on one SM
+MAX_ROWS, MAX_SLICES = 2**30, 65535
+SM_THREADS = 2048
 
 
 def is_usual(x: View, out: View, params: dict[str, Any]) -> bool:
-    """Whether a call on aligned rows asks for nothing that these kernels leave out."""
+    """Whether a call on aligned rows needs no limit and no other type of result, which these kernels leave out."""
     limited = params.get("amax_limit", math.inf) != math.inf or params.get("amax_limit_tensor")
-    padded = params.get("valid") and (params.get("zero_rest") or params.get("rows_per_count"))
-    types = x.dtype.itemsize == 2 and (out.dtype == x.dtype or out.dtype.itemsize == 1)
-    return types and not limited and not padded and out.numel > 0 and out.shape[0] < 2**30
+    types = out.dtype == x.dtype or out.dtype.itemsize == 1
+    return types and not limited and out.numel > 0 and max(x.shape[0], out.shape[0]) < MAX_ROWS
 
 
-def holds(instance: "Rows", width: int) -> bool:
+def holds(instance: "Rows", width: int, device: Device) -> bool:
     """A row that is quantized must fit the registers of one block."""
-    return width <= instance.packs * PACK * (
-        MAX_SLICES * SLICE_THREADS if instance.out_dtype == "any" else instance.threads
-    )
+    threads = MAX_SLICES * device.warp if instance.out_dtype == "any" else instance.threads
+    return width <= threads * instance.packs * PACK
 
 
-def launch(device: Device, found: list["Rows"], count: int, out: View, params: dict[str, Any], follows: bool) -> Launch:
-    width = out.shape[1]
-    packs = 2 if count * width > device.sms * 1024 * PACK and width > device.warp * PACK else 1
+def _packs(device: Device, like: "Rows", count: int, width: int) -> int:
+    """Few rows are done soonest by many threads. Many need more loads in flight, and fewer blocks to start."""
+    waves = count * width / PACK / (device.sms * SM_THREADS)
+    if like.source == "gather":
+        return 4 if waves > 3 else 2
+    return 2 if waves > 16 and width > 2048 else 1
+
+
+def launch(device: Device, found: list["Rows"], count: int, out: View, params: dict[str, Any]) -> Launch:
+    """`count` rows are gathered, activated or scattered."""
+    width, others = out.shape[1], params.get("in_rows", count)
+    # Where rows are met again after they would have left L2, slices that stay there spare memory the second trip.
+    returns = count > others and 2e-6 * others * width > L2_MEGABYTES
+    narrow = returns and found[0].out_dtype == "any"
+    packs = 2 if narrow else _packs(device, found[0], count, width)
     instance = min(found, key=lambda each: abs(each.packs - packs))
     threads, slices = ceil_div(width, PACK * instance.packs), 1
     if instance.out_dtype == "any":
-        slices = ceil_div(threads, SLICE_THREADS)
+        slices = ceil_div(threads, device.warp if narrow else 256 if count < device.sms or packs == 1 else 512)
     threads = round_up(ceil_div(threads, slices), device.warp)
     per_block = min(ROWS_PER_BLOCK, ceil_div(count, device.sms)) if threads == device.warp else 1
-    blocks = ceil_div(count, per_block)
-    if params.get("valid"):
-        # Blocks loop over the rows, so that none is started just to find that its row is padding.
-        resident = min(instance.min_blocks * instance.threads // (threads * per_block), MOST_BLOCKS)
-        blocks = min(blocks, device.sms * resident)
+
+    # The input leaves L2 first unless it is needed again much later, and the result does if it cannot stay anyway.
+    keeps_input = returns and instance.source == "gather"
+    passes_out = keeps_input or (
+        instance.source != "activate" and count <= others and 2e-6 * count * width > 2 * L2_MEGABYTES
+    )
     params = {"min_amax": MIN_AMAX, **params, "out": matrix(out), "rows": count, "width": width}
-    params |= {"warp_per_row": threads == device.warp, "in_policy": EVICT_NORMAL, "out_policy": EVICT_NORMAL}
-    grid = (blocks, slices, 1)
-    return Launch(instance, grid, threads * per_block, 0, params, dependent=follows, waits_first=not follows)
+    params |= {
+        "warp_per_row": threads == device.warp,
+        "in_policy": EVICT_NORMAL if keeps_input else EVICT_FIRST,
+        "out_policy": EVICT_FIRST if passes_out else EVICT_NORMAL,
+    }
+    return Launch(instance, (ceil_div(count, per_block), slices, 1), threads * per_block, 0, params)

@@ -84,7 +84,7 @@ def _layer_paths(layer: Layer, device: Device, tokens: int) -> dict[str, float]:
         _streaming_micros(distinct * size, device),
         (tokens * top_k - distinct) * size / (SM_BYTES * device.sms),
     )
-    return {SORTED: once + 18, DECODE: 1.04 * once + again + 6}
+    return {SORTED: once + 12, DECODE: 1.04 * once + again + 6}
 
 
 def _describe_layer(layer: Layer) -> Problem:

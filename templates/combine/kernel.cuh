@@ -97,7 +97,7 @@ GS_DEVICE void sum_segment(const CombineParams& p, int row, int segment, const T
 
 template <IsConfig C>
 GS_DEVICE void run(const CombineParams& p) {
-  if (C::scatter || !p.follows) wait_for_previous_kernel();
+  if (C::scatter) wait_for_previous_kernel();  // else the kernel before writes only y
   const int warps = blockDim.x / kWarp;
   const int64_t first = int64_t(blockIdx.x) * warps + warp::index(), step = int64_t(gridDim.x) * warps;
   if constexpr (C::scatter) {

@@ -18,7 +18,6 @@ struct CombineParams {
   int32_t width;
   int32_t top_k;
   int32_t pieces;  // segments of a row; a warp takes one
-  bool follows;    // the kernel before writes only y, so the rest may be read before it ends
 };
 
 }  // namespace gemmsmith

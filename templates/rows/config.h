@@ -7,7 +7,7 @@ namespace gemmsmith::rows {
 
 template <class C>
 concept HasInType = requires {
-  { C::in_type } -> Constant<Type>;  // only the plain quantizer has it; the others read RowParams::in_type
+  { C::in_type } -> Constant<Type>;  // the plain quantizer and the lean ones have it; others read RowParams::in_type
 };
 
 template <class C>

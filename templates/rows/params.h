@@ -46,7 +46,6 @@ struct RowParams {
   // And these rows/lean.cuh. Where it scatters, `index` and `in_rows` are those of `out`.
   int64_t in_policy;  // of eviction from L2
   int64_t out_policy;
-  int32_t prefetched_rows;  // that L2 is asked for while the kernel before ends
 };
 
 }  // namespace gemmsmith

@@ -17,7 +17,6 @@ def readers(rows):
     """Each takes `[rows, WIDTH]` values."""
     other, w = torch.randn(8, WIDTH, device="cuda").div(64).to(BF16), expert_weights(4, WIDTH, 64, "cuda", fp8=True)
     _, *routing = routed_tokens(rows, WIDTH, 4, 2, "cuda")
-    places = torch.arange(rows, device="cuda")
     return {
         "gemm's x": lambda values: gs.gemm(values, other),
         "gemm's w": lambda values: gs.gemm(other, values),
@@ -25,12 +24,6 @@ def readers(rows):
         "router's w": lambda values: moe.route_tokens(other, values, 2)[1],
         "route": lambda values: gs.route(values[:, -64:], 4)[1],
         "sort": lambda values: moe.sort_pairs(values.view(torch.int32)[:, -4:], 1).total,
-        "quantize": lambda values: gs.quantize_rowwise(values)[1],
-        "bounded quantize": lambda values: gs.quantize_rowwise(values, scale_ub=9.0)[1],
-        "linear": lambda values: gs.linear(values, w["gate_up"][0], w["gate_up_scale"][0]),
-        "gather": lambda values: moe.gather(values, places),
-        "activate": lambda values: moe.activate(values, values),
-        "combine": lambda values: moe.combine(values, places[:, None]),
         "experts": lambda values: moe.experts(values, *routing, **w),
     }
 

@@ -364,14 +364,12 @@ def test_the_usual_calls_get_the_bits_of_the_general_kernels(seed, monkeypatch):
     x = torch.randn(count, 2 * width, device="cuda").mul(3).exp().mul(torch.randn(2 * width, device="cuda"))
     gate, up = x.to(draw.choice([BF16, F16])).chunk(2, 1)
     index, scale = indices((count,), count, "cuda")
-    activation = draw.choice(["silu", *ACTIVATIONS])
 
     def results():
         monkeypatch.setattr(plan, "_plans", {})
-        yield from gs.quantize_rowwise(gate)
         for out_dtype in (None, E4M3):
             yield from as_tuple(moe.gather(gate, index, scale * 0.37 + 0.01, out_dtype=out_dtype))
-            yield from as_tuple(moe.activate(gate, up, activation=activation, out_dtype=out_dtype))
+            yield from as_tuple(moe.activate(gate, up, out_dtype=out_dtype))
 
     found = list(results())
     monkeypatch.setattr(rows_lean, "is_usual", lambda *_: False)

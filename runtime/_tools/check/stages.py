@@ -45,9 +45,8 @@ def _widths(instance: Rows) -> list[int]:
 
 
 def check_quantize(instance: Rows) -> None:
-    narrow, limits = dtype_of(instance.out_dtype), (None, None if instance.lean else 2.5, None)
-    for turn, (count, width, limit) in enumerate(zip((301, 67, 3), _widths(instance), limits, strict=True)):
-        dtype = HALVES[turn % 2] if instance.lean else dtype_of(instance.dtype)
+    dtype, narrow = dtype_of(instance.dtype), dtype_of(instance.out_dtype)
+    for count, width, limit in zip((301, 67, 3), _widths(instance), (None, 2.5, None), strict=True):
         x = (torch.randn(count, width) * torch.randn(count, 1).mul(3).exp().clamp(max=1e3)).to(dtype)
         x[0, :4] = torch.tensor([0.0, -0.0, 1e-7, -1e-7])
         x[1, -1], x[2, 5] = torch.inf, torch.nan if count > 3 else 1
@@ -95,7 +94,10 @@ def _plan_activate(
 
 def _computed_cases(instance: Rows, count: int) -> Iterator[tuple[int, torch.dtype]]:
     """Widths and types of the input. Aligned instances read 16 bits."""
-    widths, dtypes = _widths(instance), HALVES if instance.aligned else FLOATS
+    widths, dtypes = (
+        _widths(instance),
+        [dtype_of(instance.dtype)] if instance.lean else HALVES if instance.aligned else FLOATS,
+    )
     return ((widths[turn % len(widths)], dtypes[turn % len(dtypes)]) for turn in range(count))
 
 
@@ -107,6 +109,11 @@ def _stored(instance: Rows, values: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     return expected_blocks(values, 1, narrow) if instance.blockwise else expected_quantized(values, narrow)
 
 
+def _counted(instance: Rows, valid: int, count: int) -> tuple[int, Tensor | None]:
+    """How many rows a call computes, and its count. A lean instance takes none."""
+    return (count, None) if instance.lean else (valid, counts([valid], "cuda"))
+
+
 def check_gather(instance: Rows) -> None:
     for (width, dtype), out_dtype in zip(_computed_cases(instance, 3), FLOATS[::-1], strict=True):
         x, index = operand((9, width), dtype, "cuda")[0], torch.randint(9, (ROWS,), device="cuda")
@@ -115,28 +122,34 @@ def check_gather(instance: Rows) -> None:
         index[3], index[4], values[3:5] = -1, 9, 0
         expected = _stored(instance, values, dtype if instance.lean else out_dtype)
         outs, check_guards = _outputs(expected)
-        call(_plan_gather, (x, index, factor, counts([VALID], "cuda"), *(*outs, None)[:2]), ())
+        used, valid = _counted(instance, VALID, ROWS)
+        call(_plan_gather, (x, index, factor, valid, *(*outs, None)[:2]), ())
         for actual, wanted in zip(outs, expected, strict=True):
-            assert_same_bits(actual[:VALID], wanted[:VALID])
-            assert_untouched(actual[VALID:])
+            assert_same_bits(actual[:used], wanted[:used])
+            assert_untouched(actual[used:])
         check_guards()
 
 
 def check_activate(instance: Rows) -> None:
-    cases = zip(ACTIVATIONS, _computed_cases(instance, len(ACTIVATIONS)), strict=True)
+    activations = ["silu"] * 3 if instance.lean else list(ACTIVATIONS)
+    cases = zip(activations, _computed_cases(instance, len(activations)), strict=True)
+    used, valid = _counted(instance, 5, 7)
     for turn, (activation, (width, dtype)) in enumerate(cases):
         gate, up = (operand((7, width), dtype, "cuda")[0] for _ in range(2))
-        inputs, options = (gate, None if turn % 4 == 1 else up), options_for(activation, limit=1.5)
+        inputs, options = (
+            (gate, None if turn % 4 == 1 and not instance.lean else up),
+            options_for(activation, limit=1.5),
+        )
         answer = expected_activation(*inputs, biting=True, **options)
         expected = _stored(instance, answer, dtype if instance.lean else FLOATS[turn // 2 % 3])
         outs, check_guards = _outputs(expected)
-        tensors = (*inputs, counts([5], "cuda"), *(*outs, None)[:2])
+        tensors = (*inputs, valid, *(*outs, None)[:2])
         call(_plan_activate, tensors, (checked_activation(activation, limit=options.get("limit")),))
         # A last bit of the activation may move a code, so the result need only be as near as the formula's own.
-        found, wanted = (dequantize(*each)[:5] for each in (outs, expected))
-        assert_error_below(found, answer[:5], 1.05 * relative_error(wanted, answer[:5]) + ACCURATE / 10)
+        found, wanted = (dequantize(*each)[:used] for each in (outs, expected))
+        assert_error_below(found, answer[:used], 1.05 * relative_error(wanted, answer[:used]) + ACCURATE / 10)
         for out in outs:
-            assert_untouched(out[5:])
+            assert_untouched(out[used:])
         check_guards()
 
 

@@ -5,6 +5,7 @@
 using namespace gemmsmith;
 
 struct Config {
+  static constexpr auto in_type = Type::BF16;
   static constexpr auto out_type = Type::E4M3;
   static constexpr auto quantized = true;
   static constexpr auto packs = 1;
@@ -14,6 +15,6 @@ struct Config {
 static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 4)
-    sm90_activate_any_e4m3_p1_lean(const __grid_constant__ RowParams params) {
+    sm90_activate_bf16_e4m3_p1_lean(const __grid_constant__ RowParams params) {
   rows::lean_activate<Config>(params);
 }

@@ -5,6 +5,7 @@
 using namespace gemmsmith;
 
 struct Config {
+  static constexpr auto in_type = Type::BF16;
   static constexpr auto quantized = false;
   static constexpr auto packs = 2;
   static constexpr auto aligned = true;
@@ -13,6 +14,6 @@ struct Config {
 static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 3)
-    sm90_activate_any_any_p2_lean(const __grid_constant__ RowParams params) {
+    sm90_activate_bf16_any_p2_lean(const __grid_constant__ RowParams params) {
   rows::lean_activate<Config>(params);
 }

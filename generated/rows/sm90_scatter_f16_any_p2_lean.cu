@@ -5,14 +5,15 @@
 using namespace gemmsmith;
 
 struct Config {
+  static constexpr auto in_type = Type::F16;
   static constexpr auto quantized = false;
-  static constexpr auto packs = 4;
+  static constexpr auto packs = 2;
   static constexpr auto aligned = true;
   static constexpr auto blockwise = false;
 };
 static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
-extern "C" __global__ void __launch_bounds__(512, 3)
-    sm90_scatter_any_any_p4_lean(const __grid_constant__ RowParams params) {
+extern "C" __global__ void __launch_bounds__(512, 4)
+    sm90_scatter_f16_any_p2_lean(const __grid_constant__ RowParams params) {
   rows::lean_scatter<Config>(params);
 }

@@ -5,7 +5,9 @@
 using namespace gemmsmith;
 
 struct Config {
-  static constexpr auto quantized = false;
+  static constexpr auto in_type = Type::F16;
+  static constexpr auto out_type = Type::E4M3;
+  static constexpr auto quantized = true;
   static constexpr auto packs = 2;
   static constexpr auto aligned = true;
   static constexpr auto blockwise = false;
@@ -13,6 +15,6 @@ struct Config {
 static_assert(rows::IsConfig<Config>, "Config breaks the contract in templates/rows/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 4)
-    sm90_gather_any_any_p2_lean(const __grid_constant__ RowParams params) {
+    sm90_gather_f16_e4m3_p2_lean(const __grid_constant__ RowParams params) {
   rows::lean_gather<Config>(params);
 }
