@@ -389,7 +389,7 @@ class Wgmma(Instance):
         producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
         if self.widens and self.gather:
             producer_registers = 80 if self.weights in MICROSCALED else 72
-        if self.passes > 1:
+        if self.passes > 1 and self.cluster == (1, 1):
             producer_registers = 40
         if self.epilogue != "store":
             producer_registers = 72
