@@ -88,16 +88,13 @@ def weight_gradients() -> Iterator[Instance]:
 
 def training() -> Iterator[Instance]:
     """The backward products that gather their tokens, and the weight gradient in FP8."""
-    along_k = partial(each, Wgmma, groups="k_grouped", layout="tn", dtype="bf16", gather=True, dynamic=True)
-    yield from along_k(tile=(128, 256), cluster=[(1, 1), SHARE_W])
-    yield from along_k(tile=(256, 128), cluster=[(1, 1), SHARE_X], swap=True)
-    yield from along_k(tile=(128, 192), cluster=[(1, 1), SHARE_W], schedule="pingpong")
-    yield from along_k(tile=(192, 128), cluster=[(1, 1), SHARE_X], swap=True, schedule="pingpong")
-    hidden = partial(cooperative, groups="stacked", swap=True, gather=True, epilogue="hidden_gradient", dynamic=True)
-    yield from hidden(tile=(128, 256), cluster=[(1, 1), SHARE_W], layout="nn", dtype="bf16")
+    along_k = partial(cooperative, groups="k_grouped", layout="tn", dtype=HALVES, gather=True)
+    yield from along_k(tile=(128, 256))
+    yield from along_k(tile=(256, 128), swap=True)
+    hidden = partial(cooperative, groups="stacked", swap=True, gather=True, epilogue="hidden_gradient")
+    yield from hidden(tile=(128, 256), layout=["nn", "nt"], dtype=HALVES)
     fp8 = partial(cooperative, groups="k_grouped", promote=True, blockwise=True)
-    yield from fp8(tile=tiles(128, 128, 144, 160), cluster=[(1, 1), SHARE_W], dynamic=[False, True])
-    yield from fp8(tile=(128, 128), cluster=(2, 2), dynamic=True)
+    yield from fp8(tile=(128, 128), cluster=[(1, 1), SHARE_W])
 
 
 def experts() -> Iterator[Instance]:
@@ -139,8 +136,8 @@ def block_scaled() -> Iterator[Instance]:
     first = partial(wide, groups="stacked", swap=True, **FIRST_GEMM)
     yield from first(tile=(64, 128), schedule="pingpong")
     yield from first(tile=(96, 256))
-    yield from first(tile=(128, 256), swap=False, cluster=[(1, 1), SHARE_W], epilogue="quantize")
-    yield from wide(tile=(128, 256), groups="stacked", cluster=[(1, 1), SHARE_X, SHARE_W])
+    yield from first(tile=(128, 256), swap=False, epilogue="quantize")
+    yield from wide(tile=(128, 256), groups="stacked", cluster=[(1, 1), SHARE_W])
     yield from wide(tile=(128, 256), cluster=SHARE_W)
     yield from each(Decode, stage="up", dtype=HALVES, fp8_weights=True, unroll=2, blockwise=True)
     yield from each(Decode, stage="down", fp8_weights=True, unroll=2, blockwise=True)

@@ -69,7 +69,6 @@ class Wgmma(Instance):
     gather: bool = False  # a list of tokens picks the rows of x, or the K of the 64-row side if groups split K
     activation: str = "none"  # that the epilogue applies
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
-    dynamic: bool = False  # clusters draw their work from a counter, which the caller must supply
     epilogue: str = "store"  # see Epilogue in templates/wgmma/config.h
     max_stages: int = MAX_STAGES
 
@@ -94,8 +93,6 @@ class Wgmma(Instance):
             yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
         if self.widens and (self.dtype not in HALVES or not self.swap):
             yield "widened weights need 16-bit x and a swapped tile, as only the 64-row side can come from registers"
-        if self.dynamic and self.schedule == "split_k":
-            yield "only a persistent schedule can be dynamic"
         if self.blockwise and not self.promote:
             yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
@@ -176,7 +173,6 @@ class Wgmma(Instance):
             self.activates and self.activation,
             gather_tag(self.groups, self.activation, self.gather),
             self.epilogue != "store" and self.epilogue,
-            self.dynamic and "dynamic",
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
         ]
         return "_".join(part for part in parts if part)
@@ -214,6 +210,13 @@ class Wgmma(Instance):
         """Whether it can be an expert's second GEMM that stores each row at its token."""
         plain = not self.gather and not self.activates
         return plain and self.groups == "stacked" and self.schedule != "split_k" and self.tile[1] % SUBTILE == 0
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether it can draw its units from a counter. No public product does, as that would need scratch memory."""
+        if self.groups == "k_grouped":
+            return self.schedule != "split_k" and (self.gather or self.blockwise)
+        return self.gather and self.tile == (128, 256) and (self.w_dtype in HALVES or self.quantizes)
 
     @property
     def clears_rest(self) -> bool:
@@ -378,6 +381,7 @@ class Wgmma(Instance):
             "stages": self.stages,
             "consumers": self.consumers,
             "scatters": self.scatters,
+            "dynamic": self.dynamic,
             "min_blocks": self.min_blocks,
         }
 
@@ -415,7 +419,6 @@ class Wgmma(Instance):
             "blockwise": self.blockwise,
             "rows_per_scale": self.rows_per_scale,
             "scales_in_stages": self.scales_in_stages,
-            "dynamic": self.dynamic,
             "passes": self.passes,
             "epilogue": enumerator("Epilogue", self.epilogue),
             "EpilogueOp": epilogue_op(self.activation, self.gated),

@@ -22,7 +22,6 @@ struct Config {
   static constexpr auto blockwise = true;
   static constexpr auto rows_per_scale = 128;
   static constexpr auto scales_in_stages = false;
-  static constexpr auto dynamic = false;
   static constexpr auto passes = 2;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
@@ -37,13 +36,14 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = true;
+  static constexpr auto dynamic = false;
   static constexpr auto store_buffers = 2;
   static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
   static constexpr auto shared_bytes = 232416;
-  static constexpr auto producer_registers = 40;
+  static constexpr auto producer_registers = 56;
   static constexpr auto gradient_registers = 0;
-  static constexpr auto consumer_registers = 232;
+  static constexpr auto consumer_registers = 224;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 

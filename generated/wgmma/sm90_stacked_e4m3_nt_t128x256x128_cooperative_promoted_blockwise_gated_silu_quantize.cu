@@ -22,7 +22,6 @@ struct Config {
   static constexpr auto blockwise = true;
   static constexpr auto rows_per_scale = 128;
   static constexpr auto scales_in_stages = true;
-  static constexpr auto dynamic = false;
   static constexpr auto passes = 2;
   static constexpr auto epilogue = Epilogue::Quantize;
   using EpilogueOp = GatedActivationOp<FixedActivation<Activation::Silu>>;
@@ -37,10 +36,11 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
+  static constexpr auto dynamic = true;
   static constexpr auto store_buffers = 1;
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 220720;
+  static constexpr auto shared_bytes = 220752;
   static constexpr auto producer_registers = 72;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 216;

@@ -22,7 +22,6 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 64;
   static constexpr auto scales_in_stages = false;
-  static constexpr auto dynamic = false;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = GatedActivationOp<FixedActivation<Activation::Gelu>>;
@@ -37,10 +36,11 @@ struct Config {
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
+  static constexpr auto dynamic = true;
   static constexpr auto store_buffers = 2;
   static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 232416;
+  static constexpr auto shared_bytes = 232448;
   static constexpr auto producer_registers = 88;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 208;

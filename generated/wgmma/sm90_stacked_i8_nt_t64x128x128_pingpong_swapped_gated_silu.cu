@@ -22,7 +22,6 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 64;
   static constexpr auto scales_in_stages = false;
-  static constexpr auto dynamic = false;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = GatedActivationOp<FixedActivation<Activation::Silu>>;
@@ -37,6 +36,7 @@ struct Config {
   static constexpr auto stages = 7;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
+  static constexpr auto dynamic = false;
   static constexpr auto store_buffers = 3;
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;

@@ -106,7 +106,7 @@ class Product:
     scatter: Scatter | None = None
     quantized: Quantized | None = None
     hidden_rows: HiddenRows | None = None
-    drawn_units: View | None = None  # a zero, for an instance whose schedule is dynamic
+    drawn_units: View | None = None  # a zero, if the schedule is to be dynamic
     prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before
 
     @property

@@ -66,7 +66,6 @@ class GemmInstance(Instance, ABC):
     gated: bool = False
     gather: bool = False
     epilogue: str = "store"
-    dynamic: bool = False  # it needs a counter
     scatters: bool = False  # it can store each row at its token
     cluster: Sequence[int] = (1, 1)  # tiles that share their loads
     min_blocks: int = 1  # that fit an SM together
@@ -131,6 +130,10 @@ class GemmInstance(Instance, ABC):
         return splits - 1
 
     # How it is launched.
+
+    def wants_counter(self, query: Query, device: Device) -> bool:
+        """Whether its launch should have `Product.drawn_units`."""
+        return False
 
     @abstractmethod
     def launch(self, product: Product, query: Query, choice: Choice, device: Device) -> Launch: ...

@@ -136,6 +136,9 @@ class Wgmma(GemmInstance, family="wgmma"):
                     edges[f"{name}_edge_rows"] = edge_rows
         return maps, edges
 
+    def wants_counter(self, query: Query, device: Device) -> bool:
+        return self.dynamic and wgmma_rules.draws_units(self, query, device)
+
     def launch(self, product: Product, query: Query, choice: Choice, device: Device) -> Launch:
         split_k = self.splits_across_blocks
         tma_store = product.tma_store and device.clips and not split_k and self.epilogue == "store"

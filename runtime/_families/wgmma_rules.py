@@ -3,7 +3,7 @@
 from .._core.device import Device
 from .._core.query import Query
 from .._core.view import ceil_div
-from .gemm import Choice
+from .gemm import Choice, GemmInstance
 from .l2 import BAND_ROWS, streams_weights
 
 BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
@@ -11,6 +11,7 @@ EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 SM_PRODUCTS = 5e6  # of 8-bit operands, that an SM adds in a microsecond
 START_MICROS = 3
+DRAWN_TILE_MICROS, DRAWN_WAVES = 4, 8  # from which on a dynamic schedule pays
 
 
 def eviction(query: Query, strip_rows: int) -> dict[str, int]:
@@ -47,6 +48,24 @@ def starts_early(query: Query, choice: Choice, device: Device) -> bool:
         return query.rows_per_group <= 48 or micros <= 75
     limit = EARLY_LIMIT * (3 if query.m * query.k <= BRIEF_ELEMENTS else 1)
     return not _is_unclustered(choice) or query.m <= choice.instance.tile[0] or micros * query.k <= limit
+
+
+def draws_units(instance: GemmInstance, query: Query, device: Device) -> bool:
+    """Whether the clusters should draw their units from a counter. That evens out unequal groups, but each draw takes a
+    microsecond, and the counter must be cleared."""
+    if query.limits_sms(device):  # it shares the card, so its blocks may also start late
+        return True
+    tile_m, tile_n = instance.tile
+    if query.groups == "k_grouped":
+        k, strips = query.k / query.group_count, query.most_strips(tile_m)
+    else:
+        k, strips = query.k * min(query.rows_per_group / tile_m, 1), query.m // tile_m
+    is_long = tile_m * tile_n * k * query.x_bytes >= DRAWN_TILE_MICROS * SM_PRODUCTS
+    return (
+        query.group_count > 1
+        and is_long
+        and strips * ceil_div(query.n, instance.result_cols) >= DRAWN_WAVES * device.sms
+    )
 
 
 def clusters_to_start(query: Query, units: int, resident: int) -> int:

@@ -42,7 +42,7 @@ concept IsConfig = IsTiling<C> && requires {
 
   // The main loop.
   { C::schedule } -> Constant<Schedule>;
-  { C::dynamic } -> Constant<bool>;           // clusters draw their later units from a counter
+  { C::dynamic } -> Constant<bool>;           // it obeys WgmmaParams::drawn_units
   { C::swap } -> Constant<bool>;              // A is w and B is x, so that a tile can narrow to the rows that it has
   { C::promote } -> Constant<bool>;           // each stage's FP8 product is added to float32 accumulators
   { C::blockwise } -> Constant<bool>;         // and is first multiplied by block scales

@@ -66,7 +66,7 @@ struct WgmmaParams {
   Keep keep;
   Quantized quantized;
   HiddenGradientParams hidden_gradient;  // its d_weights has a row for each column of tiles
-  uint32_t* drawn_units;                 // zero at the start, for a dynamic schedule
+  uint32_t* drawn_units;                 // zero at the start, or null if the clusters take units in turn
 };
 
 }  // namespace gemmsmith

@@ -17,8 +17,13 @@ class TmaEpilogue {
       : p_(p), shared_(shared), consumer_(consumer), first_atom_(first_atom) {}
 
   GS_DEVICE void run(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
-    if constexpr (kKeepsInputs<C>)
-      if (p_.keep != Keep::Nothing) keep_inputs(acc, tile, scale_bias);
+    if constexpr (T::k_grouped && kIsHalf<C::x_type>) return write<true>(acc, tile, scale_bias);
+    if constexpr (kKeepsInputs<C>) {
+      const Problem& problem = p_.problem;
+      if (!(problem.x_scale.data || problem.w_scale.data || problem.bias.data || p_.gather.weights))
+        return keep_and_write<true>(acc, tile, scale_bias);
+      return keep_and_write<false>(acc, tile, scale_bias);
+    }
     if constexpr (kPrescaled)
       if (p_.problem.out.type == Type::BF16 && !p_.problem.bias.data) return write<true>(acc, tile, scale_bias);
     write<false>(acc, tile, scale_bias);
@@ -32,7 +37,13 @@ class TmaEpilogue {
  private:
   static constexpr bool kPrescaled = C::blockwise && !C::swap;  // by the main loop
 
-  // A `Plain` tile needs no scales and no bias, and its type is bfloat16.
+  template <bool Plain>
+  GS_DEVICE void keep_and_write(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
+    if (p_.keep != Keep::Nothing) keep_inputs<Plain>(acc, tile, scale_bias);
+    write<Plain>(acc, tile, scale_bias);
+  }
+
+  // A `Plain` tile needs no scales and no bias. If x has 8 bits, its type is bfloat16.
   template <bool Plain>
   GS_DEVICE void write(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
     constexpr int kInputs = C::EpilogueOp::kInputs;  // each is an atom
@@ -66,7 +77,7 @@ class TmaEpilogue {
           }
         }
         const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
-        const bool bf16 = Plain || (kBytes<C::x_type> == 2 ? C::x_type : p_.problem.out.type) == Type::BF16;
+        const bool bf16 = kBytes<C::x_type> == 2 ? C::x_type == Type::BF16 : Plain || p_.problem.out.type == Type::BF16;
         bf16 ? subtile_to_shared<C, Type::BF16>(buffer, values, fragments, tail)
              : subtile_to_shared<C, Type::F16>(buffer, values, fragments, tail);
         if (C::scatters && p_.scatter.tokens) {
@@ -82,6 +93,7 @@ class TmaEpilogue {
   }
 
   // Stores the op's inputs. For each subtile of the result, a gated tile has two subtiles of them.
+  template <bool Plain>
   GS_DEVICE void keep_inputs(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
     static_assert(C::swap && kIsHalf<C::x_type>);
     constexpr int kInputs = C::EpilogueOp::kInputs;
@@ -94,7 +106,7 @@ class TmaEpilogue {
         if (subtile * kSubtile >= tile.rows) break;
         const int fragments = lesser(8, T::b_rows / 8 - subtile * 8);
         const auto input = [&](int half, int i) {
-          return scale<false>(acc[atom + half], subtile * 8 + i, row_scale_bias(scale_bias, atom + half), scale_bias);
+          return scale<Plain>(acc[atom + half], subtile * 8 + i, row_scale_bias(scale_bias, atom + half), scale_bias);
         };
 #pragma unroll
         for (int half = 0; half < kInputs; ++half) {

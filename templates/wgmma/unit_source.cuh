@@ -23,13 +23,13 @@ class UnitSource {
   // Called as a unit begins, if another will be asked for.
   GS_DEVICE void expect() {
     if constexpr (C::dynamic && kCluster > 1)
-      if (rank_ && elect_one())
+      if (p_.drawn_units && rank_ && elect_one())
         shared_.mailbox().full.arrive_expecting(sizeof(uint32_t)), shared_.mailbox().empty.arrive_in(0);
   }
 
   GS_DEVICE uint32_t after(uint32_t unit) {
     const uint32_t clusters = gridDim.x / kCluster;
-    if constexpr (!C::dynamic) return unit + clusters;
+    if (!C::dynamic || !p_.drawn_units) return unit + clusters;
     Mailbox& mailbox = shared_.mailbox();
     if (rank_) {
       mailbox.full.wait(phase_);

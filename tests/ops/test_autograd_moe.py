@@ -37,6 +37,7 @@ import gemmsmith as gs
 from gemmsmith import moe
 from gemmsmith._core import plan, settings
 from gemmsmith._core.layer import Kept
+from gemmsmith._families import wgmma_rules
 from gemmsmith._ops.moe import experts_gradient, experts_plan
 
 both_ways = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
@@ -190,6 +191,19 @@ def test_a_layer_of_many_tiles_reads_its_tokens_in_place(transposed, dtype):
     if TARGET.arch == "sm_90a":
         assert sum("k_grouped" in name and "gather" in name for name in launched) == 2
         assert sum("gather_hidden_gradient" in name for name in launched) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_a_dynamic_schedule_changes_no_bit(precision, monkeypatch):
+    ids, tensors = layer_problem("cuda", 6000, 12, 4, hidden=640, inner=768)
+    upstream, layer, results = torch.randn_like(tensors["x"]), partial(moe.experts, ids=ids, precision=precision), []
+    for draws in (False, True):
+        monkeypatch.setattr(plan, "_plans", {})
+        monkeypatch.setattr(wgmma_rules, "draws_units", lambda *_, draws=draws: draws)
+        results.append({"y": layer(**tensors), **gradients(layer, tensors, upstream)})
+    for name, static in results[0].items():
+        assert_same_bits(results[1][name], static)
 
 
 @pytest.mark.parametrize("path", ["decode", "sorted"])

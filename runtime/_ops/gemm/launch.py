@@ -42,6 +42,6 @@ def add_product(builder: Builder, product: Product, query: Query, instance: str 
 
 
 def add_choice(builder: Builder, product: Product, query: Query, choice: Choice) -> None:
-    if choice.instance.dynamic:
+    if choice.instance.wants_counter(query, builder.device):
         product = replace(product, drawn_units=builder.counter())
     builder.launches.append(choice.instance.launch(product, query, choice, builder.device))

@@ -26,7 +26,7 @@ from .moe_answers import expected_activation, options_for
 from .operands import F32, counts, integer_bias, integers, operand
 
 GROUPS, TOKENS = 7, 300
-FEW_SMS = 4  # so that each block takes many tiles
+FEW_SMS = 4  # so that each block takes many tiles, and draws them from a counter
 FP8_ROUNDING = 0.03  # the relative error of normal values in e4m3 is 0.027
 
 

@@ -12,17 +12,16 @@ struct Config {
   static constexpr auto w_type = Type::BF16;
   static constexpr auto x_k_major = false;
   static constexpr auto w_k_major = false;
-  static constexpr auto tile_m = 192;
+  static constexpr auto tile_m = 256;
   static constexpr auto tile_n = 128;
   static constexpr auto cluster_m = 1;
   static constexpr auto cluster_n = 1;
-  static constexpr auto schedule = Schedule::Pingpong;
+  static constexpr auto schedule = Schedule::Cooperative;
   static constexpr auto swap = true;
   static constexpr auto promote = false;
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 1;
   static constexpr auto scales_in_stages = false;
-  static constexpr auto dynamic = true;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
@@ -31,23 +30,24 @@ struct Config {
   static constexpr auto gather = true;
   static constexpr auto tile_k = 64;
   static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 192;
+  static constexpr auto row_step = 256;
   static constexpr auto x_box = 64;
   static constexpr auto w_box = 64;
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
-  static constexpr auto store_buffers = 3;
-  static constexpr auto scale_bias_stages = 2;
+  static constexpr auto dynamic = true;
+  static constexpr auto store_buffers = 2;
+  static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 217104;
-  static constexpr auto producer_registers = 56;
+  static constexpr auto shared_bytes = 231936;
+  static constexpr auto producer_registers = 88;
   static constexpr auto gradient_registers = 0;
-  static constexpr auto consumer_registers = 224;
+  static constexpr auto consumer_registers = 208;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_k_grouped_bf16_tn_t192x128x64_pingpong_swapped_gather_dynamic(const __grid_constant__ WgmmaParams params) {
+    sm90_k_grouped_bf16_tn_t256x128x64_cooperative_swapped_gather(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
