@@ -18,7 +18,7 @@ def dense_16_bit() -> Iterator[Instance]:
 
     # These fill the card at middle sizes, and on few columns.
     yield from split_k(tile=[(64, 32), (128, 64)], dtype=HALVES)
-    yield from cooperative(tile=[(64, 96), *tiles(128, 80, 112, 144, 160)], dtype=HALVES)
+    yield from cooperative(tile=[*tiles(64, 80, 96), *tiles(128, 80, 112, 144, 160)], dtype=HALVES)
     yield from cooperative(tile=tiles(128, 208, 224), cluster=SHARE_W, dtype=HALVES)
 
     # And these gain about half a percent together, which float16 does without.
