@@ -122,7 +122,7 @@ def first_gemm(
         gating=layer.gating,
         kept=layer.kept and layer.kept.preactivation.with_leading(),
         gather=Gather(tokens, row_weights),
-        quantized=out_scales and Quantized(out_scales, layer.min_amax),
+        quantized=Quantized(out_scales, layer.min_amax) if out_scales else None,
         prefetch=layer.gate_up.w,
     )
     _add(builder, layer, product, instance)

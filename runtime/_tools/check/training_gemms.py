@@ -238,7 +238,7 @@ def check_quantizing_gemm(instance: GemmInstance) -> None:
         exact = expected_grouped(picked, w, None, w_scale, group_sizes=sizes, bias=bias)[0][:used]
         if keeps:
             assert_exact(both[:used], exact)
-        hidden = expected_activation(*exact.chunk(2, 1), **constants)
+        hidden = expected_activation(exact[:, :inner], exact[:, inner:], **constants)
         amax = hidden.view(used, -1, BLOCK).abs().amax(2).clamp(min=MIN_AMAX)
         assert_close(scales[:used], amax / torch.finfo(x.dtype).max, ACCURATE)
         assert_error_below(dequantize(codes[:used], scales[:used]), hidden, FP8_ROUNDING)
