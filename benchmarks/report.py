@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 OURS = "gemmsmith"
 
@@ -31,6 +31,7 @@ class Row(TypedDict):
     suite: str
     gpu: str
     chained: bool
+    rounds: NotRequired[int]  # which older results lack
     name: str
     shape: dict[str, int]
     dtype: str

@@ -140,7 +140,7 @@ def _computed(
     aligned = inputs[0].dtype.itemsize == 2 and is_aligned(*inputs, out)
     out_dtype = TYPE_NAMES[out.dtype] if out_scale else "any"
     blockwise = out_scale is not None and len(out_scale.shape) == 2
-    axes = {"source": source, "out_dtype": out_dtype, "aligned": aligned, "blockwise": blockwise}
+    axes: dict[str, Any] = {"source": source, "out_dtype": out_dtype, "aligned": aligned, "blockwise": blockwise}
     params = {"in": matrix(inputs[0]), "in_type": inputs[0].dtype, "out_type": out.dtype, **params}
     if out_scale:
         params = {**_scales(out_scale), **scaling(None), **params}
