@@ -54,13 +54,19 @@ def _operand(shape: tuple[int, ...], dtype: str, turn: int, k_major: bool = True
     return flat.view(shape) if k_major else flat.view(*shape[:-2], shape[-1], shape[-2]).mT
 
 
+def _group_size(w_dtype: str) -> int:
+    return WEIGHT_ONLY[w_dtype].group_size or GROUP_SIZE
+
+
 def _weights(q: Query, rows: tuple[int, ...], turn: int) -> Any:
     if q.w_dtype not in PACKED:
         return _operand((*rows, q.k), q.w_dtype, turn, q.layout[1] == "t")
-    scheme = Scheme(WEIGHT_ONLY[q.w_dtype], q.k, GROUP_SIZE)
+    scheme = Scheme(WEIGHT_ONLY[q.w_dtype], q.k, _group_size(q.w_dtype))
     codes = _operand((*rows, scheme.row_bytes), "e4m3", turn).view(torch.uint8)
-    pairs = _operand((*rows[:-1], scheme.groups, 2 * rows[-1]), q.dtype, turn)
-    return gemmsmith.PackedWeight._blank()._hold(Arranged(codes, pairs, None), scheme, DTYPES[q.dtype])
+    pairs, row_scale = _operand((*rows[:-1], scheme.words, 2 * rows[-1]), q.dtype, turn), None
+    if scheme.has_row_scale:  # bytes of scales near the top, where those of real weights are held
+        pairs, row_scale = pairs.view(torch.uint8) & 3 | 0xF8, _scale(q, rows, BLOCK)
+    return gemmsmith.PackedWeight._blank()._register(Arranged(codes, pairs, row_scale), scheme, DTYPES[q.dtype])
 
 
 def _scale(q: Query, rows: tuple[int, ...], block_rows: int) -> torch.Tensor:
@@ -91,7 +97,9 @@ def _plan_first_gemm(
 ) -> Plan:
     """An expert's first GEMM is no operator, so it is planned here, alone."""
     builder, k = Builder(request), x.shape[1]
-    packing = operands.check("w", "[E, N, K]", w, pairs, None, w_dtype, k, GROUP_SIZE) if pairs else None
+    packing = (
+        operands.check("w", "[E, N, K]", w, pairs, w_scale, w_dtype, k, _group_size(w_dtype), x) if pairs else None
+    )
     down = Projection(w.reshaped((w.shape[0], k, out.shape[1]), w.strides), None, None)
     layer = Layer(x, tokens, tokens, Projection(w, w_scale, None, packing=packing), down, out)
     sorted_path.first_gemm(builder, layer, (x, x_scale), sizes, tokens, None, out, instance)
@@ -104,8 +112,8 @@ def _first_gemms(q: Query, launches: int, out: torch.Tensor) -> list[Call]:
     tokens = torch.randint(len(x), (q.m,), dtype=torch.int32, device=PLACE)
 
     def run(w: Any, sizes: torch.Tensor, instance: str) -> Any:
-        w, pairs = w._operands(x)[:2] if q.w_dtype in PACKED else (w, None)
-        return call(_plan_first_gemm, (x, x_scale, w, w_scale, pairs, sizes, tokens, out), (q.w_dtype, instance))
+        w, pairs, scale = w._operands(x) if q.w_dtype in PACKED else (w, None, w_scale)
+        return call(_plan_first_gemm, (x, x_scale, w, scale, pairs, sizes, tokens, out), (q.w_dtype, instance))
 
     return [partial(run, _weights(q, rows, turn), _sizes(q.m, q.group_count)) for turn in range(launches)]
 

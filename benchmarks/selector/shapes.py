@@ -57,6 +57,14 @@ def _block() -> Query:
     return random.choice([_mixed("e4m3", "e4m3")] * 6 + [_dense("bf16", "e4m3", 48)])._replace(blockwise=True)
 
 
+def _four_bit() -> Query:
+    """FP4 shares int4's calibration. Most products have the few rows that such weights are made for."""
+    query = random.choice([_dense, _stacked, _expert])("bf16", random.choice(["pi4", "pi4", "mxfp4", "nvfp4"]))
+    return query._replace(
+        m=_size(1, 4096) if query.groups == "dense" else _size(query.group_count // 4, 256 * query.group_count)
+    )
+
+
 KINDS: dict[str, Callable[[], Query]] = {
     "dense": partial(_dense, "e4m3", "e4m3"),
     "decode": partial(_dense, "e4m3", "e4m3", 32),
@@ -71,7 +79,8 @@ KINDS: dict[str, Callable[[], Query]] = {
     "wgrad": _wgrad,
     "experts": lambda: _expert(*[random.choice(["e4m3", "bf16"])] * 2),
     "int8": partial(_mixed, "i8", "i8"),
-    "packed": lambda: _mixed("bf16", random.choice(["pi4", "pi4", "pi8", "pe4m3"])),  # FP4 shares int4's calibration
+    "packed": lambda: _mixed("bf16", random.choice(["pi4", "pi4", "pi8", "pe4m3"])),
+    "4-bit": _four_bit,
 }
 
 

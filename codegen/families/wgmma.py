@@ -25,10 +25,10 @@ from ..spec import (
 from ..vocabulary import FP8, HALVES
 
 SHARED_LIMIT = PLATFORMS["sm90"].archs["sm_90a"]
+RESERVED_BYTES = 1024  # of shared memory, beside each block's own
 SPAN_BYTES = 128
 ATOM_ROWS = 64
 SUBTILE = ATOM_ROWS  # rows, and columns
-SUBTILE_BYTES = SUBTILE * SUBTILE * 2
 MN_MAJOR_BOX = SPAN_BYTES // 2  # rows of a 16-bit operand whose K is not contiguous
 TILE_STAGES, TILE_BYTES = 8, 32  # of the scheduler's pipeline
 BARRIER_PAIR_BYTES = 16
@@ -71,6 +71,7 @@ class Wgmma(Instance):
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
     epilogue: str = "store"  # see Epilogue in templates/wgmma/config.h
     max_stages: int = MAX_STAGES
+    resident: int = 1  # blocks that share an SM, so that one widens while the other stores
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> Self:
@@ -85,6 +86,7 @@ class Wgmma(Instance):
         yield from one_of("cluster", self.cluster, ((1, 1), (2, 1), (1, 2), (2, 2)))
         yield from one_of("activation", self.activation, ("none", *ACTIVATIONS))
         yield from one_of("epilogue", self.epilogue, EPILOGUES)
+        yield from one_of("resident", self.resident, (1, 2))
         yield from self._tile_objections()
         yield from self._layout_objections()
         yield from self._gather_objections()
@@ -93,6 +95,8 @@ class Wgmma(Instance):
             yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
         if self.widens and (self.dtype not in HALVES or not self.swap):
             yield "widened weights need 16-bit x and a swapped tile, as only the 64-row side can come from registers"
+        if self.resident > 1 and not (self.drains and self.schedule == "cooperative" and self.tile[0] <= 32):
+            yield "only cooperative tiles of up to 32 stacked rows by 256 packed ones have the registers to share an SM"
         if self.blockwise and not self.promote:
             yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
@@ -100,7 +104,7 @@ class Wgmma(Instance):
         if (registers := self.accumulator_registers) > MAX_ACCUMULATOR_REGISTERS:
             yield f"its accumulators take {registers} registers a thread, and over {MAX_ACCUMULATOR_REGISTERS} spill"
         if self.stages < 3:
-            yield f"only {self.stages} stages fit in {SHARED_LIMIT} bytes of shared memory or are allowed; it needs 3"
+            yield f"only {self.stages} stages fit in {self.shared_limit} shared bytes or are allowed; it needs 3"
         if self.inbox_bytes > self.stages * self.stage_bytes:
             yield f"its partial sums ({self.inbox_bytes} bytes) do not fit in its stages"
 
@@ -174,6 +178,7 @@ class Wgmma(Instance):
             gather_tag(self.groups, self.activation, self.gather),
             self.epilogue != "store" and self.epilogue,
             self.max_stages != MAX_STAGES and f"s{self.max_stages}",
+            self.resident > 1 and f"r{self.resident}",
         ]
         return "_".join(part for part in parts if part)
 
@@ -300,12 +305,24 @@ class Wgmma(Instance):
 
     @property
     def min_blocks(self) -> int:
+        if self.resident > 1:
+            return self.resident
         return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
+
+    @property
+    def shared_limit(self) -> int:
+        return (SHARED_LIMIT + RESERVED_BYTES) // self.resident - RESERVED_BYTES
+
+    @property
+    def store_rows(self) -> int:
+        """The rows of a subtile's buffer. Blocks that share an SM have no room for more than the tile has."""
+        return min(self.tile[0], SUBTILE) if self.resident > 1 else SUBTILE
 
     def _storage_bytes(self, plan: SharedPlan) -> int:
         """The size of SharedStorage in templates/wgmma/storage.cuh."""
         stages, store_buffers, scale_bias_stages = plan
-        buffers = stages * self.stage_bytes + self.consumers * store_buffers * SUBTILE_BYTES + self.inbox_bytes
+        subtile_bytes = self.store_rows * SUBTILE * 2
+        buffers = stages * self.stage_bytes + self.consumers * store_buffers * subtile_bytes + self.inbox_bytes
         buffers += stages * self.stage_scale_bytes + self.dynamic * MAILBOX_BYTES
         scale_bias = scale_bias_stages * 4 * (self.tile[0] + 2 * self.tile[1])
         barriers = (stages + scale_bias_stages + TILE_STAGES + 1) * BARRIER_PAIR_BYTES
@@ -315,7 +332,7 @@ class Wgmma(Instance):
         """Stages come first, and the epilogue takes what is left."""
 
         def fits(plan: SharedPlan) -> bool:
-            return self._storage_bytes(plan) <= SHARED_LIMIT
+            return self._storage_bytes(plan) <= self.shared_limit
 
         split_k = self.schedule == "split_k"
         plan = SharedPlan(
@@ -343,10 +360,18 @@ class Wgmma(Instance):
         return self._storage_bytes(self._shared_plan())
 
     @property
+    def drains(self) -> bool:
+        """Whether it takes the widened loop whose widths share their registers. That is 3% slower on full tiles."""
+        short_of_registers = self.resident > 1 or self.tile[0] % 64 == 0
+        return self.packed and self.groups == "stacked" and self.atoms > 1 and short_of_registers
+
+    @property
     def row_step(self) -> int:
         """What a tile narrows by. Each width is a main loop of its own, so wide tiles take longer steps."""
         if not self.swap or not self.x_k_major:
             return self.tile[0]
+        if self.drains:
+            return 16
         if self.widens and self.tile[0] > 64 and self.tile[0] % 32 == 0:
             return self.tile[0] // 2 if self.atoms > 1 else 32  # ptxas gives each loop's fragments their own registers
         return 32 if self.tile[0] > 128 and self.tile[0] % 32 == 0 else 16
@@ -383,6 +408,7 @@ class Wgmma(Instance):
             "scatters": self.scatters,
             "dynamic": self.dynamic,
             "min_blocks": self.min_blocks,
+            "store_rows": self.store_rows,
         }
 
     def config(self) -> dict[str, Any]:
@@ -401,8 +427,11 @@ class Wgmma(Instance):
             producer_registers = 56
         gradient_registers = self.differentiates * GRADIENT_REGISTERS
         warp_groups = self.threads // WARP_GROUP
-        left = REGISTERS // warp_groups // 8 * 8 * warp_groups - producer_registers - gradient_registers
+        launch_registers = REGISTERS // (warp_groups * self.resident) // 8 * 8
         rebalance = self.differentiates or (self.consumers == 2 and self.accumulator_registers > 96)
+        if self.resident > 1:
+            producer_registers, rebalance = 48, True
+        left = launch_registers * warp_groups - producer_registers - gradient_registers
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
@@ -432,7 +461,8 @@ class Wgmma(Instance):
             "shared_bytes": self.shared_bytes,
             "producer_registers": producer_registers,
             "gradient_registers": gradient_registers,
-            "consumer_registers": left // 16 * 8 if rebalance else 0,
+            "consumer_registers": left // self.consumers // 8 * 8 if rebalance else 0,
+            "drains": self.drains,
         }
 
     def macros(self) -> dict[str, str]:

@@ -37,6 +37,7 @@ struct Config {
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
   static constexpr auto dynamic = false;
+  static constexpr auto store_rows = 64;
   static constexpr auto store_buffers = 0;
   static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
@@ -44,6 +45,7 @@ struct Config {
   static constexpr auto producer_registers = 40;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 0;
+  static constexpr auto drains = false;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 

@@ -30,13 +30,14 @@ struct Config {
   static constexpr auto gather = true;
   static constexpr auto tile_k = 128;
   static constexpr auto tile_cols = 128;
-  static constexpr auto row_step = 64;
+  static constexpr auto row_step = 16;
   static constexpr auto x_box = 32;
   static constexpr auto w_box = 64;
   static constexpr auto stages = 3;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
   static constexpr auto dynamic = false;
+  static constexpr auto store_rows = 64;
   static constexpr auto store_buffers = 4;
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
@@ -44,6 +45,7 @@ struct Config {
   static constexpr auto producer_registers = 80;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 208;
+  static constexpr auto drains = true;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 

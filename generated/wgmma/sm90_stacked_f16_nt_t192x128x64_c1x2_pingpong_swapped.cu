@@ -37,6 +37,7 @@ struct Config {
   static constexpr auto consumers = 2;
   static constexpr auto scatters = true;
   static constexpr auto dynamic = false;
+  static constexpr auto store_rows = 64;
   static constexpr auto store_buffers = 3;
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;
@@ -44,6 +45,7 @@ struct Config {
   static constexpr auto producer_registers = 56;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 224;
+  static constexpr auto drains = false;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 

@@ -44,9 +44,9 @@ def operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, row_byt
     return _map(view, [rows, k, groups], _plain_strides(view.permuted(0, 2, 1)), box_rows, tile_k)
 
 
-def output_map(view: View, box_cols: int) -> dict[str, Any]:
+def output_map(view: View, box_cols: int, box_rows: int = SUBTILE) -> dict[str, Any]:
     (groups, rows, cols), pitch = view.shape, view.byte_stride(1)
     strides = [pitch, pitch, view.byte_stride(0), WRAP - pitch]
     return _map(
-        view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, SUBTILE, SPAN_BYTES * (box_cols == SUBTILE)
+        view, [cols, CLIP, rows + 1, groups, CLIP + 1], strides, box_cols, box_rows, SPAN_BYTES * (box_cols == SUBTILE)
     )

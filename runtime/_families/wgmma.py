@@ -63,6 +63,8 @@ class Wgmma(GemmInstance, family="wgmma"):
     scatters: bool
     cluster: Sequence[int]
     min_blocks: int
+    resident: int  # blocks that it launches for each SM
+    store_rows: int
     schedule: str  # cooperative, pingpong or split_k
     swap: bool  # w takes the instruction's 64-row side
     promote: bool  # FP8 products are added up in float32
@@ -144,7 +146,7 @@ class Wgmma(GemmInstance, family="wgmma"):
         tma_store = product.tma_store and device.clips and not split_k and self.epilogue == "store"
         maps, edges = self._operand_maps(product, query)
         if tma_store:
-            maps["out"] = output_map(product.out, SUBTILE)
+            maps["out"] = output_map(product.out, SUBTILE, self.store_rows)
             if self.result_cols % SUBTILE:
                 maps["out_tail"] = output_map(product.out, self.result_cols % SUBTILE)
         keep = "nothing"
@@ -153,9 +155,12 @@ class Wgmma(GemmInstance, family="wgmma"):
             keep = "halves" if product.gating.row_step == 1 else "interleaved"
 
         strip_rows = self.tile[0] * self.cluster[0]
+        for name in maps.keys() & {"w", "w_edge"}:
+            maps[name]["l2_promotion"] = wgmma_rules.w_promotion(query, strip_rows)
         units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
         cluster = choice.splits if split_k else self.cluster[0] * self.cluster[1]
-        clusters = units if split_k else min(units, query.resident_clusters(device, cluster))
+        resident = 1 if query.limits_sms(device) else self.resident  # more blocks could spread over more SMs
+        clusters = units if split_k else min(units, resident * query.resident_clusters(device, cluster))
         early = wgmma_rules.starts_early(query, choice, device)
         return Launch(
             self,
@@ -187,11 +192,12 @@ class Wgmma(GemmInstance, family="wgmma"):
         pingpong = self.schedule == "pingpong"
         take_turns = self.consumers == 2 and not pingpong  # so that one promotes while the other multiplies
         return HopperTraits(
-            ahead=self.stages - 1,
+            resident_warps=self.resident,
+            ahead=self.resident * (self.stages - 1),
             consumers=self.consumers,
             swapped=self.swap,
             pingpong=pingpong,
-            serial=not pingpong,
+            serial=not pingpong and self.resident == 1,
             last_store=0 if self.splits_across_blocks else 1 if take_turns else 2,
             promoting=self.promote * (1 if take_turns else 3),
             turns=self.promote * self.tile[self.swap] / (128 if take_turns else 64),

@@ -9,7 +9,7 @@ from .._core.device import Device
 from .._core.layer import Layer
 from .._core.product import Product
 from .._core.query import Query
-from .._core.vocabulary import TYPE_NAMES
+from .._core.vocabulary import BYTES, TYPE_NAMES
 from .._families.router import Split
 from . import decision
 from .choose import best
@@ -21,6 +21,7 @@ SORTED, DECODE = "sorted", "decode"
 
 MEMORY_SHARE = 0.9  # of the peak, that a kernel gets
 SM_BYTES = 45_000  # that an SM reads from L2 in a microsecond
+SM_WIDENED_BYTES = 22_000  # of 4-bit weights, that it widens in a microsecond
 
 Paths = Callable[[int], dict[str, float]]  # the predicted time of each path that can serve so many rows
 
@@ -84,7 +85,9 @@ def _layer_paths(layer: Layer, device: Device, tokens: int) -> dict[str, float]:
         _streaming_micros(distinct * size, device),
         (tokens * top_k - distinct) * size / (SM_BYTES * device.sms),
     )
-    return {SORTED: once + 18, DECODE: 1.04 * once + again + 6}
+    # The decode path widens an expert's weights anew for each of its pairs.
+    widening = tokens * top_k * size / (SM_WIDENED_BYTES * device.sms) if BYTES[layer.down.w_dtype] < 1 else 0
+    return {SORTED: once + 18, DECODE: max(1.04 * once + again, widening) + 6}
 
 
 def _describe_layer(layer: Layer) -> Problem:

@@ -49,6 +49,7 @@ concept IsConfig = IsTiling<C> && requires {
   { C::passes } -> Constant<int>;             // over an atom of a promoted stage, each with a share of B
   { C::rows_per_scale } -> Constant<int>;     // rows of w that share a block scale wherever the tile lies
   { C::scales_in_stages } -> Constant<bool>;  // each stage has its block scales, or those of its packed weights
+  { C::drains } -> Constant<bool>;  // it widens weights, and waits for each commit group before it starts the next
 
   // The epilogue. Any op but IdentityOp needs a result that TMA can store.
   { C::epilogue } -> Constant<Epilogue>;
@@ -63,6 +64,7 @@ concept IsConfig = IsTiling<C> && requires {
   { C::stages } -> Constant<int>;              // K tiles in shared memory
   { C::scale_bias_stages } -> Constant<int>;   // tiles whose scales and bias it can hold
   { C::store_buffers } -> Constant<int>;       // subtiles that each consumer can hold
+  { C::store_rows } -> Constant<int>;          // of each of those, which may be fewer than 64 in a low tile
   { C::shared_bytes } -> Constant<int>;        // of all those, which is the size of SharedStorage
   { C::producer_registers } -> Constant<int>;  // for each thread, after setmaxnreg
   { C::gradient_registers } -> Constant<int>;  // likewise, in the warp group of Epilogue::HiddenGradient

@@ -23,7 +23,7 @@ class GradientEpilogue {
 #pragma unroll
       for (int subtile = 0; subtile < T::subtiles; ++subtile) {
         if (subtile * kSubtile >= tile.rows) break;
-        const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
+        const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * Traits<C>::subtile_bytes;
         float4 values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {

@@ -49,6 +49,9 @@ class MainLoop {
     } else if constexpr (C::promote) {
       run_promoted<Low / C::passes>(p_, stages_, acc, tile, k_tiles);
       issued();
+    } else if constexpr (C::drains) {
+      run_draining<Low>(p_, stages_, acc, k_tiles);
+      issued();
     } else if constexpr (T::widens) {
       run_widened<Low>(p_, stages_, acc, k_tiles, issued);
     } else {

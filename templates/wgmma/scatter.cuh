@@ -17,7 +17,8 @@ class Scatterer {
     if (s.weights) weight_ = s.weights[tile.row + row];
   }
 
-  template <Type type>
+  // The buffer has `Rows` rows.
+  template <Type type, uint32_t Rows>
   GS_DEVICE void store(const Problem& p, uint32_t buffer, int first_col) const {
     const int piece = warp::lane() % 8, col = first_col + 8 * piece;
 #pragma unroll
@@ -27,7 +28,7 @@ class Scatterer {
       const auto weigh = [&](uint32_t bits) {
         return pack<type>(fmaf(weight, unpack<type>(bits, 0), 0.f), fmaf(weight, unpack<type>(bits, 1), 0.f));
       };
-      const uint4 pairs = load_piece(buffer, warp_in_group() * 16 + row, piece);
+      const uint4 pairs = load_piece(buffer, warp_in_group() * 16 % Rows + row, piece);
       const uint4 result = {weigh(pairs.x), weigh(pairs.y), weigh(pairs.z), weigh(pairs.w)};
       if (token >= 0 && col < p.n)
         *reinterpret_cast<uint4*>(static_cast<uint16_t*>(p.out.data) + token * p.out.row_stride + col) = result;

@@ -45,48 +45,60 @@ class BlockScaleLoader {
   const float *x_[kRows], *w_;
 };
 
-// One thread's share of the scales of a tile's packed rows: its row of each atom.
+// One thread's share of the scales of a tile's packed rows: every few words of four rows that are neighbours in memory.
 template <class C>
 class GroupScaleLoader {
-  static constexpr int kAtoms = C::tile_n / kAtomRows;
-  static_assert(kCopyWarps * kWarp == kAtomRows);
+  static constexpr int kRows = 4, kLanes = C::tile_n / kRows, kWordsAtOnce = kCopyWarps * kWarp / kLanes;
+  static constexpr int kPasses = ceil_div(C::tile_k / kPerScaleWord<C::w_type>, kWordsAtOnce);
+  static_assert(kWordsAtOnce * kLanes == kCopyWarps * kWarp);
 
  public:
-  GS_DEVICE GroupScaleLoader(const WgmmaParams& p, const Tile& tile, int thread)
-      : blocks_(p.blocks), thread_(thread), last_(p.problem.k - 1), k_(tile.k_begin) {
-#pragma unroll
-    for (int i = 0; i < kAtoms; ++i)
-      rows_[i] = group_scales(blocks_, tile.group, tile.col + (C::gated ? i / 2 : i) * kAtomRows + thread, p.problem.n,
-                              C::gated && i % 2);
+  GS_DEVICE GroupScaleLoader(const WgmmaParams& p, const Tile& tile, uint32_t thread)
+      : p_(p), place_(thread % kLanes * kRows), first_word_(thread / kLanes), k_(tile.k_begin) {
+    // The inverse of StageScales::place.
+    const ScalesAlongK& b = p.blocks;
+    const bool halves = C::gated && b.row_step == 1;
+    const int step = C::gated ? b.row_step : 1;
+    const int row = tile.col * step + (halves ? place_ / 16 * 8 + place_ % 8 : place_);
+    from_ = reinterpret_cast<const uint32_t*>(b.w.data) + tile.group * b.w.group_stride + row +
+            (halves && place_ / 8 % 2 ? b.up_row : 0);
+    rows_ = lesser(p.problem.n * step - row, kRows);
+    at_once_ = rows_ == kRows && (reinterpret_cast<size_t>(from_) / 4 | b.w.block_stride) % kRows == 0;
   }
 
+  // Rows past the end keep their stale scales, which reach only results that are never stored.
   GS_DEVICE void load(StageScales<C>& to) {
-#pragma unroll 1
-    for (uint32_t k = 0; k < C::tile_k; k += 1u << shift()) {
-      const uint32_t word = k / kPerScaleWord<C::w_type>, group = lesser(k_ + k, last_) >> shift();
+    const uint32_t last_word = uint32_t(C::tile_k - 1) >> shift();
+    if (at_once_) {
 #pragma unroll
-      for (int i = 0; i < kAtoms; ++i)
-        copy_word(place(to, word, i * kAtomRows + thread_),
-                  rows_[i] + uint64_t(group) * uint32_t(blocks_.w.block_stride));
+      for (int i = 0; i < kPasses; ++i)
+        if (const uint32_t word = first_word_ + i * kWordsAtOnce; word <= last_word)
+          copy_four_words(to.w[word] + place_, source(word), p_.w_policy);
+    } else if (rows_ > 0) {
+#pragma unroll 1
+      for (uint32_t word = first_word_; word <= last_word; word += kWordsAtOnce)
+#pragma unroll
+        for (int i = 0; i < kRows; ++i)
+          if (i < rows_) copy_word(to.w[word] + place_ + i, source(word) + i);
     }
     k_ += C::tile_k;
   }
 
  private:
-  GS_DEVICE int shift() const { return word_shift<C::w_type>(blocks_.group_shift); }
+  GS_DEVICE int shift() const { return word_shift<C::w_type>(p_.blocks.group_shift); }
 
-  GS_DEVICE static uint32_t* place(StageScales<C>& in, uint32_t word, uint32_t row) {
-    if constexpr (kIsMicroscaled<C::w_type>) {
-      return &in.w[word][row];
-    } else {
-      return &in.w[word / 2][row].x + word % 2;
-    }
+  // Of a word of this stage. Past the end of K, where x is zero, the last word repeats.
+  GS_DEVICE const uint32_t* source(uint32_t word) const {
+    const uint32_t along = lesser((k_ >> shift()) + word, uint32_t(p_.problem.k - 1) >> shift());
+    return from_ + uint64_t(along) * uint32_t(p_.blocks.w.block_stride);
   }
 
-  const ScalesAlongK& blocks_;
-  const uint32_t thread_, last_;
+  const WgmmaParams& p_;
+  const uint32_t place_, first_word_;
   uint32_t k_;
-  const uint32_t* rows_[kAtoms];
+  const uint32_t* from_;
+  int rows_;      // that exist
+  bool at_once_;  // all do, and are aligned
 };
 
 }  // namespace gemmsmith::wgmma

@@ -21,18 +21,19 @@ struct alignas(16) StageScales {
   float x[C::tile_m], w[C::tile_n / C::rows_per_scale];
 };
 
-// Or the scale and offset of each packed row, for both slices of each span of x (see widener.cuh). Only a slice that
-// begins the stage or a quantization group has its words written.
+// Or the words of scales of each packed row. Long groups fill only the first few.
 template <class C>
-struct StageScales<C, true> {
-  uint2 w[Traits<C>::x_spans][C::tile_n];
-};
-
-// Or each row's words of scales, if it is microscaled.
-template <class C>
-  requires kIsMicroscaled<C::w_type>
-struct StageScales<C, true> {
+struct alignas(16) StageScales<C, true> {
   uint32_t w[C::tile_k / kPerScaleWord<C::w_type>][C::tile_n];
+
+  // Neighbours in memory stay neighbours, so that four can be copied at once. With gating, every 8 columns of the
+  // result have 16 words: those of gate and up in turn if their rows alternate, and else the gate's 8 and then the
+  // up's.
+  static constexpr int kEightRowsOn = C::gated ? 16 : 8;
+  GS_DEVICE static uint32_t place(uint32_t atom, uint32_t row, uint32_t row_step) {
+    if constexpr (!C::gated) return atom * kAtomRows + row;
+    return atom / 2 * 2 * kAtomRows + row / 8 * 16 + row % 8 * row_step + atom % 2 * (row_step == 1 ? 8 : 1);
+  }
 };
 
 // Through which the first block of a cluster tells the others what it has drawn.
@@ -64,7 +65,7 @@ struct SharedStorage {
 
   GS_DEVICE uint32_t stage(int index) const { return shared_address(buffers) + index * Traits<C>::stage_bytes; }
   GS_DEVICE uint32_t epilogue_buffers(int consumer) const {
-    return stage(C::stages) + consumer * C::store_buffers * kSubtileBytes;
+    return stage(C::stages) + consumer * C::store_buffers * Traits<C>::subtile_bytes;
   }
 
   GS_DEVICE StageScales<C>& scales(int index) {

@@ -76,14 +76,15 @@ class TmaEpilogue {
             }
           }
         }
-        const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
+        const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * T::subtile_bytes;
         const bool bf16 = kBytes<C::x_type> == 2 ? C::x_type == Type::BF16 : Plain || p_.problem.out.type == Type::BF16;
         bf16 ? subtile_to_shared<C, Type::BF16>(buffer, values, fragments, tail)
              : subtile_to_shared<C, Type::F16>(buffer, values, fragments, tail);
         if (C::scatters && p_.scatter.tokens) {
           sync_consumer(consumer_);
           // Beside 8-bit weights, only a bfloat16 result is scattered.
-          scatterer.store<C::x_type == Type::F16 ? Type::F16 : Type::BF16>(p_.problem, buffer, tile.col + col);
+          scatterer.store<C::x_type == Type::F16 ? Type::F16 : Type::BF16, C::store_rows>(p_.problem, buffer,
+                                                                                          tile.col + col);
         } else {
           store_by_tma(buffer, tail ? p_.out_tail : p_.out, tile, row, col);
         }
@@ -110,7 +111,7 @@ class TmaEpilogue {
         };
 #pragma unroll
         for (int half = 0; half < kInputs; ++half) {
-          const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * kSubtileBytes;
+          const uint32_t buffer = shared_.epilogue_buffers(consumer_) + buffer_.index * T::subtile_bytes;
           if (!interleaved) {
             float4 values[8];
 #pragma unroll

@@ -7,8 +7,7 @@ namespace gemmsmith::wgmma {
 
 constexpr int kAtomRows = 64;
 constexpr int kSpanBytes = 128;
-constexpr int kSubtile = kAtomRows;                     // rows, and columns
-constexpr int kSubtileBytes = kSubtile * kSubtile * 2;  // in 16 bits
+constexpr int kSubtile = kAtomRows;  // rows, and columns
 
 template <class C>
 struct Traits {
@@ -27,6 +26,7 @@ struct Traits {
   static constexpr int tile_consumers = pingpong ? 1 : C::consumers;   // that work on one tile
   static constexpr int atoms = a_rows / kAtomRows / tile_consumers;    // for each of them
   static constexpr int subtiles = (b_rows + kSubtile - 1) / kSubtile;  // in an atom's results
+  static constexpr int subtile_bytes = C::store_rows * kSubtile * 2;   // in 16 bits
 
   // Beside narrower weights a K tile is more than one span of x. All rows' first spans then lie before their second.
   static constexpr int x_spans = C::tile_k * kBytes<C::x_type> / kSpanBytes, x_span_stride = C::tile_m * kSpanBytes;
@@ -37,7 +37,7 @@ struct Traits {
   // Split-K passes partial sums on as padded rows of float32. Shares are rounded up, so an inbox has spare rows.
   static constexpr int partial_pitch = (C::tile_n + (C::swap ? 4 : 8)) * 4;
   static constexpr int epilogue_bytes =
-      split_k ? (C::tile_m + 8) * partial_pitch : C::consumers * C::store_buffers * kSubtileBytes;
+      split_k ? (C::tile_m + 8) * partial_pitch : C::consumers * C::store_buffers * subtile_bytes;
 
   using Accumulator = AccumulatorOf<C::x_type>;
   using Accumulators = Accumulator[atoms][b_rows / 2];  // of one thread

@@ -21,14 +21,20 @@ class Widener {
   using Converter = Dequantizer<C::x_type, C::w_type>;
   static constexpr int kPieces = kMinGroupSize * kBits<C::w_type> / 128;  // in a slice
   static constexpr int kSpan = 2 * kMinGroupSize;                         // elements
+  static constexpr int kWords = kIsMicroscaled<C::w_type> ? 1 : 2;        // of scales, for a row of a span
+  static constexpr int kHalves = C::gated ? 2 : 1;                        // gate and up
 
  public:
   GS_DEVICE Widener(const WgmmaParams& p, SharedStorage<C>& shared, int first_atom)
-      : shared_(shared), group_shift_(p.blocks.group_shift) {
+      : shared_(shared), word_shift_(word_shift<C::w_type>(p.blocks.group_shift)) {
     const uint32_t lane = warp::lane(), row = first_atom * kAtomRows + warp_in_group() * 16 + lane % 16;
     place_ = row * T::w_row_bytes + (lane / 16 ^ (T::w_row_bytes == 64 ? lane / 2 % 4 : lane % 8)) * 16;
-    row_ = first_atom * kAtomRows + fragment_row();
-    fence_operand(place_), fence_operand(row_);  // or they would be worked out anew for each stage
+    fence_operand(place_);  // or it would be worked out anew for each stage
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      scale_places_[half] = 4 * StageScales<C>::place(first_atom + half, fragment_row(), p.blocks.row_step);
+      fence_operand(scale_places_[half]);
+    }
   }
 
   GS_DEVICE void read(int stage, int span) {
@@ -43,13 +49,13 @@ class Widener {
             : "r"(shared_.stage(stage) + (place_ ^ (span * kPieces + i) * 32) + atom * kAtomRows * T::w_row_bytes));
       }
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const auto& scales = shared_.scales(stage).w;
-        if constexpr (kIsMicroscaled<C::w_type>) {
-          groups_[atom][row].x = scales[span * kSpan / kPerScaleWord<C::w_type>][row_ + atom * kAtomRows + 8 * row];
-        } else {
-          groups_[atom][row] = scales[(span * kSpan >> group_shift_) != 0][row_ + atom * kAtomRows + 8 * row];
-        }
+      for (int i = 0; i < 2 * kWords; ++i) {
+        const uint32_t row = i % 2, word = uint32_t(span * kSpan + i / 2 * kMinGroupSize) >> word_shift_;
+        const uint32_t* first = shared_.scales(stage).w[word];
+        asm volatile("ld.shared.u32 %0, [%1];"
+                     : "=r"(groups_[atom][row][i / 2])
+                     : "r"(shared_address(first) + scale_places_[atom % kHalves] +
+                           4 * (atom / kHalves * kHalves * kAtomRows + row * StageScales<C>::kEightRowsOn)));
       }
     }
     k_ = span * kSpan;
@@ -61,14 +67,14 @@ class Widener {
 #pragma unroll
       for (int i = 0; i < 4 * kSliceSteps; ++i) {
         const int row = i % 2, pair = i / 2 + slice * 2 * kSliceSteps;
-        const uint2 groups = groups_[atom][row];
+        const uint32_t scales = groups_[atom][row][slice % kWords];
         const uint32_t word = words_[atom][pair / Converter::kPairs * 2 + row];
         if constexpr (kIsMicroscaled<C::w_type>) {
           const int later = slice * kMinGroupSize % (2 * kGroupSize<C::w_type>);  // within its two groups
-          const Converter dequantizer(groups.x, k_ + slice * kMinGroupSize - later);
+          const Converter dequantizer(scales, k_ + slice * kMinGroupSize - later);
           to[atom][i / 4][i % 4] = dequantizer.pair(word, pair % Converter::kPairs, later);
         } else {
-          const Converter dequantizer(slice * kMinGroupSize >> group_shift_ ? groups.y : groups.x);
+          const Converter dequantizer(scales);
           to[atom][i / 4][i % 4] = dequantizer.pair(word, pair % Converter::kPairs);
         }
       }
@@ -76,10 +82,10 @@ class Widener {
 
  private:
   SharedStorage<C>& shared_;
-  const int group_shift_;
+  const int word_shift_;
   uint32_t k_;  // of the span that was read, within its stage
-  uint32_t place_, row_, words_[T::atoms][4 * kPieces];
-  uint2 groups_[T::atoms][2];
+  uint32_t place_, scale_places_[kHalves];
+  uint32_t words_[T::atoms][4 * kPieces], groups_[T::atoms][2][kWords];
 };
 
 // The same for plain FP8. It lies in the order of K, so ldmatrix would give a thread the wrong pairs.
