@@ -87,7 +87,7 @@ def _layer_paths(layer: Layer, device: Device, tokens: int) -> dict[str, float]:
     )
     # The decode path widens an expert's weights anew for each of its pairs.
     widening = tokens * top_k * size / (SM_WIDENED_BYTES * device.sms) if BYTES[layer.down.w_dtype] < 1 else 0
-    return {SORTED: once + 18, DECODE: max(1.04 * once + again, widening) + 6}
+    return {SORTED: once + 12, DECODE: max(1.04 * once + again + 6, widening)}
 
 
 def _describe_layer(layer: Layer) -> Problem:
