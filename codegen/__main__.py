@@ -18,6 +18,8 @@ from .spec import Instance
 
 GENERATED = TEMPLATES.parent / "generated"
 AXES = {field.name: field.default for family in FAMILIES.values() for field in fields(family)}
+# Existing command lines have these, but argparse would find them ambiguous beside newer axes.
+OLD_ABBREVIATIONS = {"gated": ["--ga", "--gat"], "experts": ["--e"], "layout": ["--l"], "row_bytes": ["--r"]}
 
 
 def pair(text: str) -> tuple[int, int]:
@@ -112,8 +114,8 @@ def _parser() -> argparse.ArgumentParser:
     for axis, default in AXES.items():
         parse, metavar = PARSERS[type(default)]
         filters.add_argument(f"--{axis.replace('_', '-')}", type=parse, nargs="+", metavar=metavar)
-    # These abbreviate --gated in existing command lines, but argparse would find them ambiguous beside --gather.
-    filters.add_argument("--ga", "--gat", dest="gated", type=yes_or_no, nargs="+", help=argparse.SUPPRESS)
+        if older := OLD_ABBREVIATIONS.get(axis):
+            filters.add_argument(*older, dest=axis, type=parse, nargs="+", help=argparse.SUPPRESS)
 
     parser = argparse.ArgumentParser(prog="python -m codegen", description="Generate and build kernel instances.")
     commands = parser.add_subparsers(required=True)

@@ -218,7 +218,7 @@ class Wgmma(Instance):
 
     @property
     def dynamic(self) -> bool:
-        """Whether it can draw its units from a counter. No public product does, as that would need scratch memory."""
+        """Whether it can draw its units from a counter. Those that promise to allocate only their result cannot."""
         if self.groups == "k_grouped":
             return self.schedule != "split_k" and (self.gather or self.blockwise)
         return self.gather and self.tile == (128, 256) and (self.w_dtype in HALVES or self.quantizes)

@@ -13,7 +13,9 @@ from .rank import choice_of, choices_of, fastest, legal_choices
 
 
 def _spell(kind: Kind) -> str:
-    return f"{kind.groups} {kind.dtype} x {kind.w_dtype} in layout {kind.layout}{' with block scales' * kind.blockwise}"
+    extras = ["with block scales"] * kind.blockwise + [f"gathering {'xw'[kind.gather_w]}"] * kind.gather
+    extras += [f"with the {kind.epilogue} epilogue"] * (kind.epilogue != "store")
+    return " ".join([f"{kind.groups} {kind.dtype} x {kind.w_dtype} in layout {kind.layout}", *extras])
 
 
 def name_of(choice: Choice) -> str:

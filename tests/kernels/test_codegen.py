@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from codegen import structs
-from codegen.__main__ import main
+from codegen.__main__ import AXES, _parser, main
 from codegen.build import SLOW
 from codegen.catalog import shipped
 from codegen.cuda_compiler import locate_nvcc
@@ -49,6 +49,21 @@ def compile_instance(source, templates=ROOT / "templates"):
 
 def test_committed_output_has_not_drifted():
     assert drift(GENERATED, render(shipped())) == ([], [])
+
+
+def test_a_new_axis_takes_no_abbreviation_from_a_released_one():
+    released = (
+        "platform pieces scatter slots packs aligned groups dtype tile unroll fp8-weights weights blockwise stage "
+        "experts source out-dtype step layout warps warps-k row-bytes stages gather activation gated fast cluster "
+        "schedule swap promote max-stages"
+    )
+    flags = [*released.split(), "family", "match", "help"]
+    for flag in released.split():
+        axis = flag.replace("-", "_")
+        value = {bool: "yes", tuple: "1x1"}.get(type(AXES[axis]), "1")
+        for short in (flag[:length] for length in range(1, len(flag))):
+            if sum(each.startswith(short) for each in flags) == 1:
+                assert getattr(_parser().parse_args(["list", f"--{short}", value]), axis), short
 
 
 def test_output_does_not_depend_on_the_order_of_the_catalog():

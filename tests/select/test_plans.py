@@ -16,6 +16,8 @@ from gemmsmith._families import wgmma_rules
 from gemmsmith._formats import availability
 from gemmsmith._ops.gemm.linear import plan as plan_linear
 from gemmsmith._ops.gemm.plan import plan_dense
+from gemmsmith._ops.moe.down_gradient import DOWN_GRADIENT
+from gemmsmith._ops.moe.gathered_wgrad import GATHERED_WGRAD
 from gemmsmith._select import hopper_cost
 
 PACKED = [*RANGES, *FP4_GROUPS]
@@ -28,7 +30,7 @@ def launches(request, monkeypatch):
 
     def finish(builder, *results):
         found.extend((builder, launch) for launch in builder.launches)
-        return lambda tensors, _: tensors[0]
+        return lambda tensors, _: tensors[0] if len(results) == 1 else (tensors[0],) * len(results)
 
     for module in list(sys.modules.values()):
         if module.__name__.startswith("gemmsmith.") and getattr(module, "card", None) is real_card:
@@ -129,7 +131,16 @@ def layer(format):
     )
 
 
-@pytest.mark.parametrize("operator", [product, weight_gradient, linear, layer])
+def backward_products(_):
+    tokens, pairs, experts, hidden, inner = size() + 1, size(), random.choice([0, 1, 3]), size(), size()
+    dy, both = awkward((tokens, hidden), BF16), awkward((pairs, random.choice([1, 2]) * inner), BF16)
+    sort = [torch.empty(length, dtype=torch.int32) for length in (pairs, experts, 1)]
+    down, weights = awkward((experts, hidden, inner), BF16), awkward((pairs,), F32)
+    DOWN_GRADIENT.run((dy, down, both, weights, *sort), ("silu", None, None, False))
+    GATHERED_WGRAD.run((both, dy, *sort), (random.random() < 0.5, random.choice([None, F32])))
+
+
+@pytest.mark.parametrize("operator", [product, weight_gradient, linear, layer, backward_products])
 def test_every_call_has_a_launchable_plan(launches, operator):
     _, found = launches
     for format in ["halves", "rowwise", "blocks", "integers", *PACKED] * 40:

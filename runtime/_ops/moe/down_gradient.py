@@ -93,7 +93,7 @@ def plan(
     query = fused.query(True)._replace(epilogue="hidden_gradient")
     is_plain = preactivation.strides == d_preactivation.strides and is_aligned(preactivation, hidden)
     is_plain &= not weights or weights.runs_along(0, weights.dtype.itemsize)
-    if hidden.numel and is_plain and can_gather(dy, tokens) and has_kind(query, builder.device):
+    if experts and hidden.numel and is_plain and can_gather(dy, tokens) and has_kind(query, builder.device):
         choice = choose(query, builder.device, instance)
         shares = builder.allocate((ceil_div(inner, choice.instance.result_cols), count), torch.float32)
         fused = replace(

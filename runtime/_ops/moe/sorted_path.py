@@ -8,10 +8,12 @@ import torch
 from ..._core.layer import Kept, Layer, Projection
 from ..._core.plan import Builder
 from ..._core.product import Gather, Product, Quantized, Scatter
+from ..._core.query import Query
 from ..._core.view import ALIGNMENT, View, ceil_div, round_up
 from ..._core.vocabulary import BLOCK
 from ..._families import codes, combine, rows, sort
 from ..._families.params import counts
+from ..._select import decision
 from ..._select.choose import decide
 from ..._select.legal import has_kind
 from ..gemm.launch import add_product
@@ -69,17 +71,23 @@ def _quantize(builder: Builder, x: View, to: Rows, scaling: dict[str, Any], vali
     builder.launches.append(rows.quantize(builder.device, x, to[0], to[1], params, follows=True))
 
 
-def _has_first_gemm(builder: Builder, layer: Layer, epilogue: str) -> bool:
-    dtype, gate, up = layer.gate_up.input_dtype, layer.gate, layer.gating.up
-    stand_in = View.contiguous(0, (1, 1, layer.hidden), dtype, layer.x.device)
-    product = Product("stacked", layer.experts, stand_in, gate.w, stand_in, w_scale=gate.scale, packing=gate.packing)
-    query = product.query(layer.fast_accum)._replace(
+def _first_query(layer: Layer, epilogue: str) -> Query:
+    """That of `first_gemm`, before its operands exist."""
+    gate, x = layer.gate, View.contiguous(0, (1, 1, layer.hidden), layer.gate_up.input_dtype, layer.x.device)
+    product = Product("stacked", layer.experts, x, gate.w, x, w_scale=gate.scale, packing=gate.packing, follows=True)
+    return product.query(layer.fast_accum)._replace(
+        m=layer.ids.numel,
         layout="n" + product.layout[1],
+        tma_store=True,
         activation=layer.activation.name,
         gated=layer.gated,
         gather=True,
         epilogue=epilogue,
     )
+
+
+def _has_first_gemm(builder: Builder, layer: Layer, epilogue: str) -> bool:
+    dtype, gate, up, query = layer.gate_up.input_dtype, layer.gate, layer.gating.up, _first_query(layer, epilogue)
     return (
         layer.hidden * dtype.itemsize % ALIGNMENT == 0
         and (not up or up.runs_along(2 if query.layout == "nt" else 1))
@@ -92,10 +100,16 @@ def _has_first_gemm(builder: Builder, layer: Layer, epilogue: str) -> bool:
 
 
 def _quantizes_too(builder: Builder, layer: Layer) -> bool:
-    """Whether the first GEMM also quantizes the hidden rows. Its tiles do not narrow, so they need many rows."""
+    """Whether the first GEMM also quantizes the hidden rows. Its tiles do not narrow, so they need many rows. A tuned
+    entry for the other first GEMM comes before it."""
     fits = layer.down.blockwise and not layer.down.input_scale and not layer.interleaved and layer.inner % BLOCK == 0
-    pays = layer.kept is not None or layer.ids.numel >= QUANTIZING_ROWS * layer.experts
-    return fits and pays and _has_first_gemm(builder, layer, "quantize")
+    if not (fits and _has_first_gemm(builder, layer, "quantize")):
+        return False
+    if layer.kept:
+        return True
+    other = _first_query(layer, "store")
+    is_tuned = decision.tuned(decision.describe(other), other.m, builder.device) is not None
+    return other.m >= QUANTIZING_ROWS * layer.experts and not is_tuned
 
 
 def fuses(builder: Builder, layer: Layer) -> bool:

@@ -18,7 +18,9 @@ from ..._core.vocabulary import TYPE_NAMES
 from ..._formats.weights import format_of
 from ..._ops.gemm.functions import DENSE, GROUPED, PACKED_DENSE, PACKED_GROUPED, WGRAD
 from ..._ops.gemm.linear import LINEAR
+from ..._ops.moe.down_gradient import DOWN_GRADIENT
 from ..._ops.moe.experts import EXPERTS, PACKED_EXPERTS
+from ..._ops.moe.gathered_wgrad import GATHERED_WGRAD
 from ..._ops.moe.training import TRAINING_EXPERTS
 from ..._select.decision import warn
 from ..names import dtype_name, label_of
@@ -27,7 +29,11 @@ from .shape import HEADER, Shape, shapes
 OPERATORS = {
     each.planner: each.name.removeprefix("packed_")
     for each in (DENSE, GROUPED, WGRAD, LINEAR, EXPERTS, PACKED_DENSE, PACKED_GROUPED, PACKED_EXPERTS)
-} | {TRAINING_EXPERTS.planner: EXPERTS.name}
+} | {
+    TRAINING_EXPERTS.planner: EXPERTS.name,
+    DOWN_GRADIENT.planner: DOWN_GRADIENT.name,
+    GATHERED_WGRAD.planner: GATHERED_WGRAD.name,
+}
 SIGNATURE = "operator,m,n,k,"  # of a header, whatever columns its release has
 STEPS = 4  # values of M that are kept, from one power of two to the next
 MAX_REMEMBERED = 65536
@@ -52,7 +58,20 @@ def _out_dtype(a: Mapping[str, Any], x: View) -> str | None:
     return None if dtype in (None, x.dtype if x.dtype.itemsize == 2 else torch.bfloat16) else TYPE_NAMES[dtype]
 
 
+def _sorted(source: View, tokens: View) -> View:
+    return View.contiguous(0, (tokens.shape[0], source.shape[1]), source.dtype, source.device)
+
+
 def _columns(name: str, a: Mapping[str, Any]) -> dict[str, Any]:
+    # The backward products that gather are recorded as those that run on a GPU which first copies their rows.
+    if name == DOWN_GRADIENT.name:
+        w = a["down"].permuted(0, 2, 1)
+        return _columns(GROUPED.name, {"x": _sorted(a["dy"], a["tokens"]), "w": w, "out": None, "fast_accum": True})
+    if name == GATHERED_WGRAD.name:
+        dy, x = (a["rows"], _sorted(a["source"], a["tokens"]))[:: -1 if a["source_first"] else 1]
+        return _columns(
+            WGRAD.name, {"dy": dy, "x": x, "group_sizes": a["sizes"], "out": None, "out_dtype": a["out_dtype"]}
+        )
     x = a["x"]
     common = {"dtype": dtype_name(x.dtype), "fast_accum": a.get("fast_accum"), "max_sms": a.get("max_sms")}
     if name == "experts":
