@@ -103,4 +103,7 @@ class Model:
         mixed += self._mixed
         mixed += self._mix(hopper_factors.query_factors(query))[:, None]
         products, hidden = mixed[: len(PRODUCTS)], mixed[len(PRODUCTS) :]
-        return micros(products, hidden, self._weights.rates, self._weights.outputs), tiling.sensible
+        times = micros(products, hidden, self._weights.rates, self._weights.outputs)
+        # On a card unlike those swept, the fit may promise more than memory can give. The small part keeps the order.
+        floor = query.megabytes[1] / self.candidates.device.terabytes
+        return np.maximum(times, floor + times / 100), tiling.sensible

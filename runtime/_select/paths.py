@@ -81,13 +81,11 @@ def _expert_bytes(layer: Layer) -> int:
 def _layer_paths(layer: Layer, device: Device, tokens: int) -> dict[str, float]:
     top_k, experts, size = layer.ids.shape[1], layer.experts, _expert_bytes(layer)
     distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
-    once, again = (
-        _streaming_micros(distinct * size, device),
-        (tokens * top_k - distinct) * size / (SM_BYTES * device.sms),
-    )
+    once = _streaming_micros(distinct * size, device)
+    again = (tokens * top_k - distinct) * size / (SM_BYTES * device.sms)
     # The decode path widens an expert's weights anew for each of its pairs.
     widening = tokens * top_k * size / (SM_WIDENED_BYTES * device.sms) if BYTES[layer.down.w_dtype] < 1 else 0
-    return {SORTED: once + 12, DECODE: max(1.04 * once + again + 6, widening)}
+    return {SORTED: once + (18 if layer.down.packing else 12), DECODE: max(1.04 * once + again + 6, widening)}
 
 
 def _describe_layer(layer: Layer) -> Problem:
