@@ -12,32 +12,42 @@
 
 namespace gemmsmith::block_rows {
 
-// While it loads and computes, a thread has one pack of every kRowStep-th row.
-constexpr int kRowStep = kThreads / kPacksAcross, kSteps = kScaleBlock / kRowStep;
+// While it loads and computes, a thread has one pack of a few neighbouring rows.
+constexpr int kSteps = kScaleBlock * kPacksAcross / kThreads;
+static_assert(kRun % kSteps == 0, "so that they lie at the same place in each row of a tile");
 
-GS_DEVICE uint32_t own_row(int step) { return threadIdx.x / kPacksAcross + step * kRowStep; }
+GS_DEVICE uint32_t own_row(int step) { return threadIdx.x / kPacksAcross * kSteps + step; }
 GS_DEVICE uint32_t own_pack() { return threadIdx.x % kPacksAcross; }
 
-// The rows of the input that this thread reads, or -1.
-struct SourceRows {
-  int rows[kSteps];
+template <Type type>
+GS_DEVICE Pack<type>& own_place(Tile<type>& tile, int step) {
+  return (&tile.at(own_row(0), own_pack()))[step * kPacksAcross];
+}
 
-  GS_DEVICE SourceRows(const RowBlock& block, const int32_t* tokens, bool inside) {
+// The rows of the input that this thread reads.
+struct SourceRows {
+  int count;
+  uint32_t rows[kSteps];
+
+  GS_DEVICE SourceRows(const RowBlock& block, const int32_t* tokens, bool inside)
+      : count(inside ? block.rows - int(own_row(0)) : 0) {
+    const uint32_t first = block.first_row + own_row(0);
+    const int listed = tokens ? count : 0;
+    tokens += first;
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      const int row = block.first_row + own_row(i);
-      rows[i] = !inside || own_row(i) >= block.rows ? -1 : tokens ? tokens[row] : row;
-    }
+    for (int i = 0; i < kSteps; ++i) rows[i] = i < listed ? tokens[i] : first + i;
   }
 
   // What lies outside the block, or past the width, becomes zero.
   template <Type type>
-  GS_DEVICE void load(Tile<type>& tile, const Operand& from, int first_col) const {
-    const uint8_t* const first = from.data + (int64_t(first_col) + own_pack() * kPack) * kBytes<type>;
+  GS_DEVICE void load(Tile<type>& tile, const Operand& from, uint32_t first_col) const {
+    const uint8_t* const first = from.data + uint64_t(first_col + own_pack() * kPack) * kBytes<type>;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i)
-      copy_part(reinterpret_cast<uint8_t*>(&tile.at(own_row(i), own_pack())),
-                rows[i] < 0 ? from.data : first + rows[i] * from.row_bytes, rows[i] < 0 ? 0 : 16);
+      copy_if(i < count, reinterpret_cast<uint8_t*>(&own_place(tile, i)),
+              first + uint64_t(rows[i]) * uint32_t(from.row_bytes));
+#pragma unroll 1
+    for (int i = greater(count, 0); i < kSteps; ++i) own_place(tile, i) = {};
   }
 };
 
@@ -50,8 +60,8 @@ GS_DEVICE void weigh(const BlockRowsParams& p, const RowBlock& block, Tile<type>
 #pragma unroll 1
   for (int i = 0; i < kSteps; ++i) {
     const float weight = weight_of(p, block, own_row(i));
-    const Pack<type> values = tile.at(own_row(i), own_pack());
-    tile.at(own_row(i), own_pack()) = Pack<type>::of([&](int j) { return values[j] * weight; });
+    const Pack<type> values = own_place(tile, i);
+    own_place(tile, i) = Pack<type>::of([&](int j) { return values[j] * weight; });
   }
 }
 
@@ -61,22 +71,22 @@ GS_DEVICE void activate(const BlockRowsParams& p, Tile<type>* tiles) {
   dispatch_activation(p.activation, [&](Activation kind) {
 #pragma unroll 2
     for (int i = 0; i < kSteps; ++i) {
-      const Pack<type> gate = tiles[0].at(own_row(i), own_pack()), up = tiles[1].at(own_row(i), own_pack());
-      tiles[0].at(own_row(i), own_pack()) =
+      const Pack<type> gate = own_place(tiles[0], i), up = own_place(tiles[1], i);
+      own_place(tiles[0], i) =
           Pack<type>::of([&](int j) { return gemmsmith::activate(kind, p.clamp, gate[j], up[j]); });
     }
   });
 }
 
 // From gate, up and the gradient of the hidden rows to the gradients of gate and up and the weighted hidden rows.
-// `weight` is that of the row which this thread's lane of a row stands for: lane i holds the weight of step i.
+// Of the lanes that share a row, lane i brings the `weight` of step i.
 template <Type type>
 GS_DEVICE void differentiate(const BlockRowsParams& p, const RowBlock& block, Tile<type>* tiles, float weight,
                              float* d_weights) {
   dispatch_activation(p.activation, [&](Activation kind) {
 #pragma unroll 1
     for (int i = 0; i < kSteps; ++i) {
-      const auto place = [&](int tile) -> Pack<type>& { return tiles[tile].at(own_row(i), own_pack()); };
+      const auto place = [&](int tile) -> Pack<type>& { return own_place(tiles[tile], i); };
       const Pack<type> gate = place(0), up = place(1), d_hidden = place(2);
       const float own_weight = warp::shuffle(weight, warp::lane() - own_pack() + i);
       HiddenGradient each[kPack];
@@ -114,7 +124,7 @@ GS_DEVICE void run(const BlockRowsParams& p) {
   if constexpr (!kCopies) source.load(tiles[1], p.in, p.width + col);
   if constexpr (kDifferentiates) source.load(tiles[2], p.d_hidden, col);
   commit_copies();
-  const float weight = kDifferentiates ? weight_of(p, block, own_row(own_pack())) : 0.f;
+  const float weight = kDifferentiates ? weight_of(p, block, own_row(own_pack() % kSteps)) : 0.f;
   wait_for_copies<0>();
 
   if constexpr (kCopies) {

@@ -18,7 +18,8 @@ struct TwoLayouts {
   int32_t width;
 };
 
-// The inputs have 16 bits, and aligned rows of a multiple of 8 elements. A pre-activation has its gate half first.
+// The inputs have 16 bits, and aligned rows of a multiple of 8 elements that lie less than 2^32 bytes apart. A
+// pre-activation has its gate half first.
 struct BlockRowsParams {
   const RowBlock* table;  // null for one group of all rows
   Operand in;

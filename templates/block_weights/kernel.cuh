@@ -7,6 +7,7 @@
 #include "block_rows/tile.cuh"
 #include "block_weights/config.h"
 #include "block_weights/params.h"
+#include "common/divider.cuh"
 #include "common/launch.cuh"
 
 namespace gemmsmith::block_weights {
@@ -74,11 +75,11 @@ GS_DEVICE void run(const BlockWeightsParams& p) {
   if (p.expected && held == uint64_t(p.expected[tile])) return;
 
   Pack<C::type> values[kPack] = {};
-  const uint8_t* const from = p.w.data + group * p.w.group_bytes + int64_t(col) * kBytes<C::type>;
+  const int own_rows = col < p.width ? p.rows - row : 0;
+  const uint8_t* from = p.w.data + group * p.w.group_bytes + row * p.w.row_bytes + int64_t(col) * kBytes<C::type>;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i)
-    if (row + i < p.rows && col < p.width)
-      values[i] = *reinterpret_cast<const Pack<C::type>*>(from + (row + i) * p.w.row_bytes);
+  for (int i = 0; i < kPack; ++i, from += p.w.row_bytes)
+    if (i < own_rows) values[i] = *reinterpret_cast<const Pack<C::type>*>(from);
   const Summary summary = summarize(values);
   if (p.found && threadIdx.x == 0) p.found[tile] = summary.fingerprint;
   if (held == summary.fingerprint) return;
@@ -90,11 +91,11 @@ GS_DEVICE void run(const BlockWeightsParams& p) {
   }
   const int64_t row_bytes = ceil_div(p.width, 16) * 16, column_bytes = ceil_div(p.rows, 16) * 16;
   Codes codes[kPack];
+  uint8_t* to = p.codes + (group * p.rows + row) * row_bytes + col;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
+  for (int i = 0; i < kPack; ++i, to += row_bytes) {
     codes[i] = Codes::of([&](int j) { return divide.bounded(values[i][j]); });
-    if (p.codes && row + i < p.rows && col < p.width)
-      *reinterpret_cast<Codes*>(p.codes + (group * p.rows + row + i) * row_bytes + col) = codes[i];
+    if (p.codes && i < own_rows) *reinterpret_cast<Codes*>(to) = codes[i];
   }
   if (!p.transposed) return;
 
@@ -108,13 +109,12 @@ GS_DEVICE void run(const BlockWeightsParams& p) {
   }
   __syncthreads();
   // The thread now stores the rows `pack` of the columns `band`.
+  const int to_row = first_col + band * kPack, to_col = first_row + pack * kPack;
+  if (to_row >= p.width || to_col >= p.rows) return;
+  to = p.transposed + (group * p.width + to_row) * column_bytes + to_col;
 #pragma unroll
-  for (int j = 0; j < kPack; ++j) {
-    const int to_row = first_col + band * kPack + j, to_col = first_row + pack * kPack;
-    if (to_row < p.width && to_col < p.rows)
-      *reinterpret_cast<Codes*>(p.transposed + (group * p.width + to_row) * column_bytes + to_col) =
-          staged[band * kPack + j][band ^ pack];
-  }
+  for (int j = 0; j < kPack; ++j, to += column_bytes)
+    *reinterpret_cast<Codes*>(to) = staged[band * kPack + j][band ^ pack];
 }
 
 }  // namespace gemmsmith::block_weights

@@ -18,6 +18,7 @@ from ..._families.rows import PACK
 from .row_blocks import RowBlocks, most_blocks, rows_of_blocks
 
 LEAST_AMAX = checks.amax_floor(0, checks.E4M3)
+MAX_ROW_BYTES = 2**32
 
 
 class Quantized(NamedTuple):
@@ -40,7 +41,8 @@ def in_packs(values: Tensor) -> Tensor:
         padded[..., :width] = values
         return padded
     offsets = (values.data_ptr(), *(stride * values.itemsize for stride in strides[:-1]))
-    if strides[-1] == 1 and not values.is_neg() and not any(offset % ALIGNMENT for offset in offsets):
+    is_near = strides[-2] * values.itemsize < MAX_ROW_BYTES
+    if strides[-1] == 1 and is_near and not values.is_neg() and not any(offset % ALIGNMENT for offset in offsets):
         return values
     return values.clone(memory_format=torch.contiguous_format)
 

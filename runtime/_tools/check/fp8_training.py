@@ -65,7 +65,7 @@ def check_table(_: BlockTable) -> None:
 
 
 def _assert_runs(codes: Tensor, scales: Tensor, runs: Tensor, slack: float) -> None:
-    """Each run along the last dimension has its scale, and its nearest codes. `slack` allows for an earlier rounding."""
+    """Each run along the last dimension has its scale, and its nearest codes. `slack` is for an earlier rounding."""
     scales, amax = scales.double()[..., None], runs.abs().amax(-1, keepdim=True)
     wanted = (amax / 448).clamp(min=LEAST_SCALE)
     right_scale = (scales - wanted).abs() <= (slack + 1e-6) * wanted

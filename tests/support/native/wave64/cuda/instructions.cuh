@@ -5,8 +5,8 @@
 
 namespace gemmsmith {
 
-GS_DEVICE void copy_part(uint8_t* to, const uint8_t* from, int bytes) {
-  for (int i = 0; i < 16; ++i) to[i] = i < bytes ? from[i] : 0;
+GS_DEVICE void copy_if(bool wanted, uint8_t* to, const uint8_t* from) {
+  if (wanted) __builtin_memcpy(to, from, 16);
 }
 
 GS_DEVICE void commit_copies() {}
