@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-static_assert(sizeof(gemmsmith::BlockWeightsParams) == 80);
+static_assert(sizeof(gemmsmith::BlockWeightsParams) == 88);
 static_assert(offsetof(gemmsmith::BlockWeightsParams, w.data) == 0);
 static_assert(offsetof(gemmsmith::BlockWeightsParams, w.row_bytes) == 8);
 static_assert(offsetof(gemmsmith::BlockWeightsParams, w.group_bytes) == 16);
@@ -16,3 +16,5 @@ static_assert(offsetof(gemmsmith::BlockWeightsParams, expected) == 56);
 static_assert(offsetof(gemmsmith::BlockWeightsParams, found) == 64);
 static_assert(offsetof(gemmsmith::BlockWeightsParams, rows) == 72);
 static_assert(offsetof(gemmsmith::BlockWeightsParams, width) == 76);
+static_assert(offsetof(gemmsmith::BlockWeightsParams, tiles) == 80);
+static_assert(offsetof(gemmsmith::BlockWeightsParams, tiles_per_block) == 84);

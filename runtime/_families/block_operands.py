@@ -10,6 +10,7 @@ from .._core.vocabulary import BLOCK, TYPE_NAMES, Activation
 from .params import Struct, counts, operand, run_time_activation, typed_matrix
 
 PURPOSE = "FP8 training"
+COMPARED_TILES = 32  # that a block takes where it most likely only finds that their fingerprints are as expected
 
 
 class BlockTable(Instance, family="block_table"):
@@ -67,11 +68,11 @@ def table(
     return _launch(instance, ceil_div(slices, instance.threads // device.warp), params)
 
 
-def _layouts(layouts: TwoLayouts | None, width: int) -> Struct | None:
+def _layouts(layouts: TwoLayouts | None, width: int, shares_scales: bool) -> Struct | None:
     if layouts is None:
         return None
     row_bytes = layouts.row_codes and layouts.row_codes.strides[0]
-    return {**_addresses(**layouts._asdict()), "row_bytes": row_bytes, "width": width}
+    return {**_addresses(**layouts._asdict()), "row_bytes": row_bytes, "width": width, "shares_scales": shares_scales}
 
 
 def rows(
@@ -83,6 +84,7 @@ def rows(
     *,
     tokens: View | None = None,
     weights: View | None = None,
+    shares_scales: bool = False,
     activation: Activation | None = None,
     d_hidden: View | None = None,
     weighted_hidden: TwoLayouts | None = None,
@@ -96,8 +98,8 @@ def rows(
         **_addresses(table=entries, tokens=tokens, weights=weights, d_weights=d_weights),
         "in": operand(values.with_leading()),
         "d_hidden": d_hidden and operand(d_hidden.with_leading()),
-        "out": _layouts(out, values.shape[1] if d_hidden else width),
-        "weighted_hidden": _layouts(weighted_hidden, width),
+        "out": _layouts(out, values.shape[1] if d_hidden else width, shares_scales),
+        "weighted_hidden": _layouts(weighted_hidden, width, True),
         "rows": count,
         "width": width,
         **(run_time_activation(activation, device) if activation else {}),
@@ -110,7 +112,9 @@ def weights(device: Device, w: View, scales: View, **others: View | None) -> Lau
     """`others` are the codes and the fingerprints, under the names of the kernel's parameters."""
     (instance,) = device.built(BlockWeights, lambda each: each.dtype == TYPE_NAMES[w.dtype], PURPOSE)
     params = {"w": operand(w), **_addresses(scales=scales, **others), "rows": w.shape[1], "width": w.shape[2]}
-    return _launch(instance, scales.numel, params)
+    per_block = COMPARED_TILES if others.get("expected") else 1
+    params |= {"tiles": scales.numel, "tiles_per_block": per_block}
+    return _launch(instance, ceil_div(scales.numel, per_block), params)
 
 
 def codes(

@@ -16,6 +16,7 @@ struct TwoLayouts {
   float* column_scales;   // [blocks of rows, width]
   int64_t row_bytes;      // a multiple of 16
   int32_t width;
+  bool shares_scales;  // columns of like size take the scale of their tile
 };
 
 // The inputs have 16 bits, and aligned rows of a multiple of 8 elements that lie less than 2^32 bytes apart. A

@@ -35,23 +35,38 @@ GS_DEVICE float dynamic_scale(float amax) {
   return __fdiv_rn(amax < kLeastAmax ? kLeastAmax : amax, kLargest<Type::E4M3>);
 }
 
-// The scales of a thread's four runs. Of the lanes that share them, lane i divides for run i only.
+// From each thread's largest magnitudes of its four runs, in pairs. Of the lanes that share them, lane i gets that of
+// the row or column of run i.
 template <Type type>
+GS_DEVICE float amax_of_lanes(uint32_t first_two, uint32_t last_two) {
+  const auto with_lane = [](uint32_t own, uint32_t offered, int bit) {
+    return __vmaxu2(own, warp::shuffle(offered, warp::lane() ^ bit));
+  };
+  const bool keeps_last = warp::lane() & 2;
+  uint32_t most = with_lane(keeps_last ? last_two : first_two, keeps_last ? first_two : last_two, 2);
+  most = with_lane(most, most, 1);
+  most = with_lane(most, most, 4);
+  return unpack<type>(warp::lane() & 1 ? most >> 16 : most, 0);
+}
+
+// The weight gradient is faster on a tile whose columns have one scale. A column that is near enough to the largest
+// loses nothing by that, since e4m3 is as precise in any of its 15 binades. All threads call it, at most once.
+GS_DEVICE float shared_if_near(float amax) {
+  constexpr float kNear = 64;
+  __shared__ uint32_t of_warps[kThreads / kWarp];
+  uint32_t most = warp::reduce_max(__float_as_uint(amax));
+  if (warp::lane() == 0) of_warps[threadIdx.x / kWarp] = most;
+  __syncthreads();
+#pragma unroll
+  for (uint32_t each : of_warps) most = max(most, each);
+  return __uint_as_float(most) / kNear <= amax ? __uint_as_float(most) : amax;
+}
+
+// The scales of a thread's four runs. Each lane divides for one only.
 struct RunScales {
   float own, own_reciprocal;
 
-  // From the thread's largest magnitudes, in pairs.
-  GS_DEVICE RunScales(uint32_t first_two, uint32_t last_two) {
-    const auto with_lane = [](uint32_t own, uint32_t offered, int bit) {
-      return __vmaxu2(own, warp::shuffle(offered, warp::lane() ^ bit));
-    };
-    const bool keeps_last = warp::lane() & 2;
-    uint32_t most = with_lane(keeps_last ? last_two : first_two, keeps_last ? first_two : last_two, 2);
-    most = with_lane(most, most, 1);
-    most = with_lane(most, most, 4);
-    own = dynamic_scale(unpack<type>(warp::lane() & 1 ? most >> 16 : most, 0));
-    own_reciprocal = __frcp_rn(own);
-  }
+  GS_DEVICE explicit RunScales(float amax) : own(dynamic_scale(amax)), own_reciprocal(__frcp_rn(own)) {}
 
   // Stores the codes of value(0) to value(15). A division would make these kernels wait for arithmetic.
   template <class Value>
@@ -83,7 +98,7 @@ GS_DEVICE void quantize_rows(Tile<type>& tile, const TwoLayouts& out, const RowB
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) most[j] = larger_magnitudes(most[j], packs[j][i / 4].words[i % 4]);
   }
-  const RunScales<type> scales(larger_halves(most[0], most[1]), larger_halves(most[2], most[3]));
+  const RunScales scales(amax_of_lanes<type>(larger_halves(most[0], most[1]), larger_halves(most[2], most[3])));
   const uint32_t first = block.first_row + row, col = first_col + lane * kRun;
   if (lane < kRuns && row + lane < block.rows)
     out.row_scales[int64_t(uint32_t(first_col) / kScaleBlock) * rows + first + lane] = scales.own;
@@ -108,7 +123,8 @@ GS_DEVICE void quantize_columns(Tile<type>& tile, const TwoLayouts& out, const R
     most[0] = larger_magnitudes(most[0], words[i].x);
     most[1] = larger_magnitudes(most[1], words[i].y);
   }
-  const RunScales<type> scales(most[0], most[1]);
+  const float amax = amax_of_lanes<type>(most[0], most[1]);
+  const RunScales scales(out.shares_scales ? shared_if_near(amax) : amax);
   const int64_t first = int64_t(block.index) * out.width + (first_col + col);
   const bool inside = first_col + col < out.width;
   if (inside && lane < kRuns) out.column_scales[first + lane] = scales.own;

@@ -60,19 +60,17 @@ GS_DEVICE uint32_t column_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d, int
   return __byte_perm(__byte_perm(a, b, pairs), __byte_perm(c, d, pairs), at % 2 ? 0x7632 : 0x5410);
 }
 
-template <IsConfig C>
-GS_DEVICE void run(const BlockWeightsParams& p) {
+template <class C>
+GS_DEVICE void refresh(const BlockWeightsParams& p, uint32_t tile) {
   using Codes = Pack<Type::E4M3>;
   __shared__ Codes staged[kScaleBlock][kPacksAcross];
-  const uint32_t tile = blockIdx.x, across = ceil_div(p.width, kScaleBlock), down = ceil_div(p.rows, kScaleBlock);
+  const uint32_t across = ceil_div(p.width, kScaleBlock), down = ceil_div(p.rows, kScaleBlock);
   const int64_t group = tile / across / down;
   const int first_row = tile / across % down * kScaleBlock, first_col = tile % across * kScaleBlock;
   const int band = threadIdx.x / kPacksAcross, pack = threadIdx.x % kPacksAcross;
   const int row = first_row + band * kPack, col = first_col + pack * kPack;
-  wait_for_previous_kernel();
   // Every thread has read this before the barrier in `summarize`, and so before it is written.
   const uint64_t held = p.held ? p.held[tile] : 0;
-  if (p.expected && held == uint64_t(p.expected[tile])) return;
 
   Pack<C::type> values[kPack] = {};
   const int own_rows = col < p.width ? p.rows - row : 0;
@@ -115,6 +113,19 @@ GS_DEVICE void run(const BlockWeightsParams& p) {
 #pragma unroll
   for (int j = 0; j < kPack; ++j, to += column_bytes)
     *reinterpret_cast<Codes*>(to) = staged[band * kPack + j][band ^ pack];
+}
+
+template <IsConfig C>
+GS_DEVICE void run(const BlockWeightsParams& p) {
+  wait_for_previous_kernel();
+  const uint32_t first = blockIdx.x * p.tiles_per_block, own = first + warp::lane();
+  const bool exists = warp::lane() < p.tiles_per_block && own < p.tiles;
+#pragma unroll 1
+  for (warp::Mask left = warp::ballot(exists && !(p.expected && p.held[own] == p.expected[own])); left;) {
+    refresh<C>(p, first + warp::first_lane(left));
+    left &= left - 1;
+    if (left) __syncthreads();
+  }
 }
 
 }  // namespace gemmsmith::block_weights

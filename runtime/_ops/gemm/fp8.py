@@ -58,11 +58,11 @@ def _cut(rows: Tensor, w: Tensor, sizes: Tensor | None, ends: Tensor | None) -> 
     return row_blocks.cut(rows.shape[-2], sizes, ends, padded=rows.dim() == 3)
 
 
-def _quantize(values: Tensor, blocks: row_blocks.RowBlocks, by_rows: bool, by_columns: bool) -> tuple[Any, Any]:
+def _quantize(values: Tensor, blocks: row_blocks.RowBlocks, **layouts: Any) -> tuple[Any, Any]:
     """The rows keep their leading dimensions."""
     leading = values.shape[:-1]
     flat = values.reshape(math.prod(leading), values.shape[-1])
-    rows, columns = quantize(flat, blocks, by_rows=by_rows, by_columns=by_columns)
+    rows, columns = quantize(flat, blocks, **layouts)
     return rows and Quantized(*(part.view(*leading, part.shape[1]) for part in rows)), columns
 
 
@@ -87,7 +87,7 @@ def _plan(
     def compute(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Any:
         sizes, ends, out = others if w.dim() == 3 else (None, None, *others)
         weights, fingerprints = weight_cache.for_forward(w)
-        rows, columns = _quantize(x, _cut(x, w, sizes, ends), True, keep)
+        rows, columns = _quantize(x, _cut(x, w, sizes, ends), by_rows=True, by_columns=keep, is_activation=True)
         y = project(
             rows, weights, dtype, bias=bias, sizes=sizes, ends=ends, out=out, instance=instance, max_sms=max_sms
         )
@@ -158,7 +158,7 @@ def plan_backward(
         dy: Tensor, w: Tensor, fingerprints: Tensor, codes: Tensor, scales: Tensor, sizes: Any, ends: Any
     ) -> Any:
         blocks, found = _cut(dy, w, sizes, ends), []
-        rows, columns = _quantize(dy, blocks, dx_dtype is not None, dw_dtype is not None)
+        rows, columns = _quantize(dy, blocks, by_rows=dx_dtype is not None, by_columns=dw_dtype is not None)
         if rows:
             weights = weight_cache.for_backward(w, fingerprints)
             found.append(project(rows, weights, dx_dtype, sizes=sizes, ends=ends, max_sms=max_sms))

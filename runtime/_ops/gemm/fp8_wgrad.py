@@ -81,7 +81,8 @@ def plan(
     def compute(dy: Tensor, x: Tensor, dy_scale: Any, x_scale: Any, sizes: Any, ends: Any, out: Any) -> Tensor:
         blocks = row_blocks.cut(len(x), sizes, ends, on_grid=on_grid)
         if dy.dtype in checks.HALVES:
-            left, right = (quantize(each, blocks, by_columns=True).columns for each in (dy, x))
+            left = quantize(dy, blocks, by_columns=True).columns
+            right = quantize(x, blocks, by_columns=True, is_activation=True).columns
         else:
             left, right = in_blocks(dy, dy_scale, blocks, shape[0]), in_blocks(x, x_scale, blocks, shape[0])
         choice = {"accumulate": accumulate, "instance": instance, "max_sms": max_sms}

@@ -86,7 +86,9 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
             d_weights = d_weights + of_bias[pairs.tokens, pairs.experts]
         found["weights"] = unsorted(d_weights, pairs.positions, a.valid_tokens)
     if "gate_up" in needs:
-        x_columns = quantize(a.x, blocks, by_columns=True, tokens=pairs.tokens, weights=on_input).columns
+        x_columns = quantize(
+            a.x, blocks, by_columns=True, is_activation=True, tokens=pairs.tokens, weights=on_input
+        ).columns
         add_weight_gradient("gate_up", d_both_columns, x_columns)
         del x_columns
     del d_both_columns

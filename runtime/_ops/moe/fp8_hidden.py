@@ -111,7 +111,7 @@ def hidden_gradients(
 
     results = HIDDEN_GRADIENT.run((both, d_hidden, weights, pairs.total), (*formula, hidden))
     results = [results] if isinstance(results, Tensor) else results
-    weighted = quantize(results[-1], blocks, by_columns=True).columns if hidden else None
+    weighted = quantize(results[-1], blocks, by_columns=True, is_activation=True).columns if hidden else None
     if d_hidden is None:
         return HiddenGradients(TwoLayouts(None, None), weighted, None, None)
     d_both = quantize(results[0], blocks, by_rows=by_rows, by_columns=by_columns)

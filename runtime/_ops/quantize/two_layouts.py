@@ -19,6 +19,7 @@ from .row_blocks import RowBlocks, most_blocks, rows_of_blocks
 
 LEAST_AMAX = checks.amax_floor(0, checks.E4M3)
 MAX_ROW_BYTES = 2**32
+NEAR = 64  # a column of activations takes the scale of its tile unless it is more than so many times smaller
 
 
 class Quantized(NamedTuple):
@@ -47,13 +48,24 @@ def in_packs(values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
 
-def _quantize_runs(runs: Tensor) -> Quantized:
+def _shared_if_near(amax: Tensor) -> Tensor:
+    """Takes the largest magnitudes of each block's columns. templates/block_rows/tile.cuh gives the reason."""
+    tiles = [each.amax(1, keepdim=True).expand_as(each) for each in amax.split(BLOCK, 1)]
+    return torch.where((most := torch.cat(tiles, 1)) / NEAR <= amax, most, amax)
+
+
+def _quantize_runs(runs: Tensor, shares_scales: bool = False) -> Quantized:
     """Gives each run along the last dimension a scale, with the kernel's arithmetic."""
-    scales = runs.abs().amax(-1).clamp(min=LEAST_AMAX) / checks.largest(checks.E4M3)
+    amax = runs.abs().amax(-1)
+    scales = (_shared_if_near(amax) if shares_scales and amax.numel() else amax).clamp(min=LEAST_AMAX) / checks.largest(
+        checks.E4M3
+    )
     return Quantized((runs * scales.reciprocal()[..., None]).clamp(-448, 448).to(checks.E4M3), scales)
 
 
-def reference(values: Tensor, table: Tensor | None, by_rows: bool, by_columns: bool) -> list[Tensor]:
+def _reference(
+    values: Tensor, table: Tensor | None, by_rows: bool, by_columns: bool, is_activation: bool
+) -> list[Tensor]:
     """The tensors that `allocate` describes, from 16-bit values."""
     (count, width), values, results = values.shape, values.float(), []
     if by_rows:
@@ -63,7 +75,7 @@ def reference(values: Tensor, table: Tensor | None, by_rows: bool, by_columns: b
         results += [codes.flatten(1)[:, : round_up(width, ALIGNMENT)].contiguous(), scales.T.contiguous()]
     if by_columns:
         with_zeros = torch.cat([values, values.new_zeros(1, width)])
-        results += _quantize_runs(with_zeros[rows_of_blocks(table, count)].mT.contiguous())
+        results += _quantize_runs(with_zeros[rows_of_blocks(table, count)].mT.contiguous(), is_activation)
     return results
 
 
@@ -98,21 +110,22 @@ def _plan(
     weights: View | None,
     by_rows: bool,
     by_columns: bool,
+    is_activation: bool,
 ) -> Plan:
     if values.device.type == "cpu":
 
         def compute(values: Tensor, table: Tensor | None, tokens: Tensor | None, weights: Any) -> list[Tensor]:
             rows = values if tokens is None else values[tokens]
             rows = rows if weights is None else (rows * weights[:, None]).to(rows.dtype)
-            return reference(rows, table, by_rows, by_columns)
+            return _reference(rows, table, by_rows, by_columns, is_activation)
 
         return on_cpu(compute)
 
     builder, count = Builder(request), (tokens or values).shape[0]
     out = allocate(builder, count, values.shape[1], table, by_rows, by_columns)
-    if count and values.shape[1]:
-        launch = block_operands.rows(builder.device, "copy", values, out, table, tokens=tokens, weights=weights)
-        builder.launches.append(launch)
+    if count and values.shape[1] and (table is None or table.numel):
+        others: Any = {"tokens": tokens, "weights": weights, "shares_scales": is_activation}
+        builder.launches.append(block_operands.rows(builder.device, "copy", values, out, table, **others))
     return builder.finish(*filter(None, out))
 
 
@@ -122,11 +135,15 @@ def quantize(
     *,
     by_rows: bool = False,
     by_columns: bool = False,
+    is_activation: bool = False,
     tokens: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> TwoLayouts:
-    """Of `values[tokens] * weights[:, None]`, rounded to the 16 bits of `values`. Both vectors come from the sort."""
+    """Of `values[tokens] * weights[:, None]`, rounded to the 16 bits of `values`. Both vectors come from the sort.
+
+    The columns of an activation may share a scale, whereas those of a gradient always have their own.
+    """
     if not by_rows and not by_columns:
         return TwoLayouts(None, None)
-    results = call(_plan, (in_packs(values), blocks.table, tokens, weights), (by_rows, by_columns))
+    results = call(_plan, (in_packs(values), blocks.table, tokens, weights), (by_rows, by_columns, is_activation))
     return collect(results, values.shape[1], by_rows, by_columns)

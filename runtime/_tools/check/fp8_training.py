@@ -64,18 +64,28 @@ def check_table(_: BlockTable) -> None:
         assert_exact(padded_sizes.cpu(), BLOCK * owners.bincount(minlength=len(sizes)))
 
 
-def _assert_runs(codes: Tensor, scales: Tensor, runs: Tensor, slack: float) -> None:
+def _assert_runs(codes: Tensor, scales: Tensor, runs: Tensor, slack: float, shared: bool = False) -> None:
     """Each run along the last dimension has its scale, and its nearest codes. `slack` is for an earlier rounding."""
     scales, amax = scales.double()[..., None], runs.abs().amax(-1, keepdim=True)
-    wanted = (amax / 448).clamp(min=LEAST_SCALE)
-    right_scale = (scales - wanted).abs() <= (slack + 1e-6) * wanted
+
+    def is_scale_of(most: Tensor) -> Tensor:
+        wanted = (most / 448).clamp(min=LEAST_SCALE)
+        return (scales - wanted).abs() <= (slack + 1e-6) * wanted
+
+    right_scale = is_scale_of(amax)
+    if shared:  # by the columns of a tile that are at most 64 times smaller than its largest
+        most = torch.cat([each.amax(1, keepdim=True).expand_as(each) for each in amax.split(BLOCK, 1)], 1)
+        may, must = (most <= 64 * amax * (1 + sign * 2 * slack) for sign in (1, -1))
+        right_scale = (may & is_scale_of(most)) | (~must & right_scale)
     half_step = (runs.abs() / 16).maximum(scales / 1024)
     right_code = (codes.double() * scales - runs).abs() <= 1.0001 * half_step + slack * (runs.abs() + amax / 256)
     for right in (right_scale, right_code, (codes.double() == 0) | (runs != 0)):
         assert_exact(right, torch.ones_like(right))
 
 
-def _assert_layouts(found: two_layouts.TwoLayouts, values: Tensor, blocks: list[Span], slack: float = 0) -> None:
+def _assert_layouts(
+    found: two_layouts.TwoLayouts, values: Tensor, blocks: list[Span], slack: float = 0, shared: bool = False
+) -> None:
     """`values` holds the rows that are in a group."""
     if found.rows:
         codes, runs = (
@@ -87,7 +97,7 @@ def _assert_layouts(found: two_layouts.TwoLayouts, values: Tensor, blocks: list[
         _assert_runs(codes, found.rows.scales[: len(values)], runs, slack)
     if found.columns:
         codes, scales = (each[: len(blocks), : values.shape[1]] for each in found.columns)
-        _assert_runs(codes, scales, _in_blocks(values.double(), blocks), slack)
+        _assert_runs(codes, scales, _in_blocks(values.double(), blocks), slack, shared)
 
 
 def _varied(rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -112,9 +122,9 @@ def check_copy(instance: BlockRows) -> None:
         )
         for rows in (False, True):
             found = two_layouts.quantize(
-                values, grouped, by_rows=rows, by_columns=not rows, tokens=tokens, weights=weights
+                values, grouped, by_rows=rows, by_columns=not rows, is_activation=True, tokens=tokens, weights=weights
             )
-            _assert_layouts(found, (values[tokens] * weights[:, None]).to(dtype)[:USED], blocks)
+            _assert_layouts(found, (values[tokens] * weights[:, None]).to(dtype)[:USED], blocks, shared=True)
 
 
 def check_hidden(instance: BlockRows) -> None:
@@ -138,7 +148,7 @@ def check_hidden(instance: BlockRows) -> None:
         wanted = {"by_rows": True, "by_columns": True, "hidden": True, "values": False}
         found = fp8_hidden.hidden_gradients(both, d_hidden, weights, pairs, grouped, formula, **wanted)
         _assert_layouts(found.d_both, d_both, blocks, 2**-7)
-        _assert_layouts(two_layouts.TwoLayouts(None, found.weighted_hidden), hidden, blocks, 2**-7)
+        _assert_layouts(two_layouts.TwoLayouts(None, found.weighted_hidden), hidden, blocks, 2**-7, shared=True)
         assert found.d_weights is not None
         assert_error_below(found.d_weights[:USED], d_weights, 1e-5)
 
