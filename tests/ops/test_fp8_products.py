@@ -234,3 +234,13 @@ def test_another_gpu_is_refused_by_name(gpu):
     message = f"needs a Hopper GPU .* {profile(gpu).name} .* precision=None"
     with mock.patch.object(fp8_products, "card", lambda _: profile(gpu)), pytest.raises(RuntimeError, match=message):
         fp8_products.in_steps(x, print)
+
+
+@pytest.mark.parametrize("factor", [30, 1e3, 1e6])
+def test_large_channels_of_x_cost_the_others_no_accuracy(device, factor):
+    """Columns of like size share a scale in the weight gradient, and these must not."""
+    x, w, dy = normal(512, 256, device=device), normal(256, 256, device=device), normal(512, 256, device=device)
+    x[:, ::50] *= factor
+    found, expected = gradients(gemm, {"x": x, "w": w}, dy)["w"], dy.double().T @ x.double()
+    errors = (found - expected).norm(dim=0) / expected.norm(dim=0)
+    assert errors.mean() < PRODUCT_ERROR and errors.max() < 1.3 * PRODUCT_ERROR
