@@ -13,7 +13,7 @@ struct Config {
   static constexpr auto x_k_major = false;
   static constexpr auto w_k_major = false;
   static constexpr auto tile_m = 128;
-  static constexpr auto tile_n = 192;
+  static constexpr auto tile_n = 256;
   static constexpr auto cluster_m = 2;
   static constexpr auto cluster_n = 1;
   static constexpr auto schedule = Schedule::Cooperative;
@@ -22,6 +22,7 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 1;
   static constexpr auto scales_in_stages = false;
+  static constexpr auto dynamic = true;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::Store;
   using EpilogueOp = IdentityOp;
@@ -29,24 +30,24 @@ struct Config {
   static constexpr auto gated = false;
   static constexpr auto gather = true;
   static constexpr auto tile_k = 64;
-  static constexpr auto tile_cols = 192;
+  static constexpr auto tile_cols = 256;
   static constexpr auto row_step = 128;
   static constexpr auto x_box = 64;
   static constexpr auto w_box = 64;
   static constexpr auto stages = 4;
   static constexpr auto consumers = 2;
   static constexpr auto scatters = false;
-  static constexpr auto store_buffers = 3;
-  static constexpr auto scale_bias_stages = 2;
+  static constexpr auto store_buffers = 2;
+  static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 217584;
+  static constexpr auto shared_bytes = 232448;
   static constexpr auto producer_registers = 88;
   static constexpr auto gradient_registers = 0;
-  static constexpr auto consumer_registers = 0;
+  static constexpr auto consumer_registers = 208;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    sm90_k_grouped_bf16_tn_t128x192x64_c2x1_cooperative_gather(const __grid_constant__ WgmmaParams params) {
+    sm90_k_grouped_bf16_tn_t128x256x64_c2x1_cooperative_gather_dynamic(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }

@@ -22,6 +22,7 @@ struct Config {
   static constexpr auto blockwise = false;
   static constexpr auto rows_per_scale = 64;
   static constexpr auto scales_in_stages = false;
+  static constexpr auto dynamic = true;
   static constexpr auto passes = 1;
   static constexpr auto epilogue = Epilogue::HiddenGradient;
   using EpilogueOp = IdentityOp;
@@ -39,14 +40,14 @@ struct Config {
   static constexpr auto store_buffers = 2;
   static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 512;
-  static constexpr auto shared_bytes = 232416;
+  static constexpr auto shared_bytes = 232448;
   static constexpr auto producer_registers = 72;
-  static constexpr auto gradient_registers = 104;
-  static constexpr auto consumer_registers = 168;
+  static constexpr auto gradient_registers = 120;
+  static constexpr auto consumer_registers = 160;
 };
 static_assert(wgmma::IsConfig<Config>, "Config breaks the contract in templates/wgmma/config.h");
 
 extern "C" __global__ void __launch_bounds__(512, 1)
-    sm90_stacked_bf16_nn_t128x256x64_cooperative_swapped_gather_hidden_gradient(const __grid_constant__ WgmmaParams params) {
+    sm90_stacked_bf16_nn_t128x256x64_cooperative_swapped_gather_hidden_gradient_dynamic(const __grid_constant__ WgmmaParams params) {
   wgmma::run<Config>(params);
 }
