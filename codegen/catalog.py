@@ -98,6 +98,8 @@ def training() -> Iterator[Instance]:
     fp8 = partial(cooperative, groups="k_grouped", promote=True, blockwise=True)
     yield from fp8(tile=tiles(128, 128, 144, 160), cluster=[(1, 1), SHARE_W], dynamic=[False, True])
     yield from fp8(tile=(128, 128), cluster=(2, 2), dynamic=True)
+    yield from fp8(tile=(128, 256), cluster=[(1, 1), SHARE_W, SHARE_X], dynamic=[False, True])  # for shared scales
+    yield from fp8(tile=(128, 256), cluster=[SHARE_W, SHARE_X], dynamic=True, max_stages=3)
 
 
 def experts() -> Iterator[Instance]:

@@ -65,7 +65,8 @@ def wgrad(p: Wgrad) -> Call:
     out, sizes = p.new_gradient(), torch.tensor(p.sizes, device=p.x.device)
     blocks = row_blocks.cut(len(p.x), sizes)
     dy, x = (in_blocks(*each, blocks, len(sizes)) for each in ((p.dy, p.dy_scale), (p.x, p.x_scale)))
-    return lambda: weight_gradient(dy, x, blocks, out.shape, out.dtype, out=out.zero_(), accumulate=True)
+    multiply = partial(weight_gradient, dy, x, blocks, out.shape, out.dtype, shared_scales=False, accumulate=True)
+    return lambda: multiply(out=out.zero_())
 
 
 def deep_gemm_wgrad(p: Wgrad) -> Call:

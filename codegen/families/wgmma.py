@@ -128,8 +128,12 @@ class Wgmma(Instance):
             yield "x with M contiguous loads in boxes of 64, so the tile's M must be a multiple of 64"
         if self.groups == "k_grouped" and self.layout != "tn" and not self.blockwise:
             yield "groups that split K need layout tn, or block scales"
-        if self.groups == "k_grouped" and self.blockwise and (self.swap or self.a_rows != 128 or self.b_rows > 160):
-            yield "with a scale for every row, the registers hold an unswapped tile of 128 rows by at most 160"
+        if (
+            self.groups == "k_grouped"
+            and self.blockwise
+            and (self.swap or self.a_rows != 128 or 160 < self.b_rows < 256)
+        ):
+            yield "with a scale for every row, the registers hold an unswapped tile of 128 rows by at most 160, or 256"
 
     def _gather_objections(self) -> Iterator[str]:
         if not self.gather:
@@ -256,6 +260,11 @@ class Wgmma(Instance):
         return 2 if self.promote and not self.swap and self.b_rows == 256 else 1
 
     @property
+    def shares_scales(self) -> bool:
+        """Whether it is the FP8 weight gradient that is fast only where a tile's columns have one scale."""
+        return self.groups == "k_grouped" and self.passes > 1
+
+    @property
     def accumulator_registers(self) -> int:
         """A consumer thread's registers for accumulators, a promoted stage's product and widened weights."""
         return (
@@ -317,7 +326,7 @@ class Wgmma(Instance):
         split_k = self.schedule == "split_k"
         plan = SharedPlan(
             stages=min(self.max_stages, MAX_STAGES),
-            store_buffers=0 if split_k else 1 if self.quantizes else 2,
+            store_buffers=0 if split_k else 1 if self.quantizes or self.shares_scales else 2,
             scale_bias_stages=2 if self.schedule == "pingpong" else 1,
         )
         while plan.stages > 0 and not fits(plan):
@@ -393,7 +402,7 @@ class Wgmma(Instance):
             producer_registers = 40
         if self.epilogue != "store":
             producer_registers = 72
-        if self.groups == "k_grouped" and self.blockwise:
+        if self.groups == "k_grouped" and self.blockwise and not self.shares_scales:
             producer_registers = 56
         gradient_registers = self.differentiates * GRADIENT_REGISTERS
         warp_groups = self.threads // WARP_GROUP

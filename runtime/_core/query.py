@@ -42,6 +42,9 @@ class Query(NamedTuple):
     gather: bool = False  # an index picks the rows of x, or its K if the groups divide that
     gather_w: bool = False  # it picks the K of w instead
     epilogue: str = "store"  # or quantize, or hidden_gradient
+    shared_scales: bool | None = (
+        None  # of an FP8 weight gradient: most tiles of w have one scale; None if either will do
+    )
 
     @property
     def kind(self) -> Kind:

@@ -12,6 +12,8 @@ from . import hidden_gradient, params, wgmma_cost, wgmma_rules
 from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
 from .tensor_maps import SPAN_BYTES, SUBTILE, operand_map, output_map
 
+SHARING_COLUMNS = 256  # of the tile that templates/wgmma/shared_scales.cuh promotes
+
 
 def _indexed_rows(product: Product) -> params.Struct:
     """The fields of a kernel that gathers its rows of x, or scatters those of its result."""
@@ -88,6 +90,8 @@ class Wgmma(GemmInstance, family="wgmma"):
             return "it needs clipped tensor maps, which the driver refuses"
         if self.activation != "none" and not query.tma_store:
             return "it activates only results that TMA can store"
+        if query.shared_scales not in (None, self.tile[1] == SHARING_COLUMNS):
+            return "only the widest tile of an FP8 weight gradient is fast on shared scales, and it is slow on others"
         if self.splits_across_blocks:
             return NOT_PERSISTENT if query.limits_sms(device) else None
         if not query.resident_clusters(device, self.cluster[0] * self.cluster[1]):

@@ -27,7 +27,11 @@ GS_DEVICE void store_rows(const Problem& p, const Tile& tile, const ScaleBias<C>
   }
 }
 
-// A subtile lies in two store buffers as 64 output rows, whose pieces are swizzled.
+// The output rows of a subtile that pass at once. Two store buffers hold all of them, and one holds those of two warps.
+template <class C>
+constexpr int kFloatRows = C::store_buffers > 1 ? kSubtile : kSubtile / 2;
+
+// Their pieces are swizzled.
 GS_DEVICE uint32_t float_offset(int row, int col) { return (row * kSubtile + (col ^ row % 8 * 4)) * 4; }
 
 template <class C>
@@ -35,7 +39,8 @@ GS_DEVICE void floats_to_shared(uint32_t buffer, const typename Traits<C>::Accum
 #pragma unroll
   for (int i = 0; i < lesser(32, Traits<C>::b_rows / 2 - subtile * 32); ++i) {
     // Steps of 8 rows leave the swizzle as it is, which saves address registers.
-    const int a = fragment_row() + i % 4 / 2 * 8, b = fragment_col() + i % 2;
+    const int a = (C::store_buffers > 1 ? fragment_row() : fragment_row() % kFloatRows<C>)+i % 4 / 2 * 8,
+              b = fragment_col() + i % 2;
     const uint32_t at = C::swap ? float_offset(b, a) + float_offset(i / 4 * 8, 0) : float_offset(a, b + i / 4 * 8);
     store_shared(buffer + at, float(acc[subtile * 32 + i]));
   }
@@ -60,9 +65,11 @@ GS_DEVICE void prefetch_result(const Problem& p, const Tile& tile) {
 // Adds a subtile to the result. Several of a thread's loads are under way at once.
 template <class C>
 GS_DEVICE void accumulate_rows(const Problem& p, const Tile& tile, uint32_t buffer, int first_row, int first_col) {
-  constexpr int kStep = kWarpGroup / 16, kAtOnce = Traits<C>::atoms * Traits<C>::b_rows > 256 ? 2 : 8;
+  constexpr int kStep = kWarpGroup / 16,
+                kAtOnce = Traits<C>::atoms * Traits<C>::b_rows > 256 ? 2 : kFloatRows<C> / kStep;
   const int col = threadIdx.x % 16 * 4;
-  const int rows = first_col + col < lesser(C::tile_n, p.n - tile.col) ? lesser(tile.rows - first_row, kSubtile) : 0;
+  const int rows =
+      first_col + col < lesser(C::tile_n, p.n - tile.col) ? lesser(tile.rows - first_row, kFloatRows<C>) : 0;
 #pragma unroll 1
   for (int row = threadIdx.x % kWarpGroup / 16; row < rows; row += kAtOnce * kStep) {
     float* first = static_cast<float*>(p.out.data) +
@@ -85,22 +92,26 @@ GS_DEVICE void store_without_tma(const Problem& p, SharedStorage<C>& shared,
                                  const typename Traits<C>::Accumulators& acc, const Tile& tile,
                                  const ScaleBias<C>& scale_bias, int consumer, int first_atom) {
   using T = Traits<C>;
+  constexpr int kParts = kSubtile / kFloatRows<C>;
   const uint32_t buffer = shared.epilogue_buffers(consumer);
 #pragma unroll 1
-  for (int round = 0; round < T::atoms * T::subtiles; ++round) {
+  for (int turn = 0; turn < T::atoms * T::subtiles * kParts; ++turn) {
+    const int round = turn / kParts, part = turn % kParts;
     const int a = (first_atom + round / T::subtiles) * kAtomRows, b = round % T::subtiles * kSubtile;
-    const int first_row = C::swap ? b : a, first_col = C::swap ? a : b, col = threadIdx.x % 16 * 4;
+    const int first_row = (C::swap ? b : a) + part * kFloatRows<C>, first_col = C::swap ? a : b,
+              col = threadIdx.x % 16 * 4;
     if (first_row >= tile.rows) continue;
 #pragma unroll
     for (int i = 0; i < T::atoms * T::subtiles; ++i)
-      if (i == round) floats_to_shared<C>(buffer, acc[i / T::subtiles], i % T::subtiles);
+      if (i == round && (kParts == 1 || fragment_row() / kFloatRows<C> == part))
+        floats_to_shared<C>(buffer, acc[i / T::subtiles], i % T::subtiles);
     sync_consumer(consumer);
     if (accumulates_in_pieces<C>(p)) {
       accumulate_rows<C>(p, tile, buffer, first_row, first_col);
     } else {
       store_rows(p, tile, scale_bias, first_row + threadIdx.x % kWarpGroup / 16,
-                 lesser(first_row + kSubtile, tile.rows), kWarpGroup / 16, first_col + col,
-                 [&](uint32_t row) { return load_shared(buffer + float_offset(row % kSubtile, col)); });
+                 lesser(first_row + kFloatRows<C>, tile.rows), kWarpGroup / 16, first_col + col,
+                 [&](uint32_t row) { return load_shared(buffer + float_offset(row % kFloatRows<C>, col)); });
     }
     sync_consumer(consumer);
   }

@@ -5,6 +5,7 @@
 
 #include "wgmma/promote.cuh"
 #include "wgmma/row_scales.cuh"
+#include "wgmma/shared_scales.cuh"
 #include "wgmma/stage_reader.cuh"
 
 namespace gemmsmith::wgmma {
@@ -17,11 +18,13 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   using T = Traits<C>;
   // The next stage is awaited during this one's last commit group, unless promotion still needs this one's scales.
   constexpr bool kKeepsStage = C::blockwise && C::swap;
+  constexpr bool kSharesScales = T::blocked && C::passes > 1, kReleasesLate = kKeepsStage || kSharesScales;
   // Little of a commit group is left to run once its last instruction is issued, so longer work goes between its
   // instructions.
   constexpr int kEarlySteps = C::blockwise && !C::scales_in_stages ? 2 : kSteps;
+  using BlockedPromoter = std::conditional_t<kSharesScales, SharedScalePromoter<C, Width>, RowScalePromoter<C, Width>>;
   using Promoter =
-      std::conditional_t<T::blocked, RowScalePromoter<C, Width>,
+      std::conditional_t<T::blocked, BlockedPromoter,
                          std::conditional_t<C::blockwise, ScalingPromoter<C, Width>, PlainPromoter<C, Width>>>;
   Promoter promoter(p, tile, stages.first_atom);
   const auto acquire = [&] {
@@ -51,10 +54,10 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
       if (kEarlySteps < kSteps) commit_group();
       wait_group<0>();
       fence_operand<Width / 2>(product);
-      if (last && C::scales_in_stages && !kKeepsStage) __syncwarp();
-      if (last && !kKeepsStage) stages.release(current);
+      if (last && C::scales_in_stages && !kReleasesLate) __syncwarp();
+      if (last && !kReleasesLate) stages.release(current);
       promoter.add(acc[atom] + pass * Width / 2, product, atom, pass);
-      if (last && kKeepsStage) __syncwarp(), stages.release(current);
+      if (last && kReleasesLate) __syncwarp(), stages.release(current);
     }
   }
 }

@@ -167,14 +167,18 @@ class TmaEpilogue {
     }
   }
 
-  // One barrier says both that this buffer is written and that the next is free.
+  // One barrier says both that this buffer is written and that the next is free. A single buffer needs a second.
   GS_DEVICE void store_by_tma(uint32_t buffer, const TensorMap& map, const Tile& tile, int row, int col) {
     fence_async_proxy();
-    if (issues_stores()) wait_for_stores<C::store_buffers - 2>();
+    if (C::store_buffers > 1 && issues_stores()) wait_for_stores<greater(C::store_buffers - 2, 0)>();
     sync_consumer(consumer_);
     const int group = C::groups == Groups::Stacked ? 0 : tile.group;
     if (issues_stores())
       store_box(map, buffer, group, tile.row + row, lesser(tile.rows - row, kSubtile), tile.col + col, p_.out_policy);
+    if constexpr (C::store_buffers == 1) {
+      if (issues_stores()) wait_for_stores<0>();
+      sync_consumer(consumer_);
+    }
   }
 
   const WgmmaParams& p_;

@@ -5,6 +5,7 @@ import torch
 from ..._core.plan import Builder
 from ..._core.product import Product
 from ..._core.view import View
+from ..._core.vocabulary import BLOCK
 from ..._select.legal import has_kind
 from .launch import add_product
 
@@ -20,6 +21,7 @@ def add_blocked_wgrad(
     *,
     accumulate: bool = False,
     follows: bool = True,
+    shared_scales: bool = False,
     max_sms: int | None = None,
     instance: str | None = None,
 ) -> None:
@@ -32,6 +34,7 @@ def add_blocked_wgrad(
         a_scales, b_scales: float32 `[blocks, M]` and `[blocks, N]`, contiguous within a block.
         padded_sizes: `[G]`, each group's rows rounded up to whole blocks. None is one group of all blocks.
         out: `[G, M, N]`.
+        shared_scales: as a rule, each 128 of a block's `b_scales` are equal. That changes only the speed.
     """
     assert all(each.dtype == torch.float32 and each.runs_along(1, 4) for each in (a_scales, b_scales))
     x_scale, w_scale = (each.permuted(1, 0).with_leading() for each in (a_scales, b_scales))
@@ -48,6 +51,9 @@ def add_blocked_wgrad(
         follows=follows,
     )
     query = product.query(False, max_sms)
+    if instance is None:  # a small result has too few of the wide tiles that make use of shared scales
+        fills_gpu = out.shape[2] > BLOCK and out.numel >= builder.device.sms * BLOCK * BLOCK
+        query = query._replace(shared_scales=shared_scales and fills_gpu)
     if not has_kind(query, builder.device):
         raise RuntimeError(
             f"a weight gradient in FP8 needs a Hopper GPU, and this build has none for {builder.device.name}"

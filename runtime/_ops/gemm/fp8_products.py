@@ -85,6 +85,7 @@ def _plan_wgrad(
     accumulate: bool,
     instance: str | None,
     max_sms: int | None,
+    shared_scales: bool,
 ) -> Plan:
     shape = (padded_sizes.numel if padded_sizes else 1, a.shape[1], b.shape[1])
 
@@ -98,7 +99,7 @@ def _plan_wgrad(
     builder = Builder(request)
     out = out or builder.allocate(shape, dtype)
     choice: Any = {"accumulate": accumulate, "follows": False, "max_sms": max_sms, "instance": instance}
-    add_blocked_wgrad(builder, a, a_scales, b, b_scales, padded_sizes, out, **choice)
+    add_blocked_wgrad(builder, a, a_scales, b, b_scales, padded_sizes, out, shared_scales=shared_scales, **choice)
     return builder.finish(out)
 
 
@@ -110,13 +111,18 @@ def weight_gradient(
     dtype: torch.dtype,
     *,
     transposed: bool = False,
+    shared_scales: bool = True,
     out: Tensor | None = None,
     accumulate: bool = False,
     instance: str | None = None,
     max_sms: int | None = None,
 ) -> Tensor:
-    """`[G, N, K]`, or `[G, K, N]` if `transposed`, from operands in blocks of rows. `shape` ends in N and K."""
+    """`[G, N, K]`, or `[G, K, N]` if `transposed`, from operands in blocks of rows. `shape` ends in N and K.
+
+    `shared_scales` says that `x` was quantized as an activation.
+    """
     operands = [[part[:, :size] for part in each] for each, size in zip((dy, x), shape[-2:], strict=True)]
     first, second = operands[::-1] if transposed else operands
-    dw: Tensor = call(_plan_wgrad, (*first, *second, blocks.padded_sizes, out), (dtype, accumulate, instance, max_sms))
+    options = (dtype, accumulate, instance, max_sms, shared_scales and not transposed)
+    dw: Tensor = call(_plan_wgrad, (*first, *second, blocks.padded_sizes, out), options)
     return dw

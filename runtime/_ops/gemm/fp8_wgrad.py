@@ -86,6 +86,8 @@ def plan(
         else:
             left, right = in_blocks(dy, dy_scale, blocks, shape[0]), in_blocks(x, x_scale, blocks, shape[0])
         choice = {"accumulate": accumulate, "instance": instance, "max_sms": max_sms}
-        return weight_gradient(left, right, blocks, shape, dtype, out=out, **choice)
+        return weight_gradient(
+            left, right, blocks, shape, dtype, out=out, shared_scales=dy.dtype in checks.HALVES, **choice
+        )
 
     return in_steps(dy, compute)

@@ -98,6 +98,10 @@ def check_blocked_wgrad(instance: GemmInstance) -> None:
         tensors = [
             each for rows in (m, n) for each in integers((sum(blocks) + 1, rows, BLOCK), dtype_of("e4m3"), "cuda")
         ]
+        for place, start in enumerate(range(0, n, BLOCK)):  # some tiles share a scale, and others have one exception
+            shared = tensors[3][place % 2 :: 2, start : start + BLOCK]
+            shared[...] = shared[:, :1].clone()
+            shared[1::3, -1] *= 2
         a, b = (dequantize(*tensors[i : i + 2]) for i in (0, 2))
         answer = torch.stack([each.sum(0) for each in (a @ b.mT)[:-1].split(blocks)])
         tensors[1][-1] = tensors[3][-1] = torch.nan

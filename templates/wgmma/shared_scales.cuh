@@ -1,0 +1,55 @@
+// The promoter of an FP8 weight gradient whose columns, as a rule, have one scale for each 128 of them.
+#pragma once
+
+#include "wgmma/instruction.cuh"
+
+namespace gemmsmith::wgmma {
+
+// Where a stage's scales are equal, it adds with one operation on each accumulator, as beside block-scaled weights.
+// Elsewhere it reads them as it adds, which is slow, and for which the stage must stay. Both ways give the same bits.
+template <class C, int Width>
+class SharedScalePromoter {
+  static_assert(Traits<C>::atoms == 1 && Width == kScaleBlock && Width == 4 * kWarp);
+
+ public:
+  GS_DEVICE SharedScalePromoter(const WgmmaParams&, const Tile&, int first_atom)
+      : row_(first_atom * kAtomRows + fragment_row()) {}
+
+  GS_DEVICE void read(const StageScales<C>& scales) { next_ = &scales; }
+
+  GS_DEVICE void prepare(int) {
+    scales_ = next_;
+    const float x[2] = {scales_->x[row_], scales_->x[row_ + 8]};
+#pragma unroll
+    for (int pass = 0; pass < C::passes; ++pass) {
+      const float* const w = scales_->w + pass * Width;
+      const float4 own = reinterpret_cast<const float4*>(w)[warp::lane()];
+      shared_[pass] = __all_sync(warp::kAll, (own.x == *w) & (own.y == *w) & (own.z == *w) & (own.w == *w));
+      fence_operand(both_[pass][0] = x[0] * own.x), fence_operand(both_[pass][1] = x[1] * own.x);
+    }
+  }
+
+  GS_DEVICE void add(float* acc, const float* product, int, int pass) const {
+    if (__builtin_expect(shared_[pass], true)) {
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i) acc[i] = fmaf(product[i], both_[pass][i % 4 / 2], acc[i]);
+      return;
+    }
+    const float x[2] = {scales_->x[row_], scales_->x[row_ + 8]};
+#pragma unroll
+    for (int first = 0; first < Width / 2; first += 4) {
+      const float2 w = *reinterpret_cast<const float2*>(scales_->w + pass * Width + 2 * first + fragment_col());
+#pragma unroll
+      for (int i = first; i < first + 4; ++i) acc[i] = fmaf(product[i], x[i % 4 / 2] * (i % 2 ? w.y : w.x), acc[i]);
+    }
+  }
+
+ private:
+  const int row_;
+  const StageScales<C>* scales_;
+  const StageScales<C>* next_;
+  float both_[C::passes][2];
+  bool shared_[C::passes];
+};
+
+}  // namespace gemmsmith::wgmma
