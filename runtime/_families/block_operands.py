@@ -30,7 +30,7 @@ class BlockCodes(Instance, family="block_codes"):
     pass
 
 
-class TwoLayouts(NamedTuple):
+class Outputs(NamedTuple):
     """The results of templates/block_rows/params.h. All are contiguous, and None leaves a layout out."""
 
     row_codes: View | None
@@ -68,7 +68,7 @@ def table(
     return _launch(instance, ceil_div(slices, instance.threads // device.warp), params)
 
 
-def _layouts(layouts: TwoLayouts | None, width: int, shares_scales: bool) -> Struct | None:
+def _layouts(layouts: Outputs | None, width: int, shares_scales: bool) -> Struct | None:
     if layouts is None:
         return None
     row_bytes = layouts.row_codes and layouts.row_codes.strides[0]
@@ -79,7 +79,7 @@ def rows(
     device: Device,
     source: str,
     values: View,
-    out: TwoLayouts,
+    out: Outputs,
     entries: View | None,
     *,
     tokens: View | None = None,
@@ -87,7 +87,7 @@ def rows(
     shares_scales: bool = False,
     activation: Activation | None = None,
     d_hidden: View | None = None,
-    weighted_hidden: TwoLayouts | None = None,
+    weighted_hidden: Outputs | None = None,
     d_weights: View | None = None,
 ) -> Launch:
     """For at least one row and column. `values` is the pre-activation, unless the source is a copy."""

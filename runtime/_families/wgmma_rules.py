@@ -3,14 +3,32 @@
 from .._core.device import Device
 from .._core.query import Query
 from .._core.view import ceil_div
-from .gemm import Choice
+from .gemm import Choice, GemmInstance
 from .l2 import BAND_ROWS, streams_weights
+from .tensor_maps import L2_PROMOTION
 
 BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
 EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what it gains
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 SM_PRODUCTS = 5e6  # of 8-bit operands, that an SM adds in a microsecond
 START_MICROS = 3
+DRAWN_TILE_MICROS, DRAWN_WAVES = 4, 8  # from which on a dynamic schedule pays
+
+
+def _has_short_rows(query: Query) -> bool:
+    """Whether a stage takes only 64 bytes of each row of w, so that a miss in L2 fetches for three stages to come."""
+    return query.w_bytes < 1
+
+
+def _evicts_w_first(query: Query, strip_rows: int) -> bool:
+    """Short rows would often be evicted before those stages came, which costs an expert layer up to a quarter."""
+    one_strip = query.groups == "dense" and query.m <= strip_rows
+    return one_strip or (streams_weights(query) and not _has_short_rows(query))
+
+
+def w_promotion(query: Query, strip_rows: int) -> int:
+    """The bytes that a miss of w fetches."""
+    return L2_PROMOTION // 2 if _has_short_rows(query) and _evicts_w_first(query, strip_rows) else L2_PROMOTION
 
 
 def eviction(query: Query, strip_rows: int) -> dict[str, int]:
@@ -18,9 +36,10 @@ def eviction(query: Query, strip_rows: int) -> dict[str, int]:
 
     With groups the result passes as quickly. At a higher rank it would push out weights that a second strip wants.
     """
-    dense = query.groups == "dense"
-    w = EVICT_FIRST if streams_weights(query) or (dense and query.m <= strip_rows) else EVICT_NORMAL
-    return {"w_policy": w, "out_policy": EVICT_NORMAL if dense else w}
+    return {
+        "w_policy": EVICT_FIRST if _evicts_w_first(query, strip_rows) else EVICT_NORMAL,
+        "out_policy": EVICT_FIRST if query.groups != "dense" and streams_weights(query) else EVICT_NORMAL,
+    }
 
 
 def _is_unclustered(choice: Choice) -> bool:
@@ -47,6 +66,24 @@ def starts_early(query: Query, choice: Choice, device: Device) -> bool:
         return query.rows_per_group <= 48 or micros <= 75
     limit = EARLY_LIMIT * (3 if query.m * query.k <= BRIEF_ELEMENTS else 1)
     return not _is_unclustered(choice) or query.m <= choice.instance.tile[0] or micros * query.k <= limit
+
+
+def draws_units(instance: GemmInstance, query: Query, device: Device) -> bool:
+    """Whether the clusters should draw their units from a counter. That evens out unequal groups, but each draw takes a
+    microsecond, and the counter must be cleared."""
+    if query.limits_sms(device):  # it shares the card, so its blocks may also start late
+        return True
+    tile_m, tile_n = instance.tile
+    if query.groups == "k_grouped":
+        k, strips = query.k / query.group_count, query.most_strips(tile_m)
+    else:
+        k, strips = query.k * min(query.rows_per_group / tile_m, 1), query.m // tile_m
+    is_long = tile_m * tile_n * k * query.x_bytes >= DRAWN_TILE_MICROS * SM_PRODUCTS
+    return (
+        query.group_count > 1
+        and is_long
+        and strips * ceil_div(query.n, instance.result_cols) >= DRAWN_WAVES * device.sms
+    )
 
 
 def clusters_to_start(query: Query, units: int, resident: int) -> int:

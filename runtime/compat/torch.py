@@ -127,10 +127,11 @@ def scaled_grouped_mm(
         checks.dtype_in(name, scale.dtype, checks.FLOATS)
         if scale.numel() != count:
             raise ValueError(f"{name} must hold {count} elements for {groups} groups, not {list(scale.shape)}")
-    if input.dtype == mat2.dtype == checks.E4M3 and _splits_k_in_fp8(input.device):
+    is_trained = torch.is_grad_enabled() and any([each.requires_grad for each in (input, mat2, scale_a, scale_b)])  # noqa: C419 (for dynamo)
+    if input.dtype == mat2.dtype == checks.E4M3 and not is_trained and _splits_k_in_fp8(input.device):
         scales = scale_a.reshape(groups, 1, m), scale_b.reshape(groups, 1, n)
         return grouped_gemm_wgrad(input.T, mat2, *scales, group_ends=offs, out_dtype=dtype)
-    # The other kernels that split K take 16 bits, which hold every FP8 value exactly.
+    # The other kernels that split K take 16 bits, which hold every FP8 value exactly. This way also has gradients.
     result = grouped_gemm_wgrad(input.T.bfloat16(), mat2.bfloat16(), group_ends=offs, out_dtype=torch.float32)
     return (result * scale_a.reshape(groups, m, 1) * scale_b.reshape(groups, 1, n)).to(dtype)
 

@@ -20,9 +20,11 @@ using rows::Pack;
 // A thread holds 8 x 8 weights.
 static_assert(kThreads == kPacksAcross * kPacksAcross);
 
-// One-to-one, so a change to a single word always changes the result.
+// One-to-one, so a change to a single word always changes the result. A product passes a flip of its top bit on
+// unchanged, which the next word's signs could undo, so there are two.
 GS_DEVICE uint64_t mixed(uint64_t state, uint64_t word) {
   state = (state ^ word) * 0x9E3779B97F4A7C15;
+  state = (state ^ state >> 32) * 0xD6E8FEB86659FD93;
   return state ^ state >> 32;
 }
 

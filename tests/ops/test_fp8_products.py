@@ -188,6 +188,14 @@ def test_torchs_scaled_product_splits_k_without_widening(device):
     assert relative_error(found, expected_wgrad(a.T, b, group_ends=ends)) < 0.003
 
 
+def test_its_scales_still_have_gradients(device):
+    a, b = torch.randn(64, 300, device=device).to(E4M3), torch.randn(300, 48, device=device).to(E4M3)
+    scale = torch.ones(64, device=device, requires_grad=True)
+    found = scaled_grouped_mm(a, b, scale, torch.ones(48, device=device), counts([300], device), out_dtype=F32)
+    found.sum().backward()
+    assert relative_error(scale.grad, found.detach()[0].sum(1)) < 1e-5
+
+
 def test_experts_as_torchtitan_writes_them(device):
     ends = counts(SIZES, device).cumsum(0).int()
     tensors = {"x": normal(ROWS, 256, device=device), "w": torch.randn(5, 128, 256, device=device)}

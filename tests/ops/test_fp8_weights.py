@@ -41,6 +41,7 @@ CHANGES = {
     "foreach optimizer": lambda layer: torch.optim.SGD(layer.parameters(), 0.01, foreach=True).step(),
     "data": lambda layer: layer.weight.data.mul_(-1),
     "one element": lambda layer: layer.weight.data[135, 200].fill_(9),
+    "signs": lambda layer: layer.weight.data[:, 3:8:2].neg_(),
     "swapped rows": lambda layer: layer.weight.data[:2].copy_(layer.weight.data[:2].flip(0)),
     "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 2),
     "state": lambda layer: layer.load_state_dict({"weight": torch.randn_like(layer.weight)}),
@@ -103,6 +104,25 @@ def test_the_codes_of_a_resharded_parameter_go_when_the_next_layer_runs(device):
     first.weight.untyped_storage().resize_(0)
     second(x)
     assert not kept_codes(first.weight) and kept_codes(second.weight)
+
+
+def test_they_also_go_while_every_other_layer_finds_its_codes():
+    first, second, x = linear("cpu"), linear("cpu"), normal(4, 256, device="cpu")
+    second(x), first(x)
+    first.weight.untyped_storage().resize_(0)
+    for _ in range(weight_cache.SWEEP_EVERY):
+        second(x)
+    assert not kept_codes(first.weight)
+
+
+def test_overlapping_views_do_not_pile_up_but_disjoint_ones_all_stay():
+    w, x = normal(64, 256, device="cpu"), normal(4, 256, device="cpu")
+    for n in range(1, 65):
+        gemm(x, w[:n])
+        assert sum(each.numel() for each in kept_codes(w)) <= w.numel()
+    for part in w.chunk(4):
+        gemm(x, part)
+    assert len(kept_codes(w)) == 4
 
 
 def test_training_may_follow_inference_mode(device):

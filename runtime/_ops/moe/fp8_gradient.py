@@ -53,7 +53,9 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
         return gather(tokens, pairs.tokens, valid_rows=pairs.total)
 
     def back_through(name: str, rows: Quantized) -> Tensor:
-        return project_rows(rows, weight_cache.for_backward(getattr(a, name), getattr(a, f"{name}_prints")), pairs)
+        return project_rows(
+            rows, weight_cache.for_backward(getattr(a, name), getattr(a, f"{name}_fingerprints")), pairs
+        )
 
     def add_weight_gradient(name: str, dy: Any, x: Any) -> None:
         dtype, transposed = getattr(a, f"{name}_dtype"), getattr(a, f"{name}_transposed")
@@ -122,8 +124,8 @@ def plan(
     down_bias: View | None,
     expert_map: View | None,
     valid_tokens: View | None,
-    gate_up_prints: View,
-    down_prints: View,
+    gate_up_fingerprints: View,
+    down_fingerprints: View,
     preactivation: View,
     sizes: View,
     total: View,

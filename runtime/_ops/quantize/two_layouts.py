@@ -81,7 +81,7 @@ def _reference(
 
 def allocate(
     builder: Builder, count: int, width: int, table: View | None, by_rows: bool, by_columns: bool
-) -> block_operands.TwoLayouts:
+) -> block_operands.Outputs:
     """The rows' scales lie transposed, so that a GEMM reads those of a tile together."""
     blocks = table.shape[0] if table else most_blocks(count, None)
     shapes = [
@@ -91,7 +91,7 @@ def allocate(
         (blocks, width),
     ]
     layouts = zip(shapes, (checks.E4M3, torch.float32) * 2, (by_rows, by_rows, by_columns, by_columns), strict=True)
-    return block_operands.TwoLayouts(
+    return block_operands.Outputs(
         *(builder.allocate(shape, dtype) if wanted else None for shape, dtype, wanted in layouts)
     )
 

@@ -184,6 +184,11 @@ def check_weights(instance: BlockWeights) -> None:
     assert_same_bits(transposed.mT, codes)
     poison(codes[tile])
     assert_untouched(codes)
+    for signs in itertools.product((1, -1), repeat=4):  # a weak hash lets these cancel out
+        for columns in (slice(0, 4), slice(1, 8, 2)):
+            before = weight_tiles.refresh(w, buffers)
+            w[0, :, columns] *= w.new_tensor(signs)
+            assert_exact(weight_tiles.refresh(w, buffers)[0] != before[0], before.new_tensor(-1 in signs))
     for check_guards in guards:
         check_guards()
 
