@@ -95,6 +95,7 @@ def training() -> Iterator[Instance]:
     yield from hidden(tile=(128, 256), layout=["nn", "nt"], dtype=HALVES)
     fp8 = partial(cooperative, groups="k_grouped", promote=True, blockwise=True)
     yield from fp8(tile=(128, 128), cluster=[(1, 1), SHARE_W])
+    yield from fp8(tile=(128, 256), cluster=[(1, 1), SHARE_X])  # for shared scales
 
 
 def experts() -> Iterator[Instance]:

@@ -1,5 +1,6 @@
 """Switches a model's linear layers and experts to training in FP8. Parameters, their names and hooks all stay."""
 
+import copy
 from collections import Counter
 from types import MethodType
 from typing import Any
@@ -28,6 +29,7 @@ def _switch_layer(model: Module, name: str, precision: str) -> None:
         if transformers_experts.is_llama4(layer):
             tree.route_llama4(model, name)
         else:
+            layer.config = copy.deepcopy(layer.config)  # the model shares it with the experts that stay
             layer.config._experts_implementation = METHOD
     else:
         layer.__class__ = FP8Linear

@@ -188,6 +188,14 @@ def test_torchs_scaled_product_splits_k_without_widening(device):
     assert relative_error(found, expected_wgrad(a.T, b, group_ends=ends)) < 0.003
 
 
+def test_its_scales_still_have_gradients(device):
+    a, b = torch.randn(64, 300, device=device).to(E4M3), torch.randn(300, 48, device=device).to(E4M3)
+    scale = torch.ones(64, device=device, requires_grad=True)
+    found = scaled_grouped_mm(a, b, scale, torch.ones(48, device=device), counts([300], device), out_dtype=F32)
+    found.sum().backward()
+    assert relative_error(scale.grad, found.detach()[0].sum(1)) < 1e-5
+
+
 def test_experts_as_torchtitan_writes_them(device):
     ends = counts(SIZES, device).cumsum(0).int()
     tensors = {"x": normal(ROWS, 256, device=device), "w": torch.randn(5, 128, 256, device=device)}
@@ -234,3 +242,13 @@ def test_another_gpu_is_refused_by_name(gpu):
     message = f"needs a Hopper GPU .* {profile(gpu).name} .* precision=None"
     with mock.patch.object(fp8_products, "card", lambda _: profile(gpu)), pytest.raises(RuntimeError, match=message):
         fp8_products.in_steps(x, print)
+
+
+@pytest.mark.parametrize("factor", [30, 1e3, 1e6])
+def test_large_channels_of_x_cost_the_others_no_accuracy(device, factor):
+    """Columns of like size share a scale in the weight gradient, and these must not."""
+    x, w, dy = normal(512, 256, device=device), normal(256, 256, device=device), normal(512, 256, device=device)
+    x[:, ::50] *= factor
+    found, expected = gradients(gemm, {"x": x, "w": w}, dy)["w"], dy.double().T @ x.double()
+    errors = (found - expected).norm(dim=0) / expected.norm(dim=0)
+    assert errors.mean() < PRODUCT_ERROR and errors.max() < 1.3 * PRODUCT_ERROR

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from ..._core import checks
 from ..._core.plan import Plan, Request, call
@@ -23,8 +22,8 @@ from .fp8_hidden import Formula, hidden_rows
 INTERMEDIATE = torch.bfloat16
 # The results that follow the layer's own.
 KEPT = (
-    "gate_up_prints",
-    "down_prints",
+    "gate_up_fingerprints",
+    "down_fingerprints",
     "preactivation",
     "sizes",
     "total",
@@ -40,12 +39,12 @@ def run(tensors: tuple[Any, ...], options: tuple[Any, ...], out_dtype: Any, reco
     x, default = in_16_bits(tensors[0])
     trains = torch.is_grad_enabled() and any([isinstance(each, Tensor) and each.requires_grad for each in tensors])  # noqa: C419 (for dynamo)
     out_dtype = default if out_dtype is None and tensors[-1] is None else out_dtype
-    results = FP8_EXPERTS.run((x, *tensors[1:]), (*options, out_dtype, trains and not recompute and not is_exporting()))
+    results = FP8_EXPERTS.run((x, *tensors[1:]), (*options, out_dtype, trains and not recompute))
     y: Tensor = results if isinstance(results, Tensor) else results[0]
     return y
 
 
-def as_if(dtype: torch.dtype, name: str, w: Any) -> Any:
+def checked_as(dtype: torch.dtype, name: str, w: Any) -> Any:
     """The checks of a 16-bit layer want weights of the tokens' type, which does not matter to a quantizer."""
     if not isinstance(w, View):
         return w
@@ -106,8 +105,8 @@ def plan(
     options = experts_plan.Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
     fields = experts_plan.check_weights(
         options,
-        gate_up=as_if(x.dtype, "gate_up", gate_up),
-        down=as_if(x.dtype, "down", down),
+        gate_up=checked_as(x.dtype, "gate_up", gate_up),
+        down=checked_as(x.dtype, "down", down),
         gate_up_scale=None,
         down_scale=None,
         gate_up_bias=gate_up_bias,
@@ -132,12 +131,12 @@ def plan(
         )
 
     def compute(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Any:
-        (first, first_prints), (second, second_prints) = map(weight_cache.for_forward, (gate_up, down))
+        (first, first_fingerprints), (second, second_fingerprints) = map(weight_cache.for_forward, (gate_up, down))
         fused = call(fp8_fused.plan, (x, ids, weights, *first, *second, *others), (options, dtype))
         y, *kept = fused or unfused(x, ids, weights, first, second, *others)
         if out:
             return y
-        return [y, first_prints, second_prints, *(each if keep else each.new_empty(0) for each in kept)]
+        return [y, first_fingerprints, second_fingerprints, *(each if keep else each.new_empty(0) for each in kept)]
 
     return in_steps(x, compute)
 
