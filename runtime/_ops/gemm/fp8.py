@@ -68,8 +68,6 @@ def _quantize(values: Tensor, blocks: row_blocks.RowBlocks, **layouts: Any) -> t
 
 def _check_operands(x: View, w: View, dims: str) -> None:
     checks.required("x", x, checks.HALVES, "[..., K]")
-    if w and w.dtype not in checks.FLOATS:
-        raise TypeError(f'precision="fp8" quantizes w itself, so w must be bfloat16, float16 or float32, not {w.dtype}')
     checks.required("w", w, checks.FLOATS, dims)
     if x.shape[-1] != w.shape[-1]:
         raise ValueError(f"x {list(x.shape)} and w {list(w.shape)} must have the same K; w is {dims}")

@@ -10,6 +10,7 @@ from ..._core import checks
 from ..._core.device import HOPPER, card
 from ..._core.plan import Builder, Plan, Request, call, on_cpu
 from ..._core.view import View
+from ..._formats.packed_weight import PackedWeight
 from ..quantize.row_blocks import RowBlocks
 from ..quantize.two_layouts import Quantized
 from ..results import deliver
@@ -26,6 +27,16 @@ def check_precision(precision: Any, **excluded: Any) -> None:
     for name, value in excluded.items():
         if value is not None:
             raise ValueError(f'precision="{precision}" quantizes the operands itself, so {name} must be None')
+
+
+def check_weights_are_floats(name: str, w: Any) -> None:
+    """What is no weight at all is left to the usual checks."""
+    is_packed = isinstance(w, PackedWeight)
+    if is_packed or (isinstance(w, Tensor) and w.dtype not in checks.FLOATS):
+        given = "a PackedWeight" if is_packed else w.dtype
+        raise TypeError(
+            f'precision="fp8" quantizes {name} itself, so it must be bfloat16, float16 or float32, not {given}'
+        )
 
 
 def in_16_bits(x: Any) -> tuple[Any, torch.dtype | None]:

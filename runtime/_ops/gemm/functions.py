@@ -11,7 +11,7 @@ from ..._dispatch.operator import Layout, Operator
 from ..._formats import operands
 from ..._formats.packed_weight import PackedWeight
 from . import fp8, fp8_wgrad
-from .fp8_products import check_precision, in_16_bits
+from .fp8_products import check_precision, check_weights_are_floats, in_16_bits
 from .plan import plan_dense, plan_grouped, plan_packed_dense, plan_packed_grouped, plan_wgrad
 
 
@@ -141,8 +141,7 @@ def grouped_gemm_wgrad(
 def _check_unquantized(precision: Any, w: Any, x_scale: Any, w_scale: Any, fast_accum: Any) -> None:
     check_precision(precision, x_scale=x_scale, w_scale=w_scale)
     checks.flag("fast_accum", fast_accum)
-    if isinstance(w, PackedWeight):
-        raise TypeError(f'precision="{precision}" quantizes w itself, so w must be a tensor, not a PackedWeight')
+    check_weights_are_floats("w", w)
 
 
 def _unless_quantized(operand: Tensor) -> torch.dtype:

@@ -10,7 +10,7 @@ from ..._core.public import public
 from ..._dispatch.operator import Layout, Operator
 from ..._formats import operands
 from ..._formats.packed_weight import PackedWeight
-from ..gemm.fp8_products import check_precision
+from ..gemm.fp8_products import check_precision, check_weights_are_floats
 from . import fp8_experts
 from .experts_plan import OPTIONS_SCHEMA, default_dtype, plan, plan_packed
 from .training import run_keeping
@@ -97,8 +97,8 @@ def experts(
 def check_unquantized(precision: Any, gate_up: Any, down: Any, *scales: Any) -> None:
     names = ("gate_up_scale", "down_scale", "gate_up_input_scale", "down_input_scale", "x_scale")
     check_precision(precision, **dict(zip(names, scales, strict=False)))
-    if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
-        raise TypeError(f'precision="{precision}" quantizes the weights itself, so they must not be a PackedWeight')
+    check_weights_are_floats("gate_up", gate_up)
+    check_weights_are_floats("down", down)
 
 
 def packed_arguments(x: Any, gate_up: Any, down: Any, *scales: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -44,15 +44,9 @@ def run(tensors: tuple[Any, ...], options: tuple[Any, ...], out_dtype: Any, reco
     return y
 
 
-def checked_as(dtype: torch.dtype, name: str, w: Any) -> Any:
+def retyped(w: Any, dtype: torch.dtype) -> Any:
     """The checks of a 16-bit layer want weights of the tokens' type, which does not matter to a quantizer."""
-    if not isinstance(w, View):
-        return w
-    if w.dtype not in checks.FLOATS:
-        raise TypeError(
-            f'precision="fp8" quantizes {name} itself, so it must be bfloat16, float16 or float32, not {w.dtype}'
-        )
-    return replace(w, dtype=dtype)
+    return replace(w, dtype=dtype) if w and w.dtype in checks.FLOATS else w
 
 
 def first_projection(
@@ -105,8 +99,8 @@ def plan(
     options = experts_plan.Options(activation, interleaved, weight_input, alpha, limit, first_expert, fast_accum)
     fields = experts_plan.check_weights(
         options,
-        gate_up=checked_as(x.dtype, "gate_up", gate_up),
-        down=checked_as(x.dtype, "down", down),
+        gate_up=retyped(gate_up, x.dtype),
+        down=retyped(down, x.dtype),
         gate_up_scale=None,
         down_scale=None,
         gate_up_bias=gate_up_bias,

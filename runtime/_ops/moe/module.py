@@ -13,7 +13,7 @@ from ..._core.public import public
 from ..._formats.packed_weight import PackedWeight
 from .experts import check_unquantized, experts, packed_arguments
 from .experts_plan import OPTIONS, Options, check_packing, check_weights
-from .fp8_experts import checked_as
+from .fp8_experts import retyped
 
 TENSORS = (
     "gate_up",
@@ -45,7 +45,7 @@ def _check(tensors: dict[str, Any], options: Options, precision: Any) -> None:
             for name, weight in projections.items()
         ]
     elif precision is not None:
-        views |= {name: checked_as(torch.bfloat16, name, views[name]) for name in projections}
+        views |= {name: retyped(views[name], torch.bfloat16) for name in projections}
     elif all(isinstance(w, torch.nn.Parameter) and w.dtype == torch.float32 for w in projections.values()):
         views |= {name: replace(views[name], dtype=torch.bfloat16) for name in projections}  # as autocast will
     check_weights(options, packings=(packings[0], packings[1]) if packings else None, **views)
