@@ -251,3 +251,30 @@ def test_a_launch_does_not_follow_the_predicted_time(launches, monkeypatch, fact
     before, micros = launched(), hopper_cost.micros
     monkeypatch.setattr(hopper_cost, "micros", lambda *arguments: factor * micros(*arguments))
     assert launched() == before
+
+
+def _int4(*shape):
+    return gs.PackedWeight(
+        torch.zeros(shape, dtype=I8), torch.ones(*shape[:-1], shape[-1] // 128), format="int4", group_size=128
+    )
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+def test_4_bit_weights_that_may_be_evicted_first_are_not_fetched_far_ahead(launches):
+    x, dense = torch.empty(2048, 256, dtype=BF16), "sm90_dense_bf16_pi4_nt_t128x128x128_cooperative_swapped"
+    gs.gemm(x[:64], _int4(256, 256), instance=dense)
+    gs.gemm(x, _int4(256, 256), instance=dense)
+    gs.grouped_gemm(x, _int4(32, 256, 256), group_sizes=torch.full((32,), 64))
+    found = [(launch.params["w_policy"], launch.maps["w"]["l2_promotion"]) for _, launch in launches[1]]
+    assert found == [(wgmma_rules.EVICT_FIRST, 128), *[(wgmma_rules.EVICT_NORMAL, 256)] * 2]
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+@pytest.mark.parametrize(("max_sms", "blocks"), [(None, 264), (132, 264), (100, 100)])
+def test_blocks_share_sms_only_if_they_may_use_all(launches, max_sms, blocks):
+    instance = "sm90_stacked_bf16_pi4_nt_t32x256x128_cooperative_swapped_r2"
+    x, sizes = torch.empty(9600, 128, dtype=BF16), torch.full((4,), 2400)
+    gs.grouped_gemm(x, _int4(4, 256, 128), group_sizes=sizes, instance=instance, max_sms=max_sms)
+    ((_, launch),) = launches[1]
+    assert launch.grid == (blocks, 1, 1)
+    assert 2 * (launch.shared_bytes + 1024) <= 228 * 1024
