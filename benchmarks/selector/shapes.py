@@ -59,7 +59,8 @@ def _block() -> Query:
 
 def _four_bit() -> Query:
     """FP4 shares int4's calibration. Most products have the few rows that such weights are made for."""
-    query = random.choice([_dense, _stacked, _expert])("bf16", random.choice(["pi4", "pi4", "mxfp4", "nvfp4"]))
+    kinds: list[Callable[[str, str], Query]] = [_dense, _stacked, _expert]
+    query = random.choice(kinds)("bf16", random.choice(["pi4", "pi4", "mxfp4", "nvfp4"]))
     return query._replace(
         m=_size(1, 4096) if query.groups == "dense" else _size(query.group_count // 4, 256 * query.group_count)
     )
