@@ -7,6 +7,7 @@
 #include "block_rows/tile.cuh"
 #include "block_weights/config.h"
 #include "block_weights/params.h"
+#include "common/divider.cuh"
 #include "common/launch.cuh"
 
 namespace gemmsmith::block_weights {
@@ -19,9 +20,11 @@ using rows::Pack;
 // A thread holds 8 x 8 weights.
 static_assert(kThreads == kPacksAcross * kPacksAcross);
 
-// One-to-one, so a change to a single word always changes the result.
+// One-to-one, so a change to a single word always changes the result. A product passes a flip of its top bit on
+// unchanged, which the next word's signs could undo, so there are two.
 GS_DEVICE uint64_t mixed(uint64_t state, uint64_t word) {
   state = (state ^ word) * 0x9E3779B97F4A7C15;
+  state = (state ^ state >> 32) * 0xD6E8FEB86659FD93;
   return state ^ state >> 32;
 }
 
@@ -59,26 +62,24 @@ GS_DEVICE uint32_t column_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d, int
   return __byte_perm(__byte_perm(a, b, pairs), __byte_perm(c, d, pairs), at % 2 ? 0x7632 : 0x5410);
 }
 
-template <IsConfig C>
-GS_DEVICE void run(const BlockWeightsParams& p) {
+template <class C>
+GS_DEVICE void refresh(const BlockWeightsParams& p, uint32_t tile) {
   using Codes = Pack<Type::E4M3>;
   __shared__ Codes staged[kScaleBlock][kPacksAcross];
-  const uint32_t tile = blockIdx.x, across = ceil_div(p.width, kScaleBlock), down = ceil_div(p.rows, kScaleBlock);
+  const uint32_t across = ceil_div(p.width, kScaleBlock), down = ceil_div(p.rows, kScaleBlock);
   const int64_t group = tile / across / down;
   const int first_row = tile / across % down * kScaleBlock, first_col = tile % across * kScaleBlock;
   const int band = threadIdx.x / kPacksAcross, pack = threadIdx.x % kPacksAcross;
   const int row = first_row + band * kPack, col = first_col + pack * kPack;
-  wait_for_previous_kernel();
   // Every thread has read this before the barrier in `summarize`, and so before it is written.
   const uint64_t held = p.held ? p.held[tile] : 0;
-  if (p.expected && held == uint64_t(p.expected[tile])) return;
 
   Pack<C::type> values[kPack] = {};
-  const uint8_t* const from = p.w.data + group * p.w.group_bytes + int64_t(col) * kBytes<C::type>;
+  const int own_rows = col < p.width ? p.rows - row : 0;
+  const uint8_t* from = p.w.data + group * p.w.group_bytes + row * p.w.row_bytes + int64_t(col) * kBytes<C::type>;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i)
-    if (row + i < p.rows && col < p.width)
-      values[i] = *reinterpret_cast<const Pack<C::type>*>(from + (row + i) * p.w.row_bytes);
+  for (int i = 0; i < kPack; ++i, from += p.w.row_bytes)
+    if (i < own_rows) values[i] = *reinterpret_cast<const Pack<C::type>*>(from);
   const Summary summary = summarize(values);
   if (p.found && threadIdx.x == 0) p.found[tile] = summary.fingerprint;
   if (held == summary.fingerprint) return;
@@ -90,11 +91,11 @@ GS_DEVICE void run(const BlockWeightsParams& p) {
   }
   const int64_t row_bytes = ceil_div(p.width, 16) * 16, column_bytes = ceil_div(p.rows, 16) * 16;
   Codes codes[kPack];
+  uint8_t* to = p.codes + (group * p.rows + row) * row_bytes + col;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
+  for (int i = 0; i < kPack; ++i, to += row_bytes) {
     codes[i] = Codes::of([&](int j) { return divide.bounded(values[i][j]); });
-    if (p.codes && row + i < p.rows && col < p.width)
-      *reinterpret_cast<Codes*>(p.codes + (group * p.rows + row + i) * row_bytes + col) = codes[i];
+    if (p.codes && i < own_rows) *reinterpret_cast<Codes*>(to) = codes[i];
   }
   if (!p.transposed) return;
 
@@ -108,12 +109,24 @@ GS_DEVICE void run(const BlockWeightsParams& p) {
   }
   __syncthreads();
   // The thread now stores the rows `pack` of the columns `band`.
+  const int to_row = first_col + band * kPack, to_col = first_row + pack * kPack;
+  if (to_row >= p.width || to_col >= p.rows) return;
+  to = p.transposed + (group * p.width + to_row) * column_bytes + to_col;
 #pragma unroll
-  for (int j = 0; j < kPack; ++j) {
-    const int to_row = first_col + band * kPack + j, to_col = first_row + pack * kPack;
-    if (to_row < p.width && to_col < p.rows)
-      *reinterpret_cast<Codes*>(p.transposed + (group * p.width + to_row) * column_bytes + to_col) =
-          staged[band * kPack + j][band ^ pack];
+  for (int j = 0; j < kPack; ++j, to += column_bytes)
+    *reinterpret_cast<Codes*>(to) = staged[band * kPack + j][band ^ pack];
+}
+
+template <IsConfig C>
+GS_DEVICE void run(const BlockWeightsParams& p) {
+  wait_for_previous_kernel();
+  const uint32_t first = blockIdx.x * p.tiles_per_block, own = first + warp::lane();
+  const bool exists = warp::lane() < p.tiles_per_block && own < p.tiles;
+#pragma unroll 1
+  for (warp::Mask left = warp::ballot(exists && !(p.expected && p.held[own] == p.expected[own])); left;) {
+    refresh<C>(p, first + warp::first_lane(left));
+    left &= left - 1;
+    if (left) __syncthreads();
   }
 }
 

@@ -47,6 +47,12 @@ def test_the_head_routers_and_ignored_layers_stay(capsys):
     assert "8 layers now train in FP8" in (report := capsys.readouterr().err) and "the output head" in report
 
 
+def test_ignored_experts_keep_their_own_code():
+    model = switched(tiny_model("mixtral", dtype=F32), ignore="layers.0")
+    assert [each.mlp.experts.config._experts_implementation for each in model.model.layers] == ["eager", "gemmsmith"]
+    assert logits(model).isfinite().all()
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_float32_parameters_learn(autocast):
     model, ids, losses = switched(tiny_model("qwen3_moe", dtype=F32, layers=1)), prompt("cpu"), []

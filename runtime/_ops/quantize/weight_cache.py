@@ -4,6 +4,7 @@ Nothing here decides whether codes are up to date: the quantizer compares finger
 this module only finds the buffers that most likely hold a tensor's codes, and frees them with its memory.
 """
 
+import itertools
 import sys
 import threading
 import weakref
@@ -17,6 +18,8 @@ from . import weight_tiles
 from .two_layouts import Quantized
 from .weight_tiles import Buffers
 
+SWEEP_EVERY = 8  # look-ups, after which the codes of resharded parameters are gone at the latest
+
 
 @dataclass
 class _Entry:
@@ -27,7 +30,8 @@ class _Entry:
 
 # By storage, and then by the view's place in it.
 _entries: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], _Entry]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = threading.Lock()  # held until the quantizer is launched, so that another stream has something to wait for
+_lookups = itertools.count()
 
 
 def _is_capturing(w: Tensor) -> bool:
@@ -48,25 +52,33 @@ def _drop_resharded() -> None:
             del _entries[storage]
 
 
+def _drop_overlapping(views: dict[tuple[Any, ...], _Entry], w: Tensor) -> None:
+    """Makes room for `w` among the views of its storage. Those that come and go, like `w[:n]`, must not pile up."""
+    if w.nbytes + sum(shape.numel() * dtype.itemsize for _, shape, _, dtype in views) > w.untyped_storage().nbytes():
+        for view in [view for view, entry in views.items() if not entry.captured]:
+            del views[view]
+
+
 def _kept_buffers(w: Tensor, create: bool) -> Buffers | None:
     storage, view = w.untyped_storage(), (w.storage_offset(), w.shape, w.stride(), w.dtype)
     stream = torch.cuda.current_stream(w.device) if w.is_cuda else None
-    with _lock:
-        entry = _entries.get(storage, {}).get(view)
-        if entry is None:
-            if not create or not w.numel() or _allocates_for_graph(w):
-                return None
-            _drop_resharded()
-            with torch.inference_mode(False):
-                entry = _entries.setdefault(storage, {})[view] = _Entry(Buffers.of(w), stream)
-        if _is_capturing(w):
-            entry.captured = True
-        elif stream is not None and stream != entry.stream:
-            stream.wait_stream(entry.stream)
-            for buffer in entry.buffers:
-                buffer.record_stream(stream)
-            entry.stream = stream
-        return entry.buffers
+    entry = _entries.get(storage, {}).get(view)
+    if (entry is None and create) or next(_lookups) % SWEEP_EVERY == 0:
+        _drop_resharded()
+    if entry is None:
+        if not create or not w.numel() or _allocates_for_graph(w):
+            return None
+        _drop_overlapping(views := _entries.setdefault(storage, {}), w)
+        with torch.inference_mode(False):
+            entry = views[view] = _Entry(Buffers.of(w), stream)
+    if _is_capturing(w):
+        entry.captured = True
+    elif stream is not None and stream != entry.stream:
+        stream.wait_stream(entry.stream)
+        for buffer in entry.buffers:
+            buffer.record_stream(stream)
+        entry.stream = stream
+    return entry.buffers
 
 
 def _quantized(w: Tensor, backward: bool, expected: Tensor | None) -> tuple[Quantized, Tensor]:
@@ -75,8 +87,9 @@ def _quantized(w: Tensor, backward: bool, expected: Tensor | None) -> tuple[Quan
     stored = w.mT if stored_transposed else w
     stored = stored if w.dim() == 3 else stored[None]
     flips = backward != stored_transposed
-    buffers = _kept_buffers(stored, create=not backward) or Buffers.of(stored, codes=not flips, transposed=flips)
-    found = weight_tiles.refresh(stored, buffers, expected)
+    with _lock:
+        buffers = _kept_buffers(stored, create=not backward) or Buffers.of(stored, codes=not flips, transposed=flips)
+        found = weight_tiles.refresh(stored, buffers, expected)
     _, n, k = stored.shape
     codes = buffers.transposed[:, :k, :n] if flips else buffers.codes[..., :k]
     scales = buffers.scales.mT if flips else buffers.scales
