@@ -28,7 +28,6 @@ def weight_only() -> Iterator[Instance]:
     yield from narrow(tile=(32, 256), groups="stacked", resident=2)
     first = partial(narrow, groups="stacked", **FIRST_GEMM)
     yield from first(tile=[(32, 256), (64, 256), (128, 256)], activation=["silu", "swiglu_clamped"])
-    yield from first(tile=(32, 256), resident=2)
     fp4 = partial(first, weights=list(MICROSCALED))
     yield from fp4(tile=(96, 256), activation=[each for each in ACTIVATIONS if each != "silu"])
     yield from fp4(tile=(32, 256), activation="silu_clamped")

@@ -85,7 +85,7 @@ def _layer_paths(layer: Layer, device: Device, tokens: int) -> dict[str, float]:
     again = (tokens * top_k - distinct) * size / (SM_BYTES * device.sms)
     # The decode path widens an expert's weights anew for each of its pairs.
     widening = tokens * top_k * size / (SM_WIDENED_BYTES * device.sms) if BYTES[layer.down.w_dtype] < 1 else 0
-    return {SORTED: once + (18 if layer.down.packing else 12), DECODE: max(1.04 * once + again + 6, widening)}
+    return {SORTED: once + (18 if layer.down.packing else 12), DECODE: max(1.04 * once + again, widening) + 6}
 
 
 def _describe_layer(layer: Layer) -> Problem:
