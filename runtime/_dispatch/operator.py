@@ -28,6 +28,15 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 Training = Callable[[Tensors, tuple[Any, ...]], Any]
 
 
+def _is_exporting() -> bool:
+    return is_exporting()
+
+
+# Dynamo in torch 2.11 traces `is_exporting` as true in every compilation, so it must call this instead. The mark is
+# that of torch.compiler.assume_constant_result, which would import all of Dynamo.
+vars(_is_exporting)["_dynamo_marked_constant"] = True
+
+
 class Operator:
     """Registers `gemmsmith::<name>`, which returns new tensors, and `<name>_out`, which writes to the caller's.
 
@@ -178,7 +187,7 @@ class Operator:
         if eager:
             return self._record(inputs, options, training) if recorded else call(self.planner, tensors, options)
         # A program that is saved must not depend on whether its parameters required gradients.
-        trains = recorded and not (is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+        trains = recorded and not (_is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
         if trains and training and (result := training(inputs, options)) is not None:
             return result
         keywords = dict(zip(self._names[self._inputs :], options, strict=True))

@@ -162,6 +162,21 @@ def test_what_a_layer_saves(device, recompute):
         assert all(each.numel() <= ids.numel() for each in of_the_sort)
 
 
+@pytest.mark.slow
+def test_a_compiled_layer_keeps_its_preactivation_too(device):
+    ids, tensors = layer_problem(device)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    layer = torch.compile(lambda x: moe.experts(ids=ids, **tensors | {"x": x}), backend=backend, fullgraph=True)
+    layer(tensors["x"].requires_grad_())
+    torch.compiler.reset()
+    assert "training_experts" in graphs[0]
+
+
 @pytest.mark.parametrize("retain_graph", [False, True])
 def test_the_preactivation_is_freed_before_the_weight_gradients(device, retain_graph, monkeypatch):
     ids, tensors = layer_problem(device)

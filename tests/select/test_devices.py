@@ -40,10 +40,13 @@ def test_explain_answers_for_every_profile(name):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_gpu_serves_all_that_hopper_does(name):
-    """Plain 8-bit weights beside 16-bit x are only a short cut, which `linear` can spare."""
+    """Plain 8-bit weights beside 16-bit x are only a short cut, which `linear` can spare. So are the fused
+    kernels of training, and training in FP8 is refused by name."""
     for kind in sorted({kind for each in profile("h100").instances if each.family == "wgmma" for kind in each.kinds()}):
-        groups, dtype, w_dtype, layout, blockwise, activation, gated, gather = kind
+        groups, dtype, w_dtype, layout, blockwise, activation, gated, gather, _, epilogue = kind
         if dtype in ("bf16", "f16") and w_dtype not in (dtype, *PACKED):
+            continue
+        if epilogue != "store" or (groups == "k_grouped" and (gather or blockwise)):
             continue
         for _ in range(3):
             m, n, k = (round(2 ** random.uniform(0, 22)) for _ in range(3))

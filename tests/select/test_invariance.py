@@ -49,13 +49,16 @@ def test_one_order_of_summation_serves_every_batch(mode, name):
     gpu = profile(name)
     kinds = {axes for axes, own in by_kind(gpu).items() if any(each.family != "direct" for each in own)}
     for kind in sorted(kinds):
-        groups, dtype, w_dtype, layout, blockwise, activation, gated, gather = kind
+        groups, dtype, w_dtype, layout, *_ = kind
         n, k = random.choice([32, 4096]), random.choice([128, 8192, 65536])
         query = Query(groups, 1 if groups == "dense" else 8, 1, n, k, dtype, w_dtype, layout, random.random() < 0.7)
-        query = query._replace(activation=activation, gated=gated, blockwise=blockwise, gather=gather)
+        query = query._replace(**kind._asdict())
         layouts = [x + layout[1] for x in "nt" if kind._replace(layout=x + layout[1]) in kinds]
         choices = [
-            choose(query._replace(m=m, layout=random.choice(layouts), tma_store=gather or m % 2 == 0, max_sms=sms), gpu)
+            choose(
+                query._replace(m=m, layout=random.choice(layouts), tma_store=kind.gather or m % 2 == 0, max_sms=sms),
+                gpu,
+            )
             for m, sms in ((1, None), (18, None), (300, 1), (8192, None))
         ]
         assert dtype == "i8" or len(set(map(order_of, choices))) == 1, query

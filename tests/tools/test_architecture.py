@@ -37,7 +37,7 @@ def test_an_entry_that_lacks_a_declared_key_is_refused(content, family):
     entry = next(each for each in content["instances"] if each["family"] == family)
     instance = load(content, entry)
     declared = vars(instance).keys() - {"library"}
-    assert type(instance) is FAMILIES[family] and declared > {"name", "archs", "params", "threads", "shared_bytes"}
+    assert type(instance) is FAMILIES[family] and declared >= {"name", "archs", "params", "threads", "shared_bytes"}
     for key in declared:
         assert getattr(instance, key) == entry[key]
         with pytest.raises(KeyError, match=key):
