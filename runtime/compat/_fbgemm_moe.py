@@ -86,18 +86,12 @@ def gather_scale_quant_dense_tokens(
     return result
 
 
-def _scatter_add(y: Tensor, index: Tensor, out: Tensor, valid_rows: Tensor | None = None) -> None:
-    """FBGEMM adds atomically, and so promises no order."""
-    ordered = torch.are_deterministic_algorithms_enabled()
-    moe.scatter_add(y, index, out=out, valid_rows=valid_rows, deterministic=ordered)
-
-
 @public("gemmsmith.compat.fbgemm")
 def scatter_add_dense_tokens(
     out_tokens: Tensor, in_tokens: Tensor, token_indices: Tensor, valid_token_count: Tensor | None = None
 ) -> None:
     """Adds `in_tokens[i]` to `out_tokens[token_indices[i]]`."""
-    _scatter_add(in_tokens, token_indices, out_tokens, valid_token_count)
+    moe.scatter_add(in_tokens, token_indices, out=out_tokens, valid_rows=valid_token_count)
 
 
 @public("gemmsmith.compat.fbgemm")
@@ -114,13 +108,13 @@ def scatter_add_padded_tokens(
     sizes = token_counts.clamp(0, pairs).reshape(ranks, token_counts.shape[0] // ranks).sum(1, keepdim=True)
     ends, places = sizes.cumsum(0), torch.arange(pairs, device=in_tokens.device)
     targets = token_indices.where((ends - sizes <= places) & (places < ends), -1)
-    _scatter_add(in_tokens.flatten(0, 1), targets.flatten(), out_tokens)
+    moe.scatter_add(in_tokens.flatten(0, 1), targets.flatten(), out=out_tokens)
 
 
 @public("gemmsmith.compat.fbgemm")
 def scatter_add_along_first_dim(Dst: Tensor, Src: Tensor, Index: Tensor) -> None:
     """Adds `Src[i]` to `Dst[Index[i]]`."""
-    _scatter_add(Src, Index, Dst)
+    moe.scatter_add(Src, Index, out=Dst)
 
 
 @public("gemmsmith.compat.fbgemm")

@@ -371,7 +371,6 @@ def examples(device, make=operand):
     lists = tree_map_only(torch.Tensor, torch.clone, lists)
     lists16 = tree_map_only(torch.Tensor, lambda each: each.to(BF16), lists[:2])
     (token, expert, scores), rows = sorted_pairs(device), make((3, 40, WIDTH), BF16, device)[0]
-    whole = rows.round()  # which atomic additions sum alike in any order
     limit, bias = torch.tensor([1.5], device=device), integer_bias((4, N), device)
     layer = expert_weights(16, WIDTH, 16, device, gated=False)
     ends, by_rank = sizes.cumsum(0).int(), counts([[3, 0, 12, 5], [7, 11, 0, 2]], device)
@@ -392,7 +391,7 @@ def examples(device, make=operand):
         "i8i8bf16_dynamic": (x8, w8, torch.tensor([0.125], device=device)),
         "bf16i4bf16_rowwise": (x16, *(each[0] for each in int4)),
         "bf16i4bf16_rowwise_batched": (padded.to(BF16), int4[0], *(each.flatten(0, 1) for each in int4[1:])),
-        "scatter_add_along_first_dim": (whole[0].clone(), whole[1], token.long()),
+        "scatter_add_along_first_dim": (rows[0].clone(), rows[1], token.long()),
         "combine_shuffling": (rows[0], by_rank),
         "split_shuffling": (rows[0], by_rank, 1, 3, True, True),
         "quantize_fp8_per_row": (x16, None, limit),
@@ -413,8 +412,8 @@ def examples(device, make=operand):
         "index_shuffling": (scores,),
         "gather_scale_dense_tokens": (rows[0], token, expert, scores),
         "gather_scale_quant_dense_tokens": (rows[0], token, expert, scores, limit),
-        "scatter_add_dense_tokens": (whole[0].clone(), whole[1], token, counts([33], device)),
-        "scatter_add_padded_tokens": (whole[:2], expert.bincount(minlength=16).int(), token, whole[2].clone()),
+        "scatter_add_dense_tokens": (rows[0].clone(), rows[1], token, counts([33], device)),
+        "scatter_add_padded_tokens": (rows[:2], expert.bincount(minlength=16).int(), token, rows[2].clone()),
         "silu_mul": (rows[0], rows[1]),
         "silu_mul_quant": (rows[0], rows[1], limit),
         "fused_moe": (rows[0], layer["gate_up"], layer["down"], expert[:, None], scores[:, :1]),

@@ -348,6 +348,16 @@ def test_an_unordered_scatter_adds_each_row_once(device, seed):
     check_guards()
 
 
+def test_torchs_deterministic_mode_keeps_a_scatters_order(device):
+    y, index = normal((500, 64), BF16, device), torch.zeros(500, dtype=torch.int32, device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        found = moe.scatter_add(y, index, out=y.new_zeros(1, 64), deterministic=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same_bits(found, moe.scatter_add(y, index, out=y.new_zeros(1, 64)))
+
+
 def test_the_batch_invariant_mode_keeps_a_scatters_order(device):
     y, index = normal((500, 64), BF16, device), torch.zeros(500, dtype=torch.int32, device=device)
     with gs.configure(batch_invariant=True):

@@ -61,9 +61,11 @@ def scatter_add(
         out: `[T, H]` in bfloat16, float16 or float32. Beside int32 rows, which sum exactly and take no scale, in int32.
         valid_rows: how many rows of y count, on the device.
         deterministic: False lets rows be added atomically, which needs no sort. They then arrive in any order, and
-            each sum is rounded to out's type. The batch-invariant mode keeps the fixed order.
+            each sum is rounded to out's type. The batch-invariant mode and torch's deterministic one keep the order.
     """
-    result: Tensor = SCATTER_ADD.run((y, index, scale, valid_rows, out), (deterministic,))
+    checks.flag("deterministic", deterministic)
+    ordered = deterministic or torch.are_deterministic_algorithms_enabled()
+    result: Tensor = SCATTER_ADD.run((y, index, scale, valid_rows, out), (ordered,))
     return result
 
 
