@@ -36,11 +36,10 @@ GS_DEVICE void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The same for four words that lie on 16 bytes.
-GS_DEVICE void copy_four_words(void* to, const void* from, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "l"(policy)
-               : "memory");
+// The same for four words that lie on 16 bytes. It takes no cache hint, with which ptxas 13.0 can emit an illegal
+// instruction.
+GS_DEVICE void copy_four_words(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 GS_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -73,7 +73,7 @@ class GroupScaleLoader {
 #pragma unroll
       for (int i = 0; i < kPasses; ++i)
         if (const uint32_t word = first_word_ + i * kWordsAtOnce; word <= last_word)
-          copy_four_words(to.w[word] + place_, source(word), p_.w_policy);
+          copy_four_words(to.w[word] + place_, source(word));
     } else if (rows_ > 0) {
 #pragma unroll 1
       for (uint32_t word = first_word_; word <= last_word; word += kWordsAtOnce)
