@@ -72,6 +72,7 @@ def measure(
                 "extra_bytes": timing.extra_bytes(first),
                 "host_us": round(timing.host_us(first, repeats), 1),
             }
+            timing.reclaim_memory()
             graphs[name] = timing.capture(calls[name], launches, between)
         except Exception as failure:
             results[name] = describe_failure(name, failure)
