@@ -107,6 +107,17 @@ def training_calls(device):
     return [each for each in recorder.calls if each[0].name().removeprefix("gemmsmith::") in TRAINING_ONLY]
 
 
+def fp8_training_calls():
+    """The operators behind `precision="fp8"`: for a new result, for `out=` and for a backward pass."""
+    with Recorder() as recorder:
+        for case in ("gemm trained", "stacked trained", "wgrad trained", "layer trained"):
+            function, tensors, _ = calls("cpu")[case]
+            function(**tensors, precision="fp8", out=blank(function(**tensors)))
+            trained = {name: each.detach().requires_grad_(each.is_floating_point()) for name, each in tensors.items()}
+            function(**trained, precision="fp8").sum().backward()
+    return [each for each in recorder.calls if each[0].name().startswith("gemmsmith::fp8_")]
+
+
 def registered_calls(case, device):
     """What the public function hands to torch.ops, for a new result and for `out=`."""
     function, tensors, options = calls(device)[case]
@@ -144,7 +155,7 @@ def test_opcheck(device, case, monkeypatch):
 def test_opcheck_of_what_only_training_uses(device, monkeypatch):
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
-    for op, arguments, keywords in training_calls(device):
+    for op, arguments, keywords in training_calls(device) + fp8_training_calls() * (device == "cpu"):
         arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
         assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
@@ -192,7 +203,7 @@ def test_functionalized_tensors_are_unwrapped_before_a_launch(device, monkeypatc
 def test_the_cases_cover_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmsmith::")}
     covered = {op.name() for case in CASES for op, *_ in registered_calls(case, "cpu")}
-    covered |= {op.name() for op, *_ in training_calls("cpu")}
+    covered |= {op.name() for op, *_ in training_calls("cpu") + fp8_training_calls()}
     assert registered == covered | {"gemmsmith::no_gradient"}  # which only raises
     public = {getattr(module, name) for module in (gs, moe) for name in module.__all__}
     operators = {each for each in public if inspect.isfunction(each) and "out" in inspect.signature(each).parameters}

@@ -7,8 +7,6 @@ import torch
 from autograd_support import gradients
 from fp8_support import every_form, experts, layer_problem, only_with_kernels, problem  # noqa: F401
 from support import E4M3, F32, assert_same_bits, counts
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -107,26 +105,6 @@ def test_activation_checkpointing(device, form, kind):
     expected = gradients(lambda **given: function(**given).tanh(), tensors, upstream)
     for leaf, gradient in zip(leaves, expected.values(), strict=True):
         assert_same_bits(leaf.grad, gradient)
-
-
-@every_form
-@pytest.mark.slow
-def test_opcheck_of_both_passes(form, monkeypatch):
-    (function, tensors), calls, allclose = problem(form, "cpu"), [], torch.allclose
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.extend([(op, args, kwargs)] * op.name().startswith("gemmsmith::fp8"))
-            return op(*args, **kwargs or {})
-
-    upstream = function(**tensors)
-    with Recorder():
-        gradients(function, tensors, upstream)
-    monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.double(), b.double(), **keywords))
-    assert len(calls) == 2
-    for op, arguments, keywords in calls:
-        arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
-        assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
 
 
 @every_form

@@ -87,8 +87,8 @@ def pair(first, second, *shapes):
     return lambda device: single(first, *shapes[0])(device) | single(second, *shapes[1])(device)
 
 
-def wgrad_operands(device):
-    return pair("dy", "x", (30, 17), (30, 24))(device) | {"group_ends": counts([9, 9, 28], device)}
+def wgrad_operands(device, k=24):
+    return pair("dy", "x", (30, 17), (30, k))(device) | {"group_ends": counts([9, 9, 28], device)}
 
 
 def wgrad_codes(device):
@@ -99,6 +99,9 @@ def wgrad_codes(device):
 def whole_blocks(device):
     """Two ranks then quantize the same blocks as one."""
     return pair("x", "w", (20, 256), (256, 256))(device)
+
+
+wgrad_of_whole_blocks = partial(wgrad_operands, k=256)  # because 128 columns of x share a scale
 
 
 def scatter_add(x, index, scale):
@@ -164,7 +167,7 @@ CASES = {
     "in fp8 by expert": (partial(moe.experts, precision="fp8"), layer, of_experts, "P"),
     "in fp8 columns": (partial(gs.gemm, precision="fp8"), whole_blocks, {"w": 0}, "S(1)"),
     "in fp8 depth": (partial(gs.gemm, precision="fp8"), whole_blocks, {"x": 1, "w": 1}, "P"),
-    "in fp8 wgrad": (partial(gs.grouped_gemm_wgrad, precision="fp8"), wgrad_operands, {"x": 1}, "S(2)"),
+    "in fp8 wgrad": (partial(gs.grouped_gemm_wgrad, precision="fp8"), wgrad_of_whole_blocks, {"x": 1}, "S(2)"),
     "wgrad of fp8": (gs.grouped_gemm_wgrad, wgrad_codes, {"dy": 1}, "S(1)"),
     "route": (partial(gs.route, top_k=2), single("logits", 9, 8), {"logits": 0}, "S(0)"),
     "route_tokens": (
@@ -285,13 +288,15 @@ def fsdp_in_fp8(mesh):
     for part in (*sharded, sharded):
         fully_shard(part, mesh=mesh)
     for model in (sharded, plain):
-        optimizer, before = torch.optim.SGD(model.parameters(), 0.01), len(weight_cache._entries)
+        # With a power of two as the rate, a shard's update rounds as the whole tensor's does.
+        optimizer, before = torch.optim.SGD(model.parameters(), 2**-10), len(weight_cache._entries)
         for _ in range(3):
             optimizer.zero_grad()
             for _ in range(2):
                 model(x).backward(x)
             optimizer.step()
         assert model is plain or len(weight_cache._entries) <= before + 3, "only one block's codes may stay"
+    assert (plain[0].experts.down != tensors["down"]).float().mean() > 0.1, "the steps must change the weights"
     return {name: (whole(each.grad), plain.get_parameter(name).grad) for name, each in sharded.named_parameters()}
 
 
