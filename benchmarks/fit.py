@@ -184,7 +184,7 @@ def held_out(sweeps: dict[str, Sweep], fold: int, steps: int) -> list[regret.Reg
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
-    parser.add_argument("sweeps", type=Path, nargs="*", default=list(records.SWEEPS.values()))
+    parser.add_argument("sweeps", type=Path, nargs="*", default=records.stored())
     parser.add_argument("--steps", type=int, default=10000)
     parser.add_argument("--worst", type=int, default=5, help="how many of the worst choices to list")
     parser.add_argument("--doubts", type=Path, help="writes shapes that lose 8%% or lack a time, for `sweep --again`")

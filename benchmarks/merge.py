@@ -18,7 +18,8 @@ def main() -> None:
     if others := {row.profile for row in new} - set(records.SWEEPS):
         parser.error(f"no sweep is stored for {', '.join(sorted(others))}; name a file with --into")
     for card, stored in records.SWEEPS.items():
-        records.merge(stored, (row for row in new if row.profile == card), arguments.stale)
+        if (own := [row for row in new if row.profile == card]) or stored.exists():
+            records.merge(stored, own, arguments.stale)
     return None
 
 

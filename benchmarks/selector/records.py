@@ -41,6 +41,11 @@ class Row(NamedTuple):
         return json.dumps({name: value for name, value in self._asdict().items() if value is not None}) + "\n"
 
 
+def stored() -> list[Path]:
+    """The sweeps of the cards that have one."""
+    return [path for path in SWEEPS.values() if path.exists()]
+
+
 def _instance(candidate: str) -> str:
     return candidate.partition("/")[0]
 
@@ -90,13 +95,13 @@ def _medians(races: Iterable[Row]) -> Sweep:
     }
 
 
-def merge(stored: Path, new: Iterable[Row], stale: str | None = None) -> None:
+def merge(into: Path, new: Iterable[Row], stale: str | None = None) -> None:
     """Adds races to a compressed file, from which the times of `stale` instances go."""
-    kept = [*rows([stored] if stored.exists() else [], stale), *new]
+    kept = [*rows([into] if into.exists() else [], stale), *new]
     short = (
         row._replace(micros={each: float(f"{row.micros[each]:.4g}") for each in sorted(row.micros)}) for row in kept
     )
-    stored.write_bytes(gzip.compress("".join(dict.fromkeys(row.line() for row in short)).encode(), mtime=0))
+    into.write_bytes(gzip.compress("".join(dict.fromkeys(row.line() for row in short)).encode(), mtime=0))
 
 
 def provenance(paths: Iterable[Path]) -> str:

@@ -28,7 +28,7 @@ def card_factors(device: Device) -> dict[str, float]:
     return {
         "byte_time": h100.terabytes / device.terabytes,
         "sm_share": h100.sms / device.sms,  # of the work that all SMs divide
-        # The hidden units know only the cards that were swept, so they see any other as the nearest of those.
+        # The hidden units read this once a second card is swept, and then never beyond the cards that can be.
         "bandwidth": min(max(device.terabytes, h100.terabytes), h200.terabytes) / h100.terabytes,
     }
 

@@ -25,7 +25,7 @@ A, B, C = (f"sm90_dense_e4m3_nt_t{tile}x128_cooperative/1" for tile in ("64x64",
 
 @pytest.fixture(scope="module")
 def sweeps():
-    return records.read(records.SWEEPS.values())
+    return records.read(records.stored())
 
 
 def written(path, *races):
