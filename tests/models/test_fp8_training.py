@@ -20,6 +20,7 @@ def switched(model, **options):
 
 def backward(model):
     """The FLOPs of each operator."""
+    model.set_attn_implementation("eager")  # torch 2.11 cannot count fused attention with grouped queries
     with FlopCounterMode(display=False) as counter:
         model(prompt(model.device), labels=prompt(model.device), use_cache=False).loss.backward()
     return Counter({str(op): flops for op, flops in counter.get_flop_counts()["Global"].items()})
