@@ -289,7 +289,7 @@ def fsdp_in_fp8(mesh):
         fully_shard(part, mesh=mesh)
     for model in (sharded, plain):
         # With a power of two as the rate, a shard's update rounds as the whole tensor's does.
-        optimizer, before = torch.optim.SGD(model.parameters(), 2**-10), len(weight_cache._entries)
+        optimizer, before = torch.optim.SGD(model.parameters(), 2**-9), len(weight_cache._entries)
         for _ in range(3):
             optimizer.zero_grad()
             for _ in range(2):
