@@ -96,6 +96,6 @@ def race(
 
 
 def reclaim_memory() -> None:
-    """Call between problems and contenders. Dead graphs keep their pools, and a capture that runs short cannot free them."""
+    """Call before a capture, which cannot free the pools of dead graphs when it runs short."""
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties("cuda").total_memory / 3:
         torch.cuda.empty_cache()
