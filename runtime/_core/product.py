@@ -47,7 +47,7 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Quantized:
+class ResultScales:
     """The result is FP8, and has a scale for every 128 columns of each row."""
 
     scales: View  # [m, blocks of n]
@@ -104,7 +104,7 @@ class Product:
     kept: View | None = None  # [1, m, rows of the stored weights], for what the activation takes
     gather: Gather | None = None
     scatter: Scatter | None = None
-    quantized: Quantized | None = None
+    quantized: ResultScales | None = None
     hidden_rows: HiddenRows | None = None
     drawn_units: View | None = None  # a zero, if the schedule is to be dynamic
     prefetch: View | None = None  # weights to ask L2 for while the kernel waits for the one before

@@ -15,6 +15,7 @@ from ..._dispatch.operator import Layout, Operator
 from ..._families.rows import PACK
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
+from ..results import listed
 from .fp8_products import in_16_bits, in_steps, project, weight_gradient
 from .plan import check_groups
 
@@ -27,9 +28,7 @@ def run(
     # A program that is saved must not depend on whether its parameters required gradients.
     keep = isinstance(w, Tensor) and (is_exporting() or (w.requires_grad and torch.is_grad_enabled()))
     out_dtype = default if out_dtype is None and others[-1] is None else out_dtype
-    results = operator.run((x, w, *others), (out_dtype, instance, max_sms, keep and others[-1] is None))
-    y: Tensor = results if isinstance(results, Tensor) else results[0]
-    return y
+    return listed(operator.run((x, w, *others), (out_dtype, instance, max_sms, keep and others[-1] is None)))[0]
 
 
 def fingerprint_layout(w: Any) -> Layout:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..results import listed
 from .fp8 import FP8_BACKWARD, FP8_DENSE, FP8_GROUPED
 from .gradient import bias_gradient, grouped_bias_gradient
 
@@ -33,7 +34,7 @@ def _product(a: Any, needs: Collection[str], dy: Tensor | None, *of_kept: Tensor
     counts = (getattr(a, "group_sizes", None), getattr(a, "group_ends", None))
     options = (x and x.dtype, w and (w.out_dtype or w.dtype), bool(w and w.transposed), a.max_sms)
     results = FP8_BACKWARD.run((for_quantizer(dy), a.w, a.fingerprints, a.x_codes, a.x_scales, *counts), options)
-    found |= zip(names, [results] if isinstance(results, Tensor) else results, strict=True)
+    found |= zip(names, listed(results), strict=True)
     if w and w.transposed:
         found["w"] = found["w"].mT
     return found

@@ -7,26 +7,31 @@ projection is never repeated: a routing weight's gradient, `dy · (down @ hidden
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from ..._core.checks import HALVES
 from ..._core.layer import Kept
-from ..gemm import gemm, grouped_gemm
+from ..gemm import grouped_gemm
 from ..gemm.dequantized import Frozen, dequantized_gemm
 from ..gemm.gradient import group_sums
-from .combine import combine
+from ..results import listed
 from .down_gradient import DOWN_GRADIENT
 from .experts import EXPERTS, PACKED_EXPERTS
 from .gathered_wgrad import GATHERED_WGRAD
-from .gradient_steps import gathered_weight_gradient, row_dots, unsorted, weight_gradient
+from .gradient_steps import (
+    gathered_weight_gradient,
+    input_gradients,
+    output_weights_gradient,
+    passes_activation,
+    reaches_rows,
+    sorted_rows,
+    weight_gradient,
+)
 from .hidden_gradient import HIDDEN_GRADIENT
-from .row_stages import gather
 from .sort_pairs import SortedPairs, sort_pairs
 from .training import TRAINING_EXPERTS
 
 Weights = Tensor | Frozen
-SECOND = ("down", "down_bias")  # whose gradients need nothing from further back
 
 
 def _project(rows: Tensor, w: Weights, sizes: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,10 +52,6 @@ def _shape(w: Weights) -> tuple[int, ...]:
     return w.shape
 
 
-def _sorted(tokens: Tensor, pairs: SortedPairs, factors: Tensor | None = None) -> Any:
-    return gather(tokens, pairs.tokens, factors, valid_rows=pairs.total)
-
-
 def _through_activation(a: Any, dy: Tensor | None, down: Weights, pairs: SortedPairs, both: Tensor) -> list[Any]:
     """The gradients of the pre-activation and of the rows' weights, unless `dy` is None, and the weighted hidden rows,
     unless `down` is frozen."""
@@ -58,11 +59,10 @@ def _through_activation(a: Any, dy: Tensor | None, down: Weights, pairs: SortedP
     if dy is not None and not isinstance(down, Frozen):
         inputs = (dy, down, both, weights, pairs.tokens, pairs.sizes, pairs.total)
         return list(DOWN_GRADIENT.run(inputs, (*formula, a.interleaved)))
-    d_hidden = None if dy is None else _project_back(_sorted(dy, pairs), down, pairs.sizes)
+    d_hidden = None if dy is None else _project_back(sorted_rows(dy, pairs), down, pairs.sizes)
     gated = both.shape[1] == 2 * _shape(down)[2]
     results = HIDDEN_GRADIENT.run((both, d_hidden, weights, pairs.total), (*formula, gated, a.interleaved, dy is None))
-    results = [results] if isinstance(results, Tensor) else results
-    return [None, None, *results] if dy is None else [*results, None]
+    return [None, None, *listed(results)] if dy is None else [*results, None]
 
 
 def _gradients(
@@ -71,15 +71,15 @@ def _gradients(
     """For the peak of memory, rows are dropped as early as possible, and the largest gradient comes last."""
     found, dy, sizes = {}, dy.to(a.x.dtype), pairs.sizes
     on_input, on_output = (pairs.weights, None) if a.weight_input else (None, pairs.weights)
-    goes_further = any(name not in SECOND for name in needs)
+    goes_further = passes_activation(needs)
     if "down_bias" in needs:
-        found["down_bias"] = group_sums(_sorted(dy, pairs), sizes, factors=on_output)
+        found["down_bias"] = group_sums(sorted_rows(dy, pairs), sizes, factors=on_output)
     if not goes_further and "down" not in needs:
         return found
 
     both, a.preactivation = getattr(a, "preactivation", None), None
     if both is None:
-        both = _project(_sorted(a.x, pairs, on_input), gate_up, sizes, a.gate_up_bias)
+        both = _project(sorted_rows(a.x, pairs, on_input), gate_up, sizes, a.gate_up_bias)
     d_both, d_weights, hidden = _through_activation(a, dy if goes_further else None, down, pairs, both)
     del both
     if "down" in needs:
@@ -87,22 +87,13 @@ def _gradients(
     del hidden
 
     if "weights" in needs and not a.weight_input:
-        if a.down_bias is not None and sizes.shape[0]:
-            of_bias = gemm(dy, a.down_bias.to(dy.dtype), out_dtype=torch.float32)
-            d_weights = d_weights + of_bias[pairs.tokens, pairs.experts]
-        found["weights"] = unsorted(d_weights, pairs.positions, a.valid_tokens)
-    if "x" in needs or ("weights" in needs and a.weight_input):
-        d_rows = _project_back(d_both, gate_up, sizes)
-        found["x"] = combine(
-            d_rows, pairs.positions, a.weights if a.weight_input else None, valid_tokens=a.valid_tokens
-        )
-        if "weights" in needs and a.weight_input:
-            found["weights"] = unsorted(row_dots(d_rows, _sorted(a.x, pairs)), pairs.positions, a.valid_tokens)
-        del d_rows
+        found["weights"] = output_weights_gradient(a, dy, d_weights, pairs)
+    if reaches_rows(a, needs):
+        found |= input_gradients(a, needs, _project_back(d_both, gate_up, sizes), pairs)
     if "gate_up_bias" in needs:
         found["gate_up_bias"] = group_sums(d_both, sizes)
     if "gate_up" in needs and a.weight_input:
-        found["gate_up"] = weight_gradient(d_both, _sorted(a.x, pairs, on_input), sizes, a.wanted["gate_up"])
+        found["gate_up"] = weight_gradient(d_both, sorted_rows(a.x, pairs, on_input), sizes, a.wanted["gate_up"])
     elif "gate_up" in needs:
         found["gate_up"] = gathered_weight_gradient(d_both, a.x, pairs, a.wanted["gate_up"], source_is_dy=False)
     return found

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.layer import Kept
 from ..._core.plan import Plan, Request, call
 from ..._core.view import View
 from ..._dispatch.operator import Layout, Operator
@@ -14,24 +15,16 @@ from ..gemm.fp8 import fingerprint_layout
 from ..gemm.fp8_products import in_16_bits, in_steps, project
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
+from ..results import listed
 from . import experts_plan, fp8_fused, sort_pairs
 from .combine import combine
 from .fp8_hidden import Formula, hidden_rows
+from .training import kept_layouts
 
 # The type of every product's result inside the layer. Its range matters more than the precision of float16.
 INTERMEDIATE = torch.bfloat16
 # The results that follow the layer's own.
-KEPT = (
-    "gate_up_fingerprints",
-    "down_fingerprints",
-    "preactivation",
-    "sizes",
-    "total",
-    "tokens",
-    "experts",
-    "positions",
-    "row_weights",
-)
+KEPT = ("gate_up_fingerprints", "down_fingerprints", *Kept._fields)
 
 
 def run(tensors: tuple[Any, ...], options: tuple[Any, ...], out_dtype: Any, recompute: bool) -> Tensor:
@@ -39,9 +32,7 @@ def run(tensors: tuple[Any, ...], options: tuple[Any, ...], out_dtype: Any, reco
     x, default = in_16_bits(tensors[0])
     trains = torch.is_grad_enabled() and any([isinstance(each, Tensor) and each.requires_grad for each in tensors])  # noqa: C419 (for dynamo)
     out_dtype = default if out_dtype is None and tensors[-1] is None else out_dtype
-    results = FP8_EXPERTS.run((x, *tensors[1:]), (*options, out_dtype, trains and not recompute))
-    y: Tensor = results if isinstance(results, Tensor) else results[0]
-    return y
+    return listed(FP8_EXPERTS.run((x, *tensors[1:]), (*options, out_dtype, trains and not recompute)))[0]
 
 
 def retyped(w: Any, dtype: torch.dtype) -> Any:
@@ -60,15 +51,10 @@ def project_rows(rows: Quantized, w: Quantized, pairs: sort_pairs.SortedPairs, b
     return project(rows, w, INTERMEDIATE, bias=bias, sizes=pairs.sizes)
 
 
-def _kept_layouts(a: Any) -> list[Layout]:
-    preactivation = ((a.ids.shape[0] * a.ids.shape[1], a.gate_up.shape[1]), INTERMEDIATE)
-    layouts = [preactivation, *sort_pairs.layouts(a.ids.shape, a.gate_up.shape[0], True)]
-    return layouts if a.keep else [((0,), dtype) for _, dtype in layouts]
-
-
 def _results(a: Any) -> list[Layout]:
     y = (a.x.shape, a.out_dtype or a.x.dtype)
-    return [y, fingerprint_layout(a.gate_up), fingerprint_layout(a.down), *_kept_layouts(a)]
+    kept = [(shape if a.keep else (0,), dtype) for shape, dtype in kept_layouts(a.ids, a.gate_up, INTERMEDIATE)]
+    return [y, fingerprint_layout(a.gate_up), fingerprint_layout(a.down), *kept]
 
 
 def plan(

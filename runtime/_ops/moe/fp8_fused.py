@@ -10,7 +10,8 @@ from ..._core.plan import Builder, Plan, Request
 from ..._core.view import View
 from ..._select.paths import SORTED
 from ..quantize.two_layouts import LEAST_AMAX
-from . import experts_plan, sort_pairs, sorted_path
+from . import experts_plan, sorted_path
+from .training import kept_layouts
 
 
 def _declines(*_: Any) -> None:
@@ -50,10 +51,8 @@ def plan(
     )
     layer, dtype = experts_plan.checked_layer(x, None, ids, weights, valid_tokens, out, out_dtype, fields)
     builder = Builder(request)
-    layouts = [
-        ((ids.numel, gate_up.shape[1]), layer.intermediate_dtype),
-        *sort_pairs.layouts(ids.shape, layer.experts, True),
-    ]
-    kept = Kept(*(builder.allocate(*layout) for layout in layouts))
+    kept = Kept(*(builder.allocate(*layout) for layout in kept_layouts(ids, gate_up, layer.intermediate_dtype)))
     layer = replace(layer, out=out or builder.allocate(x.shape, dtype), kept=kept, min_amax=LEAST_AMAX)
-    return experts_plan.gpu_plan(request, builder, layer, SORTED) if sorted_path.fuses(builder, layer) else _declines
+    if sorted_path.first_epilogue(builder, layer) is None:
+        return _declines
+    return experts_plan.gpu_plan(request, builder, layer, SORTED)

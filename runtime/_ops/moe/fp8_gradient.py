@@ -13,22 +13,19 @@ from torch import Tensor
 from ..._core.plan import Plan, Request
 from ..._core.view import View
 from ..._dispatch.operator import Layout, Operator
-from ..gemm import gemm
 from ..gemm.fp8_gradient import for_quantizer, no_second_derivative
 from ..gemm.fp8_products import in_steps, weight_gradient
 from ..gemm.gradient import group_sums
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
+from ..results import listed
 from . import experts_plan
-from .combine import combine
 from .fp8_experts import FP8_EXPERTS, INPUTS, KEPT, first_projection, project_rows
 from .fp8_hidden import Formula, hidden_gradients
-from .gradient_steps import row_dots, unsorted
-from .row_stages import gather
+from .gradient_steps import input_gradients, output_weights_gradient, passes_activation, reaches_rows, sorted_rows
 from .sort_pairs import SortedPairs, sort_pairs
 
 PROJECTIONS = ("gate_up", "down")
-SECOND = ("down", "down_bias")  # whose gradients need nothing from further back
 
 
 def _sort_and_preactivation(a: Any) -> tuple[SortedPairs, row_blocks.RowBlocks, Tensor]:
@@ -45,12 +42,8 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
     """Rows are dropped as early as possible, for the peak of memory."""
     pairs, blocks, both = _sort_and_preactivation(a)
     on_input, on_output = (pairs.weights, None) if a.weight_input else (None, pairs.weights)
-    goes_further = any(name not in SECOND for name in needs)
-    reaches_rows = "x" in needs or ("weights" in needs and a.weight_input)
+    goes_further = passes_activation(needs)
     found: dict[str, Tensor] = {}
-
-    def rows_of(tokens: Tensor) -> Any:
-        return gather(tokens, pairs.tokens, valid_rows=pairs.total)
 
     def back_through(name: str, rows: Quantized) -> Tensor:
         return project_rows(
@@ -62,7 +55,7 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
         found[name] = weight_gradient(dy, x, blocks, getattr(a, name).shape, dtype, transposed=transposed)
 
     if "down_bias" in needs:
-        found["down_bias"] = group_sums(rows_of(a.dy), pairs.sizes, factors=on_output).contiguous()
+        found["down_bias"] = group_sums(sorted_rows(a.dy, pairs), pairs.sizes, factors=on_output).contiguous()
     if not goes_further and "down" not in needs:
         return found
 
@@ -70,7 +63,7 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
     d_hidden = back_through("down", dy_rows) if goes_further else None
     del dy_rows
     formula = Formula(a.activation, a.alpha, a.limit, a.gate_up.shape[1] == 2 * a.down.shape[2], a.interleaved)
-    flags = {"by_rows": reaches_rows, "by_columns": "gate_up" in needs, "hidden": "down" in needs}
+    flags = {"by_rows": reaches_rows(a, needs), "by_columns": "gate_up" in needs, "hidden": "down" in needs}
     (d_both_rows, d_both_columns), hidden, d_weights, d_both = hidden_gradients(
         both, d_hidden, on_output, pairs, blocks, formula, **flags, values="gate_up_bias" in needs
     )
@@ -83,10 +76,7 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
     del dy_columns, hidden
 
     if "weights" in needs and d_weights is not None and not a.weight_input:
-        if a.down_bias is not None and len(a.down):
-            of_bias = gemm(a.dy, a.down_bias.to(a.dy.dtype), out_dtype=torch.float32)
-            d_weights = d_weights + of_bias[pairs.tokens, pairs.experts]
-        found["weights"] = unsorted(d_weights, pairs.positions, a.valid_tokens)
+        found["weights"] = output_weights_gradient(a, a.dy, d_weights, pairs)
     if "gate_up" in needs:
         x_columns = quantize(
             a.x, blocks, by_columns=True, is_activation=True, tokens=pairs.tokens, weights=on_input
@@ -94,13 +84,10 @@ def _gradients(a: Any, needs: Collection[str]) -> dict[str, Tensor]:
         add_weight_gradient("gate_up", d_both_columns, x_columns)
         del x_columns
     del d_both_columns
-    if reaches_rows:
+    if reaches_rows(a, needs):
         d_rows = back_through("gate_up", d_both_rows)
         del d_both_rows
-        factors = a.weights if a.weight_input else None
-        found["x"] = combine(d_rows, pairs.positions, factors, out_dtype=a.x.dtype, valid_tokens=a.valid_tokens)
-        if "weights" in needs and a.weight_input:
-            found["weights"] = unsorted(row_dots(d_rows, rows_of(a.x)), pairs.positions, a.valid_tokens)
+        found |= input_gradients(a, needs, d_rows, pairs)
     return found
 
 
@@ -182,8 +169,7 @@ def _backward(a: Any, needs: Collection[str], dy: Tensor | None, *of_kept: Tenso
     for wanted in map(a.wanted.get, PROJECTIONS):
         options += (wanted.out_dtype or wanted.dtype, wanted.transposed) if wanted else (None, False)
     tensors = (for_quantizer(dy), *inputs, *(getattr(a, name) for name in KEPT))
-    results = FP8_EXPERTS_BACKWARD.run(tensors, tuple(options))
-    found = zip(needs, [results] if isinstance(results, Tensor) else results, strict=True)
+    found = zip(needs, listed(FP8_EXPERTS_BACKWARD.run(tensors, tuple(options))), strict=True)
     return {name: each.mT if name in PROJECTIONS and a.wanted[name].transposed else each for name, each in found}
 
 

@@ -17,6 +17,7 @@ from ..._formats.activations import checked_activation
 from ..quantize import two_layouts
 from ..quantize.row_blocks import RowBlocks
 from ..quantize.two_layouts import Quantized, TwoLayouts, quantize
+from ..results import listed
 from .hidden_gradient import HIDDEN_GRADIENT
 from .row_stages import activate
 from .sort_pairs import SortedPairs
@@ -105,12 +106,11 @@ def hidden_gradients(
     """The flags ask for the two layouts of the pre-activation's gradient, the hidden rows, and the 16-bit gradient."""
     if d_hidden is not None and not values and formula.fuses(both, BLOCK):
         results = call(_plan_gradients, (both, d_hidden, weights, blocks.table), (formula, by_rows, by_columns, hidden))
-        results = [results] if isinstance(results, Tensor) else results
+        results = listed(results)
         d_both = two_layouts.collect(results, both.shape[1], by_rows, by_columns)
         return HiddenGradients(d_both, Quantized(*results[-3:-1]) if hidden else None, results[-1].sum(0), None)
 
-    results = HIDDEN_GRADIENT.run((both, d_hidden, weights, pairs.total), (*formula, hidden))
-    results = [results] if isinstance(results, Tensor) else results
+    results = listed(HIDDEN_GRADIENT.run((both, d_hidden, weights, pairs.total), (*formula, hidden)))
     weighted = quantize(results[-1], blocks, by_columns=True, is_activation=True).columns if hidden else None
     if d_hidden is None:
         return HiddenGradients(TwoLayouts(None, None), weighted, None, None)

@@ -1,5 +1,6 @@
 """Small steps that the gradients of the layer and of its stages share. None reads the device from the host."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch.nn.functional import pad
 
 from ..._dispatch.gradient import Wanted
 from ..._formats.activations import Gradients, checked_activation, formula_of
-from ..gemm import grouped_gemm_wgrad
+from ..gemm import gemm, grouped_gemm_wgrad
+from .combine import combine
 from .gathered_wgrad import GATHERED_WGRAD
-from .row_stages import activate
+from .row_stages import activate, gather
 from .sort_pairs import SortedPairs
 
 
@@ -35,6 +37,37 @@ def row_dots(a: Tensor, b: Tensor) -> Tensor:
 def unsorted(per_row: Tensor, positions: Tensor, valid_tokens: Tensor | None) -> Tensor:
     """Each pair's value, from its sorted row; zero for dropped pairs and padding tokens."""
     return first_rows(pad(per_row, (0, 1))[positions], valid_tokens)  # -1 is the zero at the end
+
+
+def sorted_rows(tokens: Tensor, pairs: SortedPairs, factors: Tensor | None = None) -> Any:
+    return gather(tokens, pairs.tokens, factors, valid_rows=pairs.total)
+
+
+def passes_activation(needs: Collection[str]) -> bool:
+    """Whether any of the layer's gradients that are needed lies further back than its second projection."""
+    return any(name not in ("down", "down_bias") for name in needs)
+
+
+def reaches_rows(a: Any, needs: Collection[str]) -> bool:
+    """Whether any needs the gradient of the first projection's input. `a` holds the layer's arguments."""
+    return "x" in needs or ("weights" in needs and a.weight_input)
+
+
+def output_weights_gradient(a: Any, dy: Tensor, d_weights: Tensor, pairs: SortedPairs) -> Tensor:
+    """Of routing weights that multiply the experts' results. `d_weights` has sorted rows, and lacks the bias's part."""
+    if a.down_bias is not None and a.down_bias.shape[0]:
+        of_bias = gemm(dy, a.down_bias.to(dy.dtype), out_dtype=torch.float32)
+        d_weights = d_weights + of_bias[pairs.tokens, pairs.experts]
+    return unsorted(d_weights, pairs.positions, a.valid_tokens)
+
+
+def input_gradients(a: Any, needs: Collection[str], d_rows: Tensor, pairs: SortedPairs) -> dict[str, Tensor]:
+    """Of the tokens, and of routing weights that multiply them, from that of the first projection's input."""
+    factors = a.weights if a.weight_input else None
+    found = {"x": combine(d_rows, pairs.positions, factors, out_dtype=a.x.dtype, valid_tokens=a.valid_tokens)}
+    if "weights" in needs and a.weight_input:
+        found["weights"] = unsorted(row_dots(d_rows, sorted_rows(a.x, pairs)), pairs.positions, a.valid_tokens)
+    return found
 
 
 def gathered_weight_gradient(

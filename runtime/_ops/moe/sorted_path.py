@@ -7,7 +7,7 @@ import torch
 
 from ..._core.layer import Kept, Layer, Projection
 from ..._core.plan import Builder
-from ..._core.product import Gather, Product, Quantized, Scatter
+from ..._core.product import Gather, Product, ResultScales, Scatter
 from ..._core.query import Query
 from ..._core.view import ALIGNMENT, View, ceil_div, round_up
 from ..._core.vocabulary import BLOCK
@@ -112,10 +112,13 @@ def _quantizes_too(builder: Builder, layer: Layer) -> bool:
     return other.m >= QUANTIZING_ROWS * layer.experts and not is_tuned
 
 
-def fuses(builder: Builder, layer: Layer) -> bool:
-    """Whether one kernel can gather, multiply and activate. Of the FP8 ones only that which quantizes can also keep."""
+def first_epilogue(builder: Builder, layer: Layer) -> str | None:
+    """That of the kernel that gathers, multiplies and activates, if the layer has one. Of the FP8 ones only that which
+    quantizes can also keep."""
+    if _quantizes_too(builder, layer):
+        return "quantize"
     can_keep = layer.kept is None or layer.gate_up.input_dtype.itemsize == 2
-    return _quantizes_too(builder, layer) or (can_keep and _has_first_gemm(builder, layer, "store"))
+    return "store" if can_keep and _has_first_gemm(builder, layer, "store") else None
 
 
 def first_gemm(
@@ -136,21 +139,28 @@ def first_gemm(
         gating=layer.gating,
         kept=layer.kept and layer.kept.preactivation.with_leading(),
         gather=Gather(tokens, row_weights),
-        quantized=Quantized(out_scales, layer.min_amax) if out_scales else None,
+        quantized=ResultScales(out_scales, layer.min_amax) if out_scales else None,
         prefetch=layer.gate_up.w,
     )
     _add(builder, layer, product, instance)
 
 
 def _fused(
-    builder: Builder, layer: Layer, sizes: View, tokens: View, weights: View | None, total: View, out: Rows
+    builder: Builder,
+    layer: Layer,
+    sizes: View,
+    tokens: View,
+    weights: View | None,
+    total: View,
+    out: Rows,
+    epilogue: str,
 ) -> None:
     if out[1] is None:
         return first_gemm(builder, layer, (layer.x, None), sizes, tokens, weights, out[0])
     x = (layer.x, layer.x_scale) if layer.x_scale else _rows(builder, layer.x.shape[0], layer.gate_up)
     if not layer.x_scale:
         _quantize(builder, layer.x, x, _scaling(layer, layer.gate_up), layer.valid_tokens, "beside")
-    if _quantizes_too(builder, layer):
+    if epilogue == "quantize":
         return first_gemm(builder, layer, x, sizes, tokens, weights, out[0], out_scales=out[1])
     hidden = builder.scratch(out[0].shape, layer.intermediate_dtype)
     first_gemm(builder, layer, x, sizes, tokens, weights, hidden)
@@ -249,8 +259,10 @@ def add_launches(builder: Builder, layer: Layer) -> None:
     before, after = (row_weights, None) if layer.weight_input else (None, row_weights)
     if gemm_weighs and after:
         second, after = replace(second, x_scale=after.with_leading(), weighted=second.bias is not None), None
-    if layer.inner:
-        (_fused if fuses(builder, layer) else _unfused)(builder, layer, sizes, tokens, before, total, hidden)
+    if layer.inner and (epilogue := first_epilogue(builder, layer)):
+        _fused(builder, layer, sizes, tokens, before, total, hidden, epilogue)
+    elif layer.inner:
+        _unfused(builder, layer, sizes, tokens, before, total, hidden)
     if scatters:
         scatter = Scatter(tokens, after, positions, layer.valid_tokens)
         _add(builder, layer, replace(second, scatter=scatter, zero_rest=layer.zero_rest))
