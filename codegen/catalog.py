@@ -102,6 +102,7 @@ def experts() -> Iterator[Instance]:
     """An expert's first GEMM. What has no instance here runs as a gather, a grouped GEMM and an activation."""
     first = partial(each, Wgmma, groups="stacked", swap=True, **FIRST_GEMM)
     yield from first(tile=(64, 128), schedule="pingpong", promote=True)
+    yield from first(tile=(64, 128), schedule="pingpong", dtype=HALVES)
     yield from first(tile=(128, 128), schedule="pingpong", dtype=["e4m3", *HALVES])
     yield from first(tile=(128, 256))
     yield from first(tile=(128, 256), cluster=SHARE_W, dtype=["e4m3", *HALVES])

@@ -34,6 +34,6 @@ def lean_stages() -> Iterator[Instance]:
     """Only Hopper has these. The instances above serve every call that they do not."""
     lean = partial(each, Rows, dtype=HALVES, lean=True)
     yield from lean(source="gather", packs=[2, 4])
-    yield from lean(source="gather", out_dtype="any", packs=2)
+    yield from lean(source="gather", out_dtype="any", packs=[1, 2])
     yield from lean(source="activate", out_dtype=["e4m3", "any"], packs=[1, 2])
     yield from lean(source="scatter", out_dtype="any", packs=[1, 2])

@@ -18,7 +18,10 @@ from gemmsmith._formats import operands
 from gemmsmith._formats.layout import Arranged, Scheme
 from gemmsmith._formats.weights import WEIGHT_ONLY
 from gemmsmith._ops.gemm import linear
+from gemmsmith._ops.gemm.fp8_products import weight_gradient
 from gemmsmith._ops.moe import sorted_path
+from gemmsmith._ops.quantize.row_blocks import RowBlocks
+from gemmsmith._ops.quantize.two_layouts import Quantized
 
 PLACE = "cuda"
 POOL_BYTES = 2**32
@@ -118,11 +121,24 @@ def _first_gemms(q: Query, launches: int, out: torch.Tensor) -> list[Call]:
     return [partial(run, _weights(q, rows, turn), _sizes(q.m, q.group_count)) for turn in range(launches)]
 
 
+def _fp8_weight_gradients(q: Query, launches: int, out: torch.Tensor) -> list[Call]:
+    """All scales are equal, so the tiles that need them to be shared have that."""
+    blocks = q.k // BLOCK
+    dy, x = (
+        Quantized(_operand((blocks, width, BLOCK), q.dtype, -1 - i), _ones()[: blocks * width].view(blocks, width))
+        for i, width in enumerate((q.m, q.n))
+    )
+    cuts = (RowBlocks(padded_sizes=BLOCK * _sizes(blocks, q.group_count)) for _ in range(launches))
+    return [partial(weight_gradient, dy, x, cut, out.shape, out.dtype, out=out) for cut in cuts]
+
+
 def calls(q: Query, launches: int) -> list[Call]:
     """Each is on other weights and counts. A product that follows a kernel is run as a whole linear layer."""
     batch = (q.group_count,) if q.groups in ("padded", "k_grouped") else ()
     out = _results()[: math.prod(batch) * q.m * q.n].view(*batch, q.m, q.n)
     out = out.view(torch.bfloat16 if q.x_bytes == 1 else DTYPES[q.dtype])
+    if q.groups == "k_grouped" and q.blockwise:
+        return _fp8_weight_gradients(q, launches, out)
     if q.groups == "k_grouped":
         dy, x = (_operand((q.k, width), q.dtype, -1 - i) for i, width in enumerate((q.m, q.n)))
         wgrad = partial(gemmsmith.grouped_gemm_wgrad, dy, x, out=out)

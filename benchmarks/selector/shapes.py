@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gemmsmith._core.query import Query
+from gemmsmith._core.vocabulary import BLOCK
 
 MOST_MEGABYTES = 1500  # of an operand or a result
 MOST_PRODUCTS = 1e12  # of FP8, which take about a millisecond and a half
@@ -49,6 +50,12 @@ def _wgrad() -> Query:
     return Query("k_grouped", query.group_count, query.n, query.k, _size(1024, 65536), "bf16", "bf16", "tn")
 
 
+def _fp8_wgrad() -> Query:
+    query = _wgrad()._replace(dtype="e4m3", w_dtype="e4m3", layout="nt", blockwise=True, fast_accum=False)
+    groups = random.choice([1, query.group_count, query.group_count])
+    return query._replace(group_count=groups, k=(query.k // BLOCK + groups) * BLOCK)
+
+
 def _mixed(dtype: str, w_dtype: str) -> Query:
     return random.choice([_dense, _dense, _dense, _stacked, _expert])(dtype, w_dtype)  # type: ignore[operator, no-any-return]
 
@@ -78,6 +85,7 @@ KINDS: dict[str, Callable[[], Query]] = {
     "block": _block,
     "padded": lambda: _padded(random.choice(["e4m3", "bf16"])),
     "wgrad": _wgrad,
+    "wgrad-fp8": _fp8_wgrad,
     "experts": lambda: _expert(*[random.choice(["e4m3", "bf16"])] * 2),
     "int8": partial(_mixed, "i8", "i8"),
     "packed": lambda: _mixed("bf16", random.choice(["pi4", "pi4", "pi8", "pe4m3"])),

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from ..epilogue import epilogue_op
 from ..gathering import gather_tag, with_implied_gather
-from ..platforms import PLATFORMS
 from ..spec import (
     ACTIVATIONS,
     BITS,
     GROUP_LAYOUTS,
     INPUT_TYPES,
-    MICROSCALED,
     PACKED_BITS,
     SCALE_BLOCK,
     Instance,
@@ -23,30 +21,15 @@ from ..spec import (
     weight_type,
 )
 from ..vocabulary import FP8, HALVES
+from . import wgmma_resources as resources
+from .wgmma_resources import MAX_STAGES, SUBTILE, WARP_GROUP
 
-SHARED_LIMIT = PLATFORMS["sm90"].archs["sm_90a"]
-RESERVED_BYTES = 1024  # of shared memory, beside each block's own
 SPAN_BYTES = 128
 ATOM_ROWS = 64
-SUBTILE = ATOM_ROWS  # rows, and columns
 MN_MAJOR_BOX = SPAN_BYTES // 2  # rows of a 16-bit operand whose K is not contiguous
-TILE_STAGES, TILE_BYTES = 8, 32  # of the scheduler's pipeline
-BARRIER_PAIR_BYTES = 16
-MAILBOX_BYTES = 32
-MAX_STAGES = 16
+FLOAT_BOX = SPAN_BYTES // 4  # columns of a float32 result
 MAX_ACCUMULATOR_REGISTERS = 192
-WARP_GROUP = 128  # threads
-REGISTERS = 512  # of an SM, for one thread of each warp group
-GRADIENT_REGISTERS = 120
 EPILOGUES = ("store", "quantize", "hidden_gradient")
-
-
-class SharedPlan(NamedTuple):
-    """How shared memory is divided."""
-
-    stages: int
-    store_buffers: int
-    scale_bias_stages: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +87,8 @@ class Wgmma(Instance):
         if (registers := self.accumulator_registers) > MAX_ACCUMULATOR_REGISTERS:
             yield f"its accumulators take {registers} registers a thread, and over {MAX_ACCUMULATOR_REGISTERS} spill"
         if self.stages < 3:
-            yield f"only {self.stages} stages fit in {self.shared_limit} shared bytes or are allowed; it needs 3"
+            limit = resources.shared_limit(self.resident)
+            yield f"only {self.stages} stages fit in {limit} shared bytes or are allowed; it needs 3"
         if self.inbox_bytes > self.stages * self.stage_bytes:
             yield f"its partial sums ({self.inbox_bytes} bytes) do not fit in its stages"
 
@@ -221,6 +205,12 @@ class Wgmma(Instance):
         return plain and self.groups == "stacked" and self.schedule != "split_k" and self.tile[1] % SUBTILE == 0
 
     @property
+    def stores_floats(self) -> bool:
+        """Whether TMA can also store, or add to, a float32 result."""
+        is_fp8_gradient = self.groups == "k_grouped" and self.blockwise
+        return is_fp8_gradient and self.schedule == "cooperative" and self.tile[1] % FLOAT_BOX == 0
+
+    @property
     def dynamic(self) -> bool:
         """Whether it can draw its units from a counter. Those that promise to allocate only their result cannot."""
         if self.groups == "k_grouped":
@@ -316,57 +306,20 @@ class Wgmma(Instance):
     def min_blocks(self) -> int:
         if self.resident > 1:
             return self.resident
-        return 2 if self.consumers == 1 and 2 * (self.shared_bytes + 1024) <= SHARED_LIMIT + 1024 else 1
-
-    @property
-    def shared_limit(self) -> int:
-        return (SHARED_LIMIT + RESERVED_BYTES) // self.resident - RESERVED_BYTES
+        return 2 if self.consumers == 1 and self.shared_bytes <= resources.shared_limit(2) else 1
 
     @property
     def store_rows(self) -> int:
         """The rows of a subtile's buffer. Blocks that share an SM have no room for more than the tile has."""
         return min(self.tile[0], SUBTILE) if self.resident > 1 else SUBTILE
 
-    def _storage_bytes(self, plan: SharedPlan) -> int:
-        """The size of SharedStorage in templates/wgmma/storage.cuh."""
-        stages, store_buffers, scale_bias_stages = plan
-        subtile_bytes = self.store_rows * SUBTILE * 2
-        buffers = stages * self.stage_bytes + self.consumers * store_buffers * subtile_bytes + self.inbox_bytes
-        buffers += stages * self.stage_scale_bytes + self.dynamic * MAILBOX_BYTES
-        scale_bias = scale_bias_stages * 4 * (self.tile[0] + 2 * self.tile[1])
-        barriers = (stages + scale_bias_stages + TILE_STAGES + 1) * BARRIER_PAIR_BYTES
-        return buffers + scale_bias + TILE_STAGES * TILE_BYTES + barriers
-
-    def _shared_plan(self) -> SharedPlan:
-        """Stages come first, and the epilogue takes what is left."""
-
-        def fits(plan: SharedPlan) -> bool:
-            return self._storage_bytes(plan) <= self.shared_limit
-
-        split_k = self.schedule == "split_k"
-        plan = SharedPlan(
-            stages=min(self.max_stages, MAX_STAGES),
-            store_buffers=0 if split_k else 1 if self.quantizes or self.shares_scales else 2,
-            scale_bias_stages=2 if self.schedule == "pingpong" else 1,
-        )
-        while plan.stages > 0 and not fits(plan):
-            plan = plan._replace(stages=plan.stages - 1)
-        if split_k:
-            return plan
-        if fits(larger := plan._replace(scale_bias_stages=2)):
-            plan = larger
-        most_buffers = 1 + min(self.atoms * -(-self.b_rows // SUBTILE), 3) if self.epilogue == "store" else 0
-        while plan.store_buffers < most_buffers and fits(larger := plan._replace(store_buffers=plan.store_buffers + 1)):
-            plan = larger
-        return plan
-
     @property
     def stages(self) -> int:
-        return self._shared_plan().stages
+        return resources.shared_plan(self).stages
 
     @property
     def shared_bytes(self) -> int:
-        return self._storage_bytes(self._shared_plan())
+        return resources.storage_bytes(self, resources.shared_plan(self))
 
     @property
     def drains(self) -> bool:
@@ -418,29 +371,14 @@ class Wgmma(Instance):
             "dynamic": self.dynamic,
             "min_blocks": self.min_blocks,
             "store_rows": self.store_rows,
+            "stores_floats": self.stores_floats,
+            "shares_scales": self.shares_scales,
         }
 
     def config(self) -> dict[str, Any]:
-        _, store_buffers, scale_bias_stages = self._shared_plan()
+        _, store_buffers, scale_bias_stages = resources.shared_plan(self)
         derived = self.derived()
-        del derived["w_dtype"], derived["min_blocks"]
-        # The consumers of a large tile take registers from the producer.
-        producer_registers = 40 if self.groups == "dense" else 56 if self.accumulator_registers > 128 else 88
-        if self.widens and self.gather:
-            producer_registers = 80 if self.weights in MICROSCALED else 72
-        if self.passes > 1 and self.cluster == (1, 1):
-            producer_registers = 40
-        if self.epilogue != "store":
-            producer_registers = 72
-        if self.groups == "k_grouped" and self.blockwise and not self.shares_scales:
-            producer_registers = 56
-        gradient_registers = self.differentiates * GRADIENT_REGISTERS
-        warp_groups = self.threads // WARP_GROUP
-        launch_registers = REGISTERS // (warp_groups * self.resident) // 8 * 8
-        rebalance = self.differentiates or (self.consumers == 2 and self.accumulator_registers > 96)
-        if self.resident > 1:
-            producer_registers, rebalance = 48, True
-        left = launch_registers * warp_groups - producer_registers - gradient_registers
+        del derived["w_dtype"], derived["min_blocks"], derived["shares_scales"]
         return {
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
@@ -468,9 +406,7 @@ class Wgmma(Instance):
             "scale_bias_stages": scale_bias_stages,
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
-            "producer_registers": producer_registers,
-            "gradient_registers": gradient_registers,
-            "consumer_registers": left // self.consumers // 8 * 8 if rebalance else 0,
+            **resources.register_plan(self)._asdict(),
             "drains": self.drains,
         }
 

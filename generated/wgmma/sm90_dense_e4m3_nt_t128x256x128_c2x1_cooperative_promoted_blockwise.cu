@@ -38,10 +38,11 @@ struct Config {
   static constexpr auto scatters = false;
   static constexpr auto dynamic = false;
   static constexpr auto store_rows = 64;
+  static constexpr auto stores_floats = false;
   static constexpr auto store_buffers = 2;
   static constexpr auto scale_bias_stages = 1;
   static constexpr auto threads = 384;
-  static constexpr auto shared_bytes = 232416;
+  static constexpr auto shared_bytes = 232432;
   static constexpr auto producer_registers = 40;
   static constexpr auto gradient_registers = 0;
   static constexpr auto consumer_registers = 232;

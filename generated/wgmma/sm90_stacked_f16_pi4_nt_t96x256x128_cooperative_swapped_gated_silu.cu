@@ -38,6 +38,7 @@ struct Config {
   static constexpr auto scatters = false;
   static constexpr auto dynamic = false;
   static constexpr auto store_rows = 64;
+  static constexpr auto stores_floats = false;
   static constexpr auto store_buffers = 2;
   static constexpr auto scale_bias_stages = 2;
   static constexpr auto threads = 384;

@@ -144,6 +144,13 @@ class Product:
         return rounds and self.aligned_output and self.out.byte_stride(1) < MAX_CLIPPED_PITCH
 
     @property
+    def tma_store_floats(self) -> bool:
+        """Whether the result is float32, and lies so that a plain tensor map can describe it."""
+        groups, rows, _ = self.out.shape
+        nested = groups == 1 or rows == 1 or self.out.strides[0] >= rows * self.out.strides[1]
+        return self.out.dtype == torch.float32 and self.aligned_output and nested
+
+    @property
     def layout(self) -> str:
         """The layout as BLAS names it, with "?" for an operand that has no aligned, contiguous dimension."""
         if self.groups == "k_grouped" and not self.blocked:

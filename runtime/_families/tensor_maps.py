@@ -8,6 +8,7 @@ from .._core.view import ALIGNMENT, View, round_up
 CLIP, WRAP = 2**30, MAX_CLIPPED_PITCH
 SPAN_BYTES = 128  # of an operand in shared memory: one span of the swizzle
 SUBTILE = 64  # rows and columns of the result that leave in one store
+WARP_ROWS = 16  # of the result, that one warp holds
 L2_PROMOTION = 256  # bytes that a miss fetches: the rows of two stages
 
 
@@ -42,6 +43,10 @@ def operand_map(view: View, k_major: bool, clipped: bool, box_rows: int, row_byt
     if k_major:
         return _map(view, [k, rows, groups], _plain_strides(view), tile_k, box_rows, row_bytes)
     return _map(view, [rows, k, groups], _plain_strides(view.permuted(0, 2, 1)), box_rows, tile_k)
+
+
+def float_output_map(view: View) -> dict[str, Any]:
+    return operand_map(view, k_major=True, clipped=False, box_rows=WARP_ROWS, row_bytes=SPAN_BYTES)
 
 
 def output_map(view: View, box_cols: int, box_rows: int = SUBTILE) -> dict[str, Any]:

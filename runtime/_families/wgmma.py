@@ -10,9 +10,7 @@ from .._core.view import View, ceil_div
 from .._core.vocabulary import FP8
 from . import hidden_gradient, params, wgmma_cost, wgmma_rules
 from .gemm import NOT_PERSISTENT, Choice, GemmInstance, HopperTraits
-from .tensor_maps import SPAN_BYTES, SUBTILE, operand_map, output_map
-
-SHARING_COLUMNS = 256  # of the tile that templates/wgmma/shared_scales.cuh promotes
+from .tensor_maps import SPAN_BYTES, SUBTILE, float_output_map, operand_map, output_map
 
 
 def _indexed_rows(product: Product) -> params.Struct:
@@ -67,6 +65,8 @@ class Wgmma(GemmInstance, family="wgmma"):
     min_blocks: int
     resident: int  # blocks that it launches for each SM
     store_rows: int
+    stores_floats: bool  # TMA can store, or add to, a float32 result
+    shares_scales: bool  # see templates/wgmma/shared_scales.cuh
     schedule: str  # cooperative, pingpong or split_k
     swap: bool  # w takes the instruction's 64-row side
     promote: bool  # FP8 products are added up in float32
@@ -92,7 +92,7 @@ class Wgmma(GemmInstance, family="wgmma"):
             return "it needs clipped tensor maps, which the driver refuses"
         if self.activation != "none" and not query.tma_store:
             return "it activates only results that TMA can store"
-        if query.shared_scales not in (None, self.tile[1] == SHARING_COLUMNS):
+        if query.shared_scales not in (None, self.shares_scales):
             return "only the widest tile of an FP8 weight gradient is fast on shared scales, and it is slow on others"
         if self.splits_across_blocks:
             return NOT_PERSISTENT if query.limits_sms(device) else None
@@ -142,17 +142,24 @@ class Wgmma(GemmInstance, family="wgmma"):
                     edges[f"{name}_edge_rows"] = edge_rows
         return maps, edges
 
+    def _result_maps(self, product: Product, device: Device) -> dict[str, params.Struct]:
+        """There are none if threads must store the result."""
+        if self.stores_floats and product.tma_store_floats:
+            return {"out": float_output_map(product.out)}
+        if not (product.tma_store and device.clips) or self.splits_across_blocks or self.epilogue != "store":
+            return {}
+        maps = {"out": output_map(product.out, SUBTILE, self.store_rows)}
+        if self.result_cols % SUBTILE:
+            maps["out_tail"] = output_map(product.out, self.result_cols % SUBTILE)
+        return maps
+
     def wants_counter(self, query: Query, device: Device) -> bool:
         return self.dynamic and wgmma_rules.draws_units(self, query, device)
 
     def launch(self, product: Product, query: Query, choice: Choice, device: Device) -> Launch:
         split_k = self.splits_across_blocks
-        tma_store = product.tma_store and device.clips and not split_k and self.epilogue == "store"
         maps, edges = self._operand_maps(product, query)
-        if tma_store:
-            maps["out"] = output_map(product.out, SUBTILE, self.store_rows)
-            if self.result_cols % SUBTILE:
-                maps["out_tail"] = output_map(product.out, self.result_cols % SUBTILE)
+        maps |= self._result_maps(product, device)
         keep = "nothing"
         if product.kept and not product.quantized:
             maps |= _kept_maps(product, product.kept)
@@ -177,7 +184,7 @@ class Wgmma(GemmInstance, family="wgmma"):
                 **wgmma_rules.bands(query, choice, strip_rows),
                 "drawn_units": product.drawn_units and product.drawn_units.address,
                 "splits": choice.splits,
-                "tma_store": tma_store,
+                "tma_store": "out" in maps,
                 "early_weights": product.early_weights,
                 "clamp": params.clamp(product.activation),
                 "keep": device.manifest.enumerator("Keep", keep),

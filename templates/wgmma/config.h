@@ -54,9 +54,10 @@ concept IsConfig = IsTiling<C> && requires {
   // The epilogue. Any op but IdentityOp needs a result that TMA can store.
   { C::epilogue } -> Constant<Epilogue>;
   requires IsEpilogueOp<typename C::EpilogueOp, WgmmaParams>;
-  { C::gated } -> Constant<bool>;        // the boxes of w alternate between the op's two inputs, gate and up
-  { C::scatters } -> Constant<bool>;     // it obeys WgmmaParams::scatter
-  { C::clears_rest } -> Constant<bool>;  // it obeys Output::zero_rest
+  { C::gated } -> Constant<bool>;          // the boxes of w alternate between the op's two inputs, gate and up
+  { C::scatters } -> Constant<bool>;       // it obeys WgmmaParams::scatter
+  { C::stores_floats } -> Constant<bool>;  // TMA also takes a float32 result, through a plain map
+  { C::clears_rest } -> Constant<bool>;    // it obeys Output::zero_rest
 
   // The resources.
   { C::consumers } -> Constant<int>;  // warp groups that multiply and store

@@ -46,7 +46,8 @@ GS_DEVICE void floats_to_shared(uint32_t buffer, const typename Traits<C>::Accum
   }
 }
 
-// Whether `accumulate_rows` serves the result. A weight gradient has no scales and no bias left to apply.
+// Whether the tiles are added to aligned rows. Only a weight gradient's are, and it has no scales or bias left to
+// apply.
 template <class C>
 GS_DEVICE bool accumulates_in_pieces(const Problem& p) {
   return Traits<C>::k_grouped && p.out.accumulate && p.out.aligned;
@@ -106,7 +107,7 @@ GS_DEVICE void store_without_tma(const Problem& p, SharedStorage<C>& shared,
       if (i == round && (kParts == 1 || fragment_row() / kFloatRows<C> == part))
         floats_to_shared<C>(buffer, acc[i / T::subtiles], i % T::subtiles);
     sync_consumer(consumer);
-    if (accumulates_in_pieces<C>(p)) {
+    if (!C::stores_floats && accumulates_in_pieces<C>(p)) {
       accumulate_rows<C>(p, tile, buffer, first_row, first_col);
     } else {
       store_rows(p, tile, scale_bias, first_row + threadIdx.x % kWarpGroup / 16,

@@ -1,6 +1,7 @@
 // Multiplies one tile, stage by stage.
 #pragma once
 
+#include "wgmma/narrow_loop.cuh"
 #include "wgmma/promoted_loop.cuh"
 #include "wgmma/widened_loop.cuh"
 
@@ -48,6 +49,10 @@ class MainLoop {
       return run_narrowest<kMiddle + Step, High, Step>(acc, tile, k_tiles, issued);
     } else if constexpr (C::promote) {
       run_promoted<Low / C::passes>(p_, stages_, acc, tile, k_tiles);
+      issued();
+    } else if constexpr (kBits<C::w_type> == 4 && Low == kNarrowRows) {
+      tile.rows <= kMmaRows ? run_narrow<kMmaRows>(p_, stages_, acc, k_tiles)
+                            : run_narrow<Low>(p_, stages_, acc, k_tiles);
       issued();
     } else if constexpr (C::drains) {
       run_draining<Low>(p_, stages_, acc, k_tiles);

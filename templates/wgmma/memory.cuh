@@ -19,6 +19,10 @@ GS_DEVICE void store_shared(uint32_t address, float value) {
 
 GS_DEVICE void store_shared(uint32_t address, int32_t value) { store_shared(address, __int_as_float(value)); }
 
+GS_DEVICE void store_shared(uint32_t address, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y) : "memory");
+}
+
 GS_DEVICE float4 load_shared(uint32_t address) {
   float4 v;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"

@@ -21,7 +21,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   constexpr bool kSharesScales = T::blocked && C::passes > 1, kReleasesLate = kKeepsStage || kSharesScales;
   // Little of a commit group is left to run once its last instruction is issued, so longer work goes between its
   // instructions.
-  constexpr int kEarlySteps = C::blockwise && !C::scales_in_stages ? 2 : kSteps;
+  constexpr int kEarlySteps = T::loads_scales ? 2 : kSteps;
   using BlockedPromoter = std::conditional_t<kSharesScales, SharedScalePromoter<C, Width>, RowScalePromoter<C, Width>>;
   using Promoter =
       std::conditional_t<T::blocked, BlockedPromoter,
@@ -34,6 +34,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   float product[Width / 2];
   auto operands = stages.operands();
   if constexpr (!kKeepsStage) acquire();
+  if constexpr (T::blocked && !kSharesScales) promoter.load_first();
 #pragma unroll(C::blockwise && !C::swap && !T::blocked ? 2 : 1)
   for (; k_tiles > 0; --k_tiles) {
     if constexpr (kKeepsStage) acquire();
@@ -48,6 +49,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
       stages.template multiply<Width>(product, own, atom, false, 0, kEarlySteps);
       if (kEarlySteps == kSteps) commit_group();
       if (group == 0) promoter.prepare(k_tiles);
+      if constexpr (kSharesScales) promoter.test(pass);
       if (last) stages.state.advance(), operands = stages.operands();
       if (last && !kKeepsStage && k_tiles > 1) acquire();
       stages.template multiply<Width>(product, own, atom, true, kEarlySteps, kSteps);

@@ -125,11 +125,8 @@ struct QuantizingEpilogue {
 
   GS_DEVICE QuantizingEpilogue(const WgmmaParams& p, SharedStorage<C>& shared, int, int) : p(p), shared(shared) {}
 
-  // The main loop has no registers to spare, so the compiler must not work out any address ahead of it.
   GS_DEVICE void run(typename Traits<C>::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) const {
-    uint32_t thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    QuantizingWarp<C>(p, shared, thread).run(acc, tile, scale_bias);
+    QuantizingWarp<C>(p, shared, late_thread_index()).run(acc, tile, scale_bias);
   }
 
   GS_DEVICE void drain() {}

@@ -40,6 +40,14 @@ GS_DEVICE void sync_consumer(int consumer) { named_barrier_sync(kFirstConsumerBa
 
 GS_DEVICE int warp_in_group() { return threadIdx.x / kWarp % kWarpsPerGroup; }
 
+// For an epilogue after a main loop with no registers to spare: the compiler works out no address from it ahead of
+// time.
+GS_DEVICE uint32_t late_thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Of every 8 columns of an atom's results a consumer's thread holds four accumulators: two neighbouring columns, in two
 // rows that lie 8 apart. These give the first. Rows are those of A, and columns those of B.
 GS_DEVICE int fragment_row() { return warp_in_group() * 16 + warp::lane() / 4; }

@@ -39,8 +39,8 @@ class RowScaleLoader {
 };
 
 // The promoter for them; see promote.cuh. Between two commit groups there is time for little more than one operation on
-// each accumulator, and for no load. So while the product is under way it reads all its scales, and multiplies as many
-// pairs of them as it has registers for.
+// each accumulator, and beside the tensor cores a load from shared memory takes long. So it loads the next stage's
+// scales as it adds, and while the product is under way it multiplies as many pairs of them as it has registers for.
 template <class C, int Width>
 class RowScalePromoter {
   static constexpr int kFragments = Width / 8;
@@ -54,23 +54,38 @@ class RowScalePromoter {
 
   GS_DEVICE void read(const StageScales<C>& scales) { scales_ = &scales; }
 
-  GS_DEVICE void prepare(int) {
-    x_[0] = scales_->x[row_], x_[1] = scales_->x[row_ + 8];
+  GS_DEVICE void load_first() {
+    load_x();
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const float2 w = *reinterpret_cast<const float2*>(scales_->w + 8 * i + fragment_col());
-      w_[i][0] = w.x, w_[i][1] = w.y;
-    }
+    for (int fragment = 0; fragment < kFragments; ++fragment) load_w(fragment);
+  }
+
+  GS_DEVICE void prepare(int) {
 #pragma unroll
     for (int i = 0; i < 4 * kMultiplied; ++i) fence_operand(both_[i] = both(i));
   }
 
-  GS_DEVICE void add(float* acc, const float* product, int, int) const {
+  // After a tile's last stage it loads from that stage again, and never uses what it finds.
+  GS_DEVICE void add(float* acc, const float* product, int, int) {
 #pragma unroll
-    for (int i = 0; i < Width / 2; ++i) acc[i] = fmaf(product[i], i < 4 * kMultiplied ? both_[i] : both(i), acc[i]);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+#pragma unroll
+      for (int i = 4 * fragment; i < 4 * fragment + 4; ++i)
+        acc[i] = fmaf(product[i], fragment < kMultiplied ? both_[i] : both(i), acc[i]);
+      load_w(fragment);
+    }
+    load_x();
   }
 
  private:
+  GS_DEVICE void load_x() { x_[0] = scales_->x[row_], x_[1] = scales_->x[row_ + 8]; }
+
+  GS_DEVICE void load_w(int fragment) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(w_[fragment][0]), "=f"(w_[fragment][1])
+                 : "r"(shared_address(scales_->w + 8 * fragment + fragment_col())));
+  }
+
   GS_DEVICE float both(int i) const { return x_[i % 4 / 2] * w_[i / 4][i % 2]; }
 
   const int row_;

@@ -37,6 +37,22 @@ GS_DEVICE void load_gathered_scales(float (&to)[C::tile_m], const WgmmaParams& p
   }
 }
 
+// Brings the scales of a tile's first two stages to L1, as both consumers wait for them before they can start. The
+// shortest tiles are limited by their stores, which are faster while that wait keeps the SMs in step.
+template <class C>
+GS_DEVICE void warm_block_scales(const WgmmaParams& p, SharedStorage<C>& shared, const Tile& tile) {
+  if (tile.k_size <= 4 * kScaleBlock) return;
+  const ScalesAlongK& b = p.blocks;
+  const auto touch = [&](const float* scales, int64_t step) {
+    scales += tile.k_begin / kScaleBlock * step;
+    copy_word(shared.sink(), scales), copy_word(shared.sink(), scales + step);
+  };
+#pragma unroll 1
+  for (int row = warp::lane(); row < C::tile_m; row += kWarp)
+    touch(x_scales(b, tile.group, lesser(tile.row + row, p.problem.m - 1)), b.x.block_stride);
+  touch(w_scales(b, tile.group, tile.col + warp::lane() * C::tile_n / kWarp, p.problem.n), b.w.block_stride);
+}
+
 template <class C>
 GS_DEVICE void load_scales_and_bias(const WgmmaParams& p, SharedStorage<C>& shared) {
   const Problem& problem = p.problem;
@@ -50,9 +66,11 @@ GS_DEVICE void load_scales_and_bias(const WgmmaParams& p, SharedStorage<C>& shar
                (C::gated && i / C::w_box % 2 ? up_offset : 0);
       };
     };
-    if (accumulates_in_pieces<C>(problem)) prefetch_result<C>(problem, tile);
+    if constexpr (Traits<C>::loads_scales) warm_block_scales(p, shared, tile);
     ScaleBias<C>& scale_bias = shared.scale_bias[state.index];
     shared.scale_bias_pipeline.wait_empty(state);
+    // Any sooner, and the results of short tiles would have left L2 again when their turn came.
+    if (accumulates_in_pieces<C>(problem)) prefetch_result<C>(problem, tile);
     load_vector(scale_bias.w_scale, problem.w_scale, 1.f, of_weights(problem.w_scale, p.gating.w_scale_offset));
     if constexpr (Traits<C>::gathers_rows) {
       load_gathered_scales<C>(scale_bias.x_scale, p, tile);

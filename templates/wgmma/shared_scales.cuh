@@ -15,18 +15,22 @@ class SharedScalePromoter {
   GS_DEVICE SharedScalePromoter(const WgmmaParams&, const Tile&, int first_atom)
       : row_(first_atom * kAtomRows + fragment_row()) {}
 
-  GS_DEVICE void read(const StageScales<C>& scales) { next_ = &scales; }
+  // Each pass's scales are loaded during the pass before, so that no instruction waits for them.
+  GS_DEVICE void read(const StageScales<C>& scales) {
+    next_ = &scales;
+    x_[0] = scales.x[row_], x_[1] = scales.x[row_ + 8];
+    load_w(scales, 0);
+  }
 
-  GS_DEVICE void prepare(int) {
-    scales_ = next_;
-    const float x[2] = {scales_->x[row_], scales_->x[row_ + 8]};
-#pragma unroll
-    for (int pass = 0; pass < C::passes; ++pass) {
-      const float* const w = scales_->w + pass * Width;
-      const float4 own = reinterpret_cast<const float4*>(w)[warp::lane()];
-      shared_[pass] = __all_sync(warp::kAll, (own.x == *w) & (own.y == *w) & (own.z == *w) & (own.w == *w));
-      fence_operand(both_[pass][0] = x[0] * own.x), fence_operand(both_[pass][1] = x[1] * own.x);
-    }
+  GS_DEVICE void prepare(int) { scales_ = next_; }
+
+  // Follows the first instructions of a pass.
+  GS_DEVICE void test(int pass) {
+    int alike;
+    __match_all_sync(warp::kAll, __float_as_uint(w_.x), &alike);
+    shared_[pass] = __all_sync(warp::kAll, alike & (w_.y == w_.x) & (w_.z == w_.x) & (w_.w == w_.x));
+    fence_operand(both_[pass][0] = x_[0] * w_.x), fence_operand(both_[pass][1] = x_[1] * w_.x);
+    if (pass + 1 < C::passes) load_w(*scales_, pass + 1);
   }
 
   GS_DEVICE void add(float* acc, const float* product, int, int pass) const {
@@ -45,10 +49,15 @@ class SharedScalePromoter {
   }
 
  private:
+  GS_DEVICE void load_w(const StageScales<C>& scales, int pass) {
+    w_ = reinterpret_cast<const float4*>(scales.w + pass * Width)[warp::lane()];
+  }
+
   const int row_;
   const StageScales<C>* scales_;
   const StageScales<C>* next_;
-  float both_[C::passes][2];
+  float4 w_;  // this lane's share of a pass
+  float x_[2], both_[C::passes][2];
   bool shared_[C::passes];
 };
 

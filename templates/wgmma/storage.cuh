@@ -45,10 +45,11 @@ struct alignas(16) Mailbox {
 template <class C>
 struct SharedStorage {
   // Stages, then each consumer's store buffers or the split-K inbox, all on 1024 bytes as the swizzle needs. Then the
-  // stages' scales and the mailbox, if any.
+  // stages' scales, the mailbox and the sink, if any.
   static constexpr int kScalesOffset = C::stages * Traits<C>::stage_bytes + Traits<C>::epilogue_bytes;
   static constexpr int kMailboxOffset = kScalesOffset + C::scales_in_stages * C::stages * sizeof(StageScales<C>);
-  uint8_t buffers[kMailboxOffset + C::dynamic * sizeof(Mailbox)];
+  static constexpr int kSinkOffset = kMailboxOffset + C::dynamic * sizeof(Mailbox);
+  uint8_t buffers[kSinkOffset + Traits<C>::loads_scales * 16];
   ScaleBias<C> scale_bias[C::scale_bias_stages];
   Tile tiles[kTileStages];
   Pipeline<C::stages> operand_pipeline;
@@ -73,6 +74,9 @@ struct SharedStorage {
   }
 
   GS_DEVICE Mailbox& mailbox() { return *reinterpret_cast<Mailbox*>(buffers + kMailboxOffset); }
+
+  // For copies that are made only to fill L1. Nothing reads it.
+  GS_DEVICE void* sink() { return buffers + kSinkOffset; }
 
   // Every warp but the scheduling one learns its work here.
   GS_DEVICE Tile next_tile(PipelineState<kTileStages>& state) {

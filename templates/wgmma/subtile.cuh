@@ -9,12 +9,13 @@ namespace gemmsmith::wgmma {
 // Writes a subtile as rows of the output: swizzled rows of 128 bytes, or tight ones in a tail.
 template <class C, Type type>
 GS_DEVICE void subtile_to_shared(uint32_t buffer, const float4 (&values)[8], int fragments, bool tail) {
-  const int lane = warp::lane();
+  const uint32_t thread = Traits<C>::blocked && C::passes > 1 ? late_thread_index() : threadIdx.x;
+  const int lane = thread % kWarp, warp = thread / kWarp % kWarpsPerGroup;
 #pragma unroll
   for (int i = 0; i < fragments; ++i) {
     const uint32_t upper = pack<type>(values[i].x, values[i].y), lower = pack<type>(values[i].z, values[i].w);
-    const int row = C::swap ? 8 * i + lane % 8 : warp_in_group() * 16 + lane % 16;
-    const int piece = C::swap ? warp_in_group() * 2 + lane / 8 % 2 : i;
+    const int row = C::swap ? 8 * i + lane % 8 : warp * 16 + lane % 16;
+    const int piece = C::swap ? warp * 2 + lane / 8 % 2 : i;
     const uint32_t to = buffer + (tail ? row * fragments + piece : row * 8 + (piece ^ lane % 8)) * 16;
     if constexpr (C::swap) {
       asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(upper), "r"(lower));

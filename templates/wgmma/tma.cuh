@@ -54,6 +54,20 @@ GS_DEVICE void store_box(const TensorMap& map, uint32_t from, int group, int row
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
+#define GS_WRITE_BOX(instruction)                                                                             \
+  asm volatile(instruction ".bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map), "r"(from), \
+               "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy)                                                   \
+               : "memory")
+
+// Stores a box through a plain map, or adds it to what is there.
+GS_DEVICE void store_plain_box(const TensorMap& map, uint32_t from, int3 at, bool adds, uint64_t policy) {
+  if (adds) GS_WRITE_BOX("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add");
+  if (!adds) GS_WRITE_BOX("cp.async.bulk.tensor.3d.global.shared::cta");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+#undef GS_WRITE_BOX
+
 // Copies from this block's shared memory to that of another, and counts the bytes on its barrier.
 GS_DEVICE void send_to_block(uint32_t rank, uint32_t to, uint32_t from, uint32_t bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

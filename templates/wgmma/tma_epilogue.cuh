@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/numeric.cuh"
+#include "wgmma/float_tma_epilogue.cuh"
 #include "wgmma/scatter.cuh"
 #include "wgmma/subtile.cuh"
 #include "wgmma/tma.cuh"
@@ -17,6 +18,9 @@ class TmaEpilogue {
       : p_(p), shared_(shared), consumer_(consumer), first_atom_(first_atom) {}
 
   GS_DEVICE void run(const typename T::Accumulators& acc, const Tile& tile, const ScaleBias<C>& scale_bias) {
+    if constexpr (C::stores_floats)
+      if (p_.problem.out.type == Type::F32)
+        return store_floats_by_tma<C>(p_, shared_.epilogue_buffers(consumer_), buffer_, acc[0], tile, first_atom_);
     if constexpr (T::k_grouped && kIsHalf<C::x_type>) return write<true>(acc, tile, scale_bias);
     if constexpr (kKeepsInputs<C>) {
       const Problem& problem = p_.problem;
@@ -31,7 +35,7 @@ class TmaEpilogue {
 
   // Shared memory must stay until the last store has read it.
   GS_DEVICE void drain() {
-    if (issues_stores()) wait_for_stores<0>();
+    if (C::stores_floats || issues_stores()) wait_for_stores<0>();
   }
 
  private:

@@ -14,6 +14,7 @@ struct Traits {
   static constexpr bool pingpong = C::schedule == Schedule::Pingpong, split_k = C::schedule == Schedule::SplitK;
   static constexpr bool packed = kIsPacked<C::w_type>, widens = kBits<C::w_type> < kBits<C::x_type>;
   static constexpr bool copies = C::gather || C::scales_in_stages;  // whether cp.async fills part of each stage
+  static constexpr bool loads_scales = C::blockwise && !C::scales_in_stages;  // the consumers do, from global memory
   static constexpr bool differentiates = C::epilogue == Epilogue::HiddenGradient;
 
   // Where groups divide K, the gathered operand is A. FP8 operands then lie in blocks of one K tile, one after another.

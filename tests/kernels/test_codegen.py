@@ -17,7 +17,7 @@ from codegen.build import SLOW
 from codegen.catalog import shipped
 from codegen.cuda_compiler import locate_nvcc
 from codegen.families import FAMILIES, Direct, Tiled, Wgmma
-from codegen.families.wgmma import SHARED_LIMIT
+from codegen.families.wgmma_resources import SHARED_LIMIT
 from codegen.generate import drift, generate, render
 from codegen.spec import PACKED_BITS, IllegalInstanceError, member
 from codegen.toolchain import locate_clang

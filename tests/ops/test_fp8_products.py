@@ -180,6 +180,17 @@ def test_the_weight_gradient_of_quantized_operands_is_exact(device, scaling, tra
     assert_exact(out, expected + 1)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
+def test_a_weight_gradient_adds_to_a_buffer_in_any_order(device, order):
+    """TMA adds to the first, and threads to the others."""
+    dy, x = (torch.randint(-2, 3, (700, width), device=device).float() for width in (200, 264))
+    sizes, shape = counts([300, 0, 129, 271], device), (4, 200, 264)
+    before = torch.randint(-9, 9, [shape[dim] for dim in order], device=device).float().permute(order)
+    out = gs.grouped_gemm_wgrad(dy.to(E4M3), x.to(E4M3), group_sizes=sizes, out=before.clone(), accumulate=True)
+    assert out.stride() == before.stride()
+    assert_exact(out, expected_wgrad(dy, x, group_sizes=sizes) + before)
+
+
 def test_torchs_scaled_product_splits_k_without_widening(device):
     a, b = torch.randn(64, 300, device=device).to(E4M3), torch.randn(48, 300, device=device).to(E4M3).T
     scales, ends = (torch.ones(2 * size, device=device) for size in (64, 48)), counts([130, 300], device)

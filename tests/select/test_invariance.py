@@ -17,6 +17,7 @@ from gemmsmith._core import plan, settings
 from gemmsmith._core.device import profile
 from gemmsmith._core.profiles import PROFILES
 from gemmsmith._core.query import Query
+from gemmsmith._core.vocabulary import BYTES
 from gemmsmith._families.gemm import GemmInstance
 from gemmsmith._select.choose import choose
 from gemmsmith._select.legal import by_kind
@@ -169,11 +170,21 @@ KINDS = sorted(
 )
 
 
+FOUR_BIT = [axes for axes in KINDS if BYTES[axes.w_dtype] < 1 and axes.activation == "none"]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("axes", KINDS, ids=lambda axes: "-".join(map(str, axes)))
-def test_every_instance_of_the_mode_gives_the_same_bits(axes, tmp_path):
-    """So neither M nor a table can change them. Results in float32 show the sums' last bits."""
-    columns, different = columns_of(axes), {}
+@pytest.mark.parametrize(
+    ("axes", "m"),
+    [*((axes, 328) for axes in KINDS), *((axes, m) for axes in FOUR_BIT for m in (5, 13))],
+    ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else None,
+)
+def test_every_instance_of_the_mode_gives_the_same_bits(axes, m, tmp_path):
+    """So neither M nor a table can change them. Results in float32 show the sums' last bits.
+
+    Beside 4-bit weights and few rows, Hopper's low tiles take another instruction than its high ones.
+    """
+    columns, different = columns_of(axes) | {"m": m}, {}
     for fast_accum in (True, False)[: 1 + (axes[1] in ("e4m3", "e5m2"))]:
         for out_dtype in (None,) if "top_k" in columns else ("f32", None):
             work = work_of("cuda", **columns, fast_accum=fast_accum, out_dtype=out_dtype)

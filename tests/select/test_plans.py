@@ -14,10 +14,13 @@ from gemmsmith._core import device, plan
 from gemmsmith._core.view import View
 from gemmsmith._families import wgmma_rules
 from gemmsmith._formats import availability
+from gemmsmith._ops.gemm import fp8_products
 from gemmsmith._ops.gemm.linear import plan as plan_linear
 from gemmsmith._ops.gemm.plan import plan_dense
 from gemmsmith._ops.moe.down_gradient import DOWN_GRADIENT
 from gemmsmith._ops.moe.gathered_wgrad import GATHERED_WGRAD
+from gemmsmith._ops.quantize.row_blocks import RowBlocks
+from gemmsmith._ops.quantize.two_layouts import Quantized
 from gemmsmith._select import hopper_cost
 
 PACKED = [*RANGES, *FP4_GROUPS]
@@ -205,8 +208,22 @@ def test_groups_weights_leave_l2_first_only_while_x_and_the_result_fit(launches,
 def test_only_a_short_or_clustered_product_starts_beside_its_quantizer(launches, tile, n, k, early):
     tensors = (torch.empty(1024, k, dtype=BF16), torch.empty(n, k, dtype=E4M3), torch.empty(n), None, None, None, None)
     plan.call(plan_linear, tensors, (None, True, f"sm90_dense_e4m3_nt_t{tile}"))
-    _, (_, product) = launches[1]
-    assert product.dependent == early
+    (_, quantizer), (_, product) = launches[1]
+    assert quantizer.waits_first and product.dependent == early
+
+
+@pytest.mark.parametrize("launches", ["h100"], indirect=True)
+@pytest.mark.parametrize(
+    ("order", "width", "by_tma"), [((0, 1, 2), 264, True), ((0, 1, 2), 263, False), ((1, 0, 2), 264, False)]
+)
+def test_tma_adds_an_fp8_weight_gradient_to_aligned_matrices(launches, order, width, by_tma):
+    dy, x = (Quantized(torch.empty(6, size, 128, dtype=E4M3), torch.empty(6, size)) for size in (200, width))
+    shape, blocks = (3, 200, width), RowBlocks(padded_sizes=torch.empty(3, dtype=torch.int32))
+    out = torch.empty([shape[dim] for dim in order]).permute(order)
+    fp8_products.weight_gradient(dy, x, blocks, shape, F32, out=out, accumulate=True)
+    ((builder, launch),) = launches[1]
+    assert launch.params["tma_store"] == by_tma == ("out" in launch.maps)
+    assert_launchable(builder, launch)
 
 
 @pytest.mark.parametrize("launches", ["h100"], indirect=True)

@@ -94,7 +94,9 @@ def check_blocked_wgrad(instance: GemmInstance) -> None:
     """It is exact on whole numbers, also when it accumulates, and its accumulator is wide."""
     tile_m, tile_n = instance.tile
     shapes = [(2 * tile_m + 11, 2 * tile_n + 72, torch.bfloat16), (tile_m, 8, torch.float16), (5, tile_n + 3, F32)]
-    for (m, n, dtype), blocks in zip(shapes, ([0, 9, 1, 0, 2, 5, 0], [1, 0, 3], [2, 7]), strict=True):
+    shapes += [(2 * tile_m + 21, 2 * tile_n + 44, F32), (3, 4, F32)]  # whose rows are aligned
+    groups = ([0, 9, 1, 0, 2, 5, 0], [1, 0, 3], [2, 7], [0, 7, 1, 0, 2], [1, 2])
+    for (m, n, dtype), blocks in zip(shapes, groups, strict=True):
         tensors = [
             each for rows in (m, n) for each in integers((sum(blocks) + 1, rows, BLOCK), dtype_of("e4m3"), "cuda")
         ]
