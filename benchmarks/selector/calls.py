@@ -129,7 +129,10 @@ def _fp8_weight_gradients(q: Query, launches: int, out: torch.Tensor) -> list[Ca
         for i, width in enumerate((q.m, q.n))
     )
     cuts = (RowBlocks(padded_sizes=BLOCK * _sizes(blocks, q.group_count)) for _ in range(launches))
-    return [partial(weight_gradient, dy, x, cut, out.shape, out.dtype, out=out) for cut in cuts]
+    if not q.tma_store:
+        out = _results().view(torch.float32)[: out.numel()].view(out.shape)
+    multiply = partial(weight_gradient, shape=out.shape, dtype=out.dtype, out=out, accumulate=not q.tma_store)
+    return [partial(multiply, dy, x, cut) for cut in cuts]
 
 
 def calls(q: Query, launches: int) -> list[Call]:

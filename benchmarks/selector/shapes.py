@@ -51,9 +51,11 @@ def _wgrad() -> Query:
 
 
 def _fp8_wgrad() -> Query:
+    """About half add to a float32 result."""
     query = _wgrad()._replace(dtype="e4m3", w_dtype="e4m3", layout="nt", blockwise=True, fast_accum=False)
     groups = random.choice([1, query.group_count, query.group_count])
-    return query._replace(group_count=groups, k=(query.k // BLOCK + groups) * BLOCK)
+    query = query._replace(group_count=groups, k=(query.k // BLOCK + groups) * BLOCK)
+    return query._replace(tma_store=2 * query.megabytes[2] > MOST_MEGABYTES or random.random() < 0.5)
 
 
 def _mixed(dtype: str, w_dtype: str) -> Query:

@@ -36,6 +36,8 @@ class MainLoop {
       for_each(acc, [](auto& value) { mark_dead(value); });
     }
     if (k_tiles == 0) return issued();
+    if constexpr (kBits<C::w_type> == 4 && kStep == 2 * kNarrowRows)
+      if (tile.rows <= kNarrowRows) return run_narrow(p_, stages_, acc, k_tiles), issued();
     run_narrowest<kStep, T::b_rows, kStep>(acc, tile, k_tiles, issued);
   }
 
@@ -49,10 +51,6 @@ class MainLoop {
       return run_narrowest<kMiddle + Step, High, Step>(acc, tile, k_tiles, issued);
     } else if constexpr (C::promote) {
       run_promoted<Low / C::passes>(p_, stages_, acc, tile, k_tiles);
-      issued();
-    } else if constexpr (kBits<C::w_type> == 4 && Low == kNarrowRows) {
-      tile.rows <= kMmaRows ? run_narrow<kMmaRows>(p_, stages_, acc, k_tiles)
-                            : run_narrow<Low>(p_, stages_, acc, k_tiles);
       issued();
     } else if constexpr (C::drains) {
       run_draining<Low>(p_, stages_, acc, k_tiles);

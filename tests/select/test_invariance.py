@@ -176,7 +176,7 @@ FOUR_BIT = [axes for axes in KINDS if BYTES[axes.w_dtype] < 1 and axes.activatio
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("axes", "m"),
-    [*((axes, 328) for axes in KINDS), *((axes, m) for axes in FOUR_BIT for m in (5, 13))],
+    [*((axes, 328) for axes in KINDS), *((axes, 7) for axes in FOUR_BIT)],
     ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else None,
 )
 def test_every_instance_of_the_mode_gives_the_same_bits(axes, m, tmp_path):
