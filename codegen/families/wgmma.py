@@ -113,12 +113,11 @@ class Wgmma(Instance):
             yield "x with M contiguous loads in boxes of 64, so the tile's M must be a multiple of 64"
         if self.groups == "k_grouped" and self.layout != "tn" and not self.blockwise:
             yield "groups that split K need layout tn, or block scales"
-        if (
-            self.groups == "k_grouped"
-            and self.blockwise
-            and (self.swap or self.a_rows != 128 or 160 < self.b_rows < 256)
-        ):
-            yield "with a scale for every row, the registers hold an unswapped tile of 128 rows by at most 160, or 256"
+        if self.groups == "k_grouped" and self.blockwise:
+            if self.swap or self.a_rows != 128 or 160 < self.b_rows < 256:
+                yield "with a scale for every row, registers hold an unswapped tile of 128 rows by at most 160, or 256"
+            if self.schedule == "pingpong":
+                yield "with a scale for every row, a consumer's registers hold only half a tile, unlike in pingpong"
 
     def _gather_objections(self) -> Iterator[str]:
         if not self.gather:

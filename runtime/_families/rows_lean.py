@@ -37,7 +37,7 @@ def _packs(device: Device, like: "Rows", count: int, width: int) -> int:
     """Few rows are done soonest by many threads. Many need more loads in flight, and fewer blocks to start."""
     waves = count * width / PACK / (device.sms * SM_THREADS)
     if like.source == "gather" and like.out_dtype == "any":
-        return 1 if count >= device.sms and waves <= 8 else 2  # a few rows are done soonest by a block each
+        return 1 if count >= device.sms and waves <= 8 else 2  # under a row an SM, more blocks only take time to start
     if like.source == "gather":
         return 4 if waves > 3 else 2
     return 2 if waves > 16 and width > 2048 else 1

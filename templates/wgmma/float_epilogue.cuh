@@ -107,6 +107,7 @@ GS_DEVICE void store_without_tma(const Problem& p, SharedStorage<C>& shared,
       if (i == round && (kParts == 1 || fragment_row() / kFloatRows<C> == part))
         floats_to_shared<C>(buffer, acc[i / T::subtiles], i % T::subtiles);
     sync_consumer(consumer);
+    // Where TMA adds nearly all such results, the rest are not worth the registers.
     if (!C::stores_floats && accumulates_in_pieces<C>(p)) {
       accumulate_rows<C>(p, tile, buffer, first_row, first_col);
     } else {

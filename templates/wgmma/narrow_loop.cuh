@@ -32,7 +32,8 @@ GS_DEVICE void multiply_span(typename Traits<C>::Accumulators& acc, const Widene
   }
 }
 
-// All its reads are the generic proxy's, so gathered rows need no fence.
+// Gathered rows need no fence, as it reads them through the generic proxy. TMA must not refill a stage before those
+// reads are done, so it releases a stage only in the next turn, when instructions have used all that was read.
 template <class C>
 GS_DEVICE void run_narrow(const WgmmaParams& p, StageReader<C>& stages, typename Traits<C>::Accumulators& acc,
                           int k_tiles) {
@@ -44,16 +45,18 @@ GS_DEVICE void run_narrow(const WgmmaParams& p, StageReader<C>& stages, typename
   fence_operand(x_place);  // or it would be worked out anew for each stage
 #pragma unroll
   for (int i = 0; i < T::atoms * kNarrowRows / 2; ++i) acc[i % T::atoms][i / T::atoms] = 0;
+  uint32_t previous = 0;
 #pragma unroll 1
-  for (; k_tiles > 0; --k_tiles, stages.state.advance()) {
+  for (int k_tile = 0; k_tile < k_tiles; ++k_tile, stages.state.advance()) {
     const uint32_t index = stages.state.index, x = shared.stage(index) + x_place;
     shared.operand_pipeline.wait_full(stages.state);
     first.read(index, 0), second.read(index, 1);
+    if (k_tile) stages.release(previous);
     multiply_span(acc, first, x);
     multiply_span(acc, second, x + T::x_span_stride);
-    __syncwarp();
-    stages.release(index);
+    previous = index;
   }
+  stages.release(previous);
 }
 
 }  // namespace gemmsmith::wgmma

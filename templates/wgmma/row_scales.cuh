@@ -65,7 +65,7 @@ class RowScalePromoter {
     for (int i = 0; i < 4 * kMultiplied; ++i) fence_operand(both_[i] = both(i));
   }
 
-  // After a tile's last stage it loads from that stage again, and never uses what it finds.
+  // After a tile's last stage it loads from that stage again, which may be being refilled, and never uses the values.
   GS_DEVICE void add(float* acc, const float* product, int, int) {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
