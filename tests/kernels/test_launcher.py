@@ -123,7 +123,7 @@ def tensor_maps_are_encoded_in_place(bench):
     dims, strides, box = [2**32, 7, 6, 5, 4], [16, 16, 2**36, 32], [64, 4, 3, 2, 1]
     assert encode(address=slot(2, -32), dims=dims, strides=strides, box=box)[:15] == [0x8FE0, *dims, *strides, *box]
     # The last three fields are values of cuda.h's enumerations.
-    assert [encode(element_bytes=size)[15] for size in (1, 2, 4)] == [0, 1, 2]
+    assert [encode(element_bytes=size)[15] for size in (1, 2, 4)] == [0, 1, 7]  # uint8, uint16, float32
     assert [encode(swizzle=size)[16] for size in (0, 32, 64, 128)] == [0, 1, 2, 3]
     assert [encode(l2_promotion=size)[17] for size in (0, 64, 128, 256)] == [0, 1, 2, 3]
 

@@ -36,7 +36,7 @@ class TensorMap {
         type_(to_enum<CUtensorMapDataType>("element_bytes", spec.element_bytes,
                                            {{1, CU_TENSOR_MAP_DATA_TYPE_UINT8},
                                             {2, CU_TENSOR_MAP_DATA_TYPE_UINT16},
-                                            {4, CU_TENSOR_MAP_DATA_TYPE_FLOAT32}})),
+                                            {4, CU_TENSOR_MAP_DATA_TYPE_FLOAT32}})),  // which TMA may add
         swizzle_(to_enum<CUtensorMapSwizzle>("swizzle", spec.swizzle_bytes,
                                              {{0, CU_TENSOR_MAP_SWIZZLE_NONE},
                                               {32, CU_TENSOR_MAP_SWIZZLE_32B},
