@@ -377,6 +377,7 @@ def examples(device, make=operand):
     tiles, groups, w_tiles = (block_scales(*each) for each in ((x, 128), (x, 1), (w, 128)))
     x8, w8 = (int8_operand((count, K), device)[0] for count in (len(x), N))
     int4 = int4_weights((4, N, K), 128, device)[:3]
+    in_fours = long([40, 0, 132, 4], device)  # MSLK's groupwise product faults unless its scales lie on 16 bytes
     return {
         "triton_quantize_fp8_row": (x16, limit, None, None, None),
         "quantize_fp8_block": (x16, 128, 128),
@@ -384,8 +385,8 @@ def examples(device, make=operand):
         "matmul_fp8_row": (x, w[0], x_scale, w_scale[0], bias[0]),
         "matmul_fp8_block": (x, w[0], tiles, w_tiles[0], 128, 128, 128),
         "f8f8bf16_blockwise": (x, w[0], tiles, w_tiles[0]),
-        "f8f8bf16_groupwise": (x, w[0], groups.T.contiguous(), w_tiles[0].T.contiguous()),
-        "f8f8bf16_groupwise_grouped": (x, w, groups, w_tiles.mT.contiguous(), sizes),
+        "f8f8bf16_groupwise": (x[:176], w[0], groups[:176].T.contiguous(), w_tiles[0].T.contiguous()),
+        "f8f8bf16_groupwise_grouped": (x[:176], w, groups[:176], w_tiles.mT.contiguous(), in_fours),
         "f8f8bf16_rowwise_grouped_mm": (x, w, x_scale, w_scale, ends, torch.zeros_like(dy)),
         "i8i8bf16": (x8, w8, 0.125),
         "i8i8bf16_dynamic": (x8, w8, torch.tensor([0.125], device=device)),
