@@ -76,6 +76,12 @@ def unconfigured(monkeypatch):
 
 
 @pytest.fixture
+def forget_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def pretended(monkeypatch):
     """An H100 that only plans."""
     from tune_support import pretend

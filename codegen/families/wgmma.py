@@ -113,7 +113,7 @@ class Wgmma(Instance):
             yield "x with M contiguous loads in boxes of 64, so the tile's M must be a multiple of 64"
         if self.groups == "k_grouped" and self.layout != "tn" and not self.blockwise:
             yield "groups that split K need layout tn, or block scales"
-        if self.groups == "k_grouped" and self.blockwise:
+        if self.is_fp8_gradient:
             if self.swap or self.a_rows != 128 or 160 < self.b_rows < 256:
                 yield "with a scale for every row, registers hold an unswapped tile of 128 rows by at most 160, or 256"
             if self.schedule == "pingpong":
@@ -204,10 +204,14 @@ class Wgmma(Instance):
         return plain and self.groups == "stacked" and self.schedule != "split_k" and self.tile[1] % SUBTILE == 0
 
     @property
+    def is_fp8_gradient(self) -> bool:
+        """Whether it is a weight gradient of block-scaled operands."""
+        return self.groups == "k_grouped" and self.blockwise
+
+    @property
     def stores_floats(self) -> bool:
         """Whether TMA can also store, or add to, a float32 result."""
-        is_fp8_gradient = self.groups == "k_grouped" and self.blockwise
-        return is_fp8_gradient and self.schedule == "cooperative" and self.tile[1] % FLOAT_BOX == 0
+        return self.is_fp8_gradient and self.schedule == "cooperative" and self.tile[1] % FLOAT_BOX == 0
 
     @property
     def dynamic(self) -> bool:

@@ -82,7 +82,7 @@ def shared_plan(instance: "Wgmma") -> SharedPlan:
 def _producer_registers(instance: "Wgmma") -> int:
     if instance.resident > 1:
         return 48
-    if instance.groups == "k_grouped" and instance.blockwise and not instance.shares_scales:
+    if instance.is_fp8_gradient and not instance.shares_scales:
         return 56
     if instance.epilogue != "store":
         return 72

@@ -63,6 +63,11 @@ def call(planner: Planner, tensors: Tensors, options: tuple[Any, ...]) -> Any:
     return plan(tensors, pointers)
 
 
+def listed(results: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Of a plan or an operator whose number of results varies. It returns a single one bare."""
+    return [results] if isinstance(results, torch.Tensor) else results
+
+
 @functools.cache
 def argument_names(planner: Planner) -> list[str]:
     """The names of its tensors and then of its options."""

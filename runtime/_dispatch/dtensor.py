@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.plan import listed
+
 WHOLE = "."  # a dimension that is never split, or a dimension of the mesh along which all ranks do the same
 LEADING = "ABCDEFGHIJKLMNOP"  # letters for the "..." of a shape
 
@@ -156,9 +158,7 @@ def run_sharded(
     parts = run([local.get(name) for name in (*inputs, *outs)], tuple(options.values()))
     results = [out for out, _ in written.values()]
     if not written:
-        for part, letters, shape in zip(
-            [parts] if isinstance(parts, Tensor) else parts, rule.results, shapes(), strict=False
-        ):
+        for part, letters, shape in zip(listed(parts), rule.results, shapes(), strict=False):
             placements = [_placement(letters, split, True) for split in splits]
             strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
             results.append(DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides))

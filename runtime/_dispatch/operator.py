@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils.flop_counter import register_flop_formula
 
-from .._core.plan import Planner, Tensors, argument_names, call, require_dense
+from .._core.plan import Planner, Tensors, argument_names, call, listed, require_dense
 from .dtensor import Arguments, Dimensions, is_dtensor, run_sharded
 from .fake import check_on_stand_ins
 from .gradient import Formula, Gradient
@@ -238,7 +238,7 @@ class Operator:
         result = call(self.planner, inputs + self._no_outs, options)
         if self._returns == "Tensor":
             return result
-        return self._as_declared([result] if isinstance(result, Tensor) else result)
+        return self._as_declared(listed(result))
 
     def _fake_compute(self, *arguments: Any) -> Any:
         assert self._results

@@ -1,7 +1,6 @@
 """How every CPU reference hands over its result."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,8 +27,3 @@ def deliver(result: Tensor, used: Tensor | None, out: Tensor | None, dtype: torc
         used = used.reshape(*used.shape, *[1] * (result.dim() - used.dim()))
         result = torch.where(used, result.view(bits), 0 if out is None else out.view(bits)).view(dtype)
     return result if out is None else out.copy_(result)
-
-
-def listed(results: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    """Of a plan or an operator whose number of results varies. It returns a single one bare."""
-    return [results] if isinstance(results, Tensor) else results

@@ -1,6 +1,5 @@
-"""FBGEMM's functions against their contracts in float64 and, on a GPU that has it, against MSLK itself."""
+"""FBGEMM's functions against their contracts in float64."""
 
-import importlib
 import inspect
 import itertools
 import math
@@ -8,6 +7,7 @@ import random
 
 import pytest
 import torch
+from fbgemm_calls import N, examples, int4_weights, long, outcome, sorted_pairs, tensors_of
 from moe_support import HALF_ERROR, expected_activation, expected_layer, expert_weights, routed_tokens
 from packed_support import int8_operand
 from support import (
@@ -17,12 +17,9 @@ from support import (
     E5M2,
     F16,
     F32,
-    FAST,
     assert_exact,
     assert_refused,
     assert_same_bits,
-    bits,
-    block_scales,
     capture,
     counts,
     dequantize,
@@ -38,22 +35,8 @@ from support import (
     relative_error,
     untouched,
 )
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.compat import fbgemm
-
-SIZES, N, K, WIDTH = [40, 0, 130, 7], 256, 512, 1024  # MSLK's stages need such a width
-
-
-def long(values, device):
-    return counts(values, device, torch.int64)
-
-
-def sorted_pairs(device, tokens=40, experts=16):
-    scores = torch.rand(tokens, experts, device=device)
-    expert, token = scores.argmax(1).sort(stable=True)
-    return token.int(), expert.int(), scores
-
 
 # Quantizers
 
@@ -248,15 +231,6 @@ def test_int8(device):
     assert_exact(fbgemm.i8i8bf16_dynamic(x, w, torch.tensor(0.125, device=device)), expected_gemm(x, w) / 8)
 
 
-def int4_weights(shape, group_size, device, dtype=BF16):
-    """MSLK's codes, scales and zeros, and the values that they stand for."""
-    *leading, n, k = shape
-    codes = torch.randint(-8, 8, shape, dtype=torch.int8, device=device)
-    scale, zero = (torch.randint(-3, 4, (*leading, k // group_size, n), device=device) / 4 for _ in range(2))
-    values = codes * scale.mT.repeat_interleave(group_size, -1) + zero.mT.repeat_interleave(group_size, -1)
-    return codes[..., ::2] & 15 | codes[..., 1::2] << 4, scale.to(dtype), zero.to(dtype), values
-
-
 @pytest.mark.parametrize(("k", "group_size"), [(96, 32), (192, 64), (192, 96), (384, 128), (512, 512), (0, 128)])
 @pytest.mark.parametrize("m", [0, 3, 150])
 def test_int4(device, m, k, group_size):
@@ -359,78 +333,6 @@ def test_fused_moe(device, gate_only, dtype):
 # All functions alike
 
 
-def examples(device, make=operand):
-    """Arguments for each function, of sizes that MSLK takes too. Every row is in a group."""
-    (x, x_scale), (w, w_scale) = make((sum(SIZES), K), E4M3, device), make((4, N, K), E4M3, device)
-    (padded, padded_scale), sizes = make((4, 136, K), E4M3, device), long(SIZES, device)
-    x16, w16, dy = x.to(BF16), w.to(BF16), make((len(x), N), BF16, device)[0]
-    lists = [
-        [each for i, each in enumerate(parts) if SIZES[i]]
-        for parts in (x.split(SIZES), w, x_scale.split(SIZES), w_scale)
-    ]
-    lists = tree_map_only(torch.Tensor, torch.clone, lists)
-    lists16 = tree_map_only(torch.Tensor, lambda each: each.to(BF16), lists[:2])
-    (token, expert, scores), rows = sorted_pairs(device), make((3, 40, WIDTH), BF16, device)[0]
-    limit, bias = torch.tensor([1.5], device=device), integer_bias((4, N), device)
-    layer = expert_weights(16, WIDTH, 16, device, gated=False)
-    ends, by_rank = sizes.cumsum(0).int(), counts([[3, 0, 12, 5], [7, 11, 0, 2]], device)
-    tiles, groups, w_tiles = (block_scales(*each) for each in ((x, 128), (x, 1), (w, 128)))
-    x8, w8 = (int8_operand((count, K), device)[0] for count in (len(x), N))
-    int4 = int4_weights((4, N, K), 128, device)[:3]
-    in_fours = long([40, 0, 132, 4], device)  # MSLK's groupwise product faults unless its scales lie on 16 bytes
-    return {
-        "triton_quantize_fp8_row": (x16, limit, None, None, None),
-        "quantize_fp8_block": (x16, 128, 128),
-        "quantize_fp8_group": (x16, 128, limit, sizes),
-        "matmul_fp8_row": (x, w[0], x_scale, w_scale[0], bias[0]),
-        "matmul_fp8_block": (x, w[0], tiles, w_tiles[0], 128, 128, 128),
-        "f8f8bf16_blockwise": (x, w[0], tiles, w_tiles[0]),
-        "f8f8bf16_groupwise": (x[:176], w[0], groups[:176].T.contiguous(), w_tiles[0].T.contiguous()),
-        "f8f8bf16_groupwise_grouped": (x[:176], w, groups[:176], w_tiles.mT.contiguous(), in_fours),
-        "f8f8bf16_rowwise_grouped_mm": (x, w, x_scale, w_scale, ends, torch.zeros_like(dy)),
-        "i8i8bf16": (x8, w8, 0.125),
-        "i8i8bf16_dynamic": (x8, w8, torch.tensor([0.125], device=device)),
-        "bf16i4bf16_rowwise": (x16, *(each[0] for each in int4)),
-        "bf16i4bf16_rowwise_batched": (padded.to(BF16), int4[0], *(each.flatten(0, 1) for each in int4[1:])),
-        "scatter_add_along_first_dim": (rows[0].clone(), rows[1], token.long()),
-        "combine_shuffling": (rows[0], by_rank),
-        "split_shuffling": (rows[0], by_rank, 1, 3, True, True),
-        "quantize_fp8_per_row": (x16, None, limit),
-        "quantize_fp8_row": (operand((4, 136, 100), BF16, device)[0], limit, sizes, True, None, 16),
-        "f8f8bf16_rowwise": (x, w[0], x_scale, w_scale[0], bias[0]),
-        "f8f8bf16_rowwise_out": (x, w[0], x_scale, w_scale[0], torch.zeros_like(dy), None, False),
-        "f8f8bf16_rowwise_batched": (padded, w, padded_scale, w_scale, bias),
-        "f8f8bf16_rowwise_grouped": tuple(lists),
-        "f8f8bf16_rowwise_grouped_cat": tuple(lists),
-        "f8f8bf16_rowwise_grouped_stacked": (x, w, x_scale, w_scale, sizes),
-        "f8f8bf16_rowwise_grouped_dynamic": (padded, w, padded_scale, w_scale, sizes),
-        "bf16bf16bf16_grouped": tuple(lists16),
-        "bf16bf16bf16_grouped_cat": tuple(lists16),
-        "bf16bf16bf16_grouped_stacked": (x16, w16, sizes),
-        "bf16bf16bf16_grouped_dynamic": (padded.to(BF16), w16, sizes),
-        "bf16bf16bf16_grouped_grad": (dy, w16.mT, sizes),
-        "bf16bf16bf16_grouped_wgrad": (dy, x16, sizes, torch.ones_like(w, dtype=F32), True),
-        "index_shuffling": (scores,),
-        "gather_scale_dense_tokens": (rows[0], token, expert, scores),
-        "gather_scale_quant_dense_tokens": (rows[0], token, expert, scores, limit),
-        "scatter_add_dense_tokens": (rows[0].clone(), rows[1], token, counts([33], device)),
-        "scatter_add_padded_tokens": (rows[:2], expert.bincount(minlength=16).int(), token, rows[2].clone()),
-        "silu_mul": (rows[0], rows[1]),
-        "silu_mul_quant": (rows[0], rows[1], limit),
-        "fused_moe": (rows[0], layer["gate_up"], layer["down"], expert[:, None], scores[:, :1]),
-    }
-
-
-def outcome(function, arguments):
-    """The results, then the arguments as the call left them."""
-    arguments = tree_map_only(torch.Tensor, torch.clone, arguments)
-    return function(*arguments), arguments
-
-
-def tensors_of(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 @pytest.mark.slow
 def test_every_function_compiles_into_one_graph(device):
     def everything(problems):
@@ -496,77 +398,3 @@ REFUSALS = [
 def test_wrong_arguments(name, changes, error, cause):
     function = getattr(fbgemm, name)
     assert_refused(function, inspect.signature(function).bind(*examples("cpu")[name]).arguments, changes, error, cause)
-
-
-# MSLK
-
-# MSLK's release for CUDA lacks these.
-LACKED = ("quantize_fp8_per_row", "fused_moe", "f8f8bf16_rowwise_grouped_mm", "scatter_add_along_first_dim")
-SHARED = [name for name in fbgemm.__all__ if name not in LACKED]
-QUANTIZING = ["gather_scale_quant_dense_tokens", "silu_mul_quant", "quantize_fp8_block", "quantize_fp8_group"]
-
-
-def from_mslk(name):
-    pytest.importorskip("mslk")
-    modules = map(
-        importlib.import_module, ("mslk.moe", "mslk.quantize.triton.fp8_quantize", "mslk.gemm.triton.fp8_gemm")
-    )
-    return next((getattr(each, name) for each in modules if hasattr(each, name)), None) or getattr(torch.ops.mslk, name)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", SHARED)
-def test_arguments_are_mslks(name):
-    theirs = from_mslk(name)
-    if inspect.isfunction(theirs):
-        parameters = inspect.signature(theirs).parameters.values()
-        expected = [(each.name, each.default) for each in parameters]
-    else:
-        parameters = getattr(theirs, "_opoverload", None) or theirs.default
-        expected = [
-            (each.name, each.default_value if each.has_default_value() else inspect.Parameter.empty)
-            for each in parameters._schema.arguments
-        ]
-    ours = inspect.signature(getattr(fbgemm, name)).parameters.values()
-    assert [(each.name, each.default) for each in ours] == expected
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in SHARED if name not in ("index_shuffling", *QUANTIZING)])
-def test_results_are_mslks(name):
-    """To the bit where the sums are exact, and within rounding where their order matters."""
-    for make in (integers, operand):
-        arguments = examples("cuda", make)[name]
-        ours, theirs = outcome(getattr(fbgemm, name), arguments), outcome(from_mslk(name), arguments)
-        assert type(ours[0]) is type(theirs[0])
-        for found, expected in zip(tensors_of(ours), tensors_of(theirs), strict=True):
-            assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-            if name.endswith("quantize_fp8_row") or (make is integers and name != "silu_mul"):
-                assert torch.equal(found.double(), expected.double())
-            else:
-                assert relative_error(found, expected) < FAST
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", QUANTIZING)
-def test_quantized_stages_are_mslks_but_for_ties(name):
-    """MSLK multiplies by a reciprocal where gemmsmith divides."""
-    arguments = examples("cuda")[name]
-    (q, scale), (their_q, their_scale) = getattr(fbgemm, name)(*arguments), from_mslk(name)(*arguments)
-    torch.testing.assert_close(scale, their_scale, rtol=1e-5, atol=0)
-    steps = (bits(q).int() - bits(their_q).int()).abs()
-    assert q.dtype == their_q.dtype and steps.max() <= 1 and steps.float().mean() < 0.01
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("experts", "top_k", "start", "end", "valid"),
-    [(16, 1, None, None, None), (128, 4, 32, 96, 170), (32, 2, 0, 8, 300)],
-)
-def test_index_shuffling_is_mslks_but_for_the_order_within_an_expert(experts, top_k, start, end, valid):
-    arguments = (torch.randn(300, experts, device="cuda"), start, end, valid and counts([valid], "cuda"), top_k)
-    ours, theirs = fbgemm.index_shuffling(*arguments), from_mslk("index_shuffling")(*arguments)
-    assert [(each.shape, each.dtype) for each in ours] == [(each.shape, each.dtype) for each in theirs]
-    assert ours[0].tolist() == theirs[0].tolist()
-    pairs, their_pairs = (torch.stack(result[1:], 1)[: ours[0][-1]].tolist() for result in (ours, theirs))
-    assert pairs == sorted(their_pairs)

@@ -15,11 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemmsmith as gs
 
-
-@pytest.fixture(autouse=True)
-def _no_compiled_code():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("forget_compiled_code")
 
 
 @pytest.mark.slow

@@ -15,11 +15,7 @@ from gemmsmith._dispatch import operator
 
 TRAINING_ONLY = {"training_experts", "hidden_gradient", "down_gradient", "gathered_wgrad", "dequantized_gemm"}
 
-
-@pytest.fixture(autouse=True)
-def _no_compiled_code():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("forget_compiled_code")
 
 
 def training_calls(device):

@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.compiler import is_exporting
 
 from ..._core import checks
-from ..._core.plan import Plan, Request
+from ..._core.plan import Plan, Request, listed
 from ..._core.view import View, round_up
 from ..._core.vocabulary import BLOCK
 from ..._dispatch.operator import Layout, Operator
 from ..._families.rows import PACK
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
-from ..results import listed
 from .fp8_products import in_16_bits, in_steps, project, weight_gradient
 from .plan import check_groups
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..results import listed
+from ..._core.plan import listed
 from .fp8 import FP8_BACKWARD, FP8_DENSE, FP8_GROUPED
 from .gradient import bias_gradient, grouped_bias_gradient
 

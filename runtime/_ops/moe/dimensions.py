@@ -16,7 +16,7 @@ from .experts import EXPERTS, PACKED_EXPERTS
 from .fp8_experts import FP8_EXPERTS
 from .fp8_gradient import FP8_EXPERTS_BACKWARD
 from .gathered_wgrad import GATHERED_WGRAD
-from .gradient_steps import passes_activation
+from .gradient_steps import passes_activation, reaches_rows
 from .route import ROUTE
 from .route_tokens import ROUTE_TOKENS
 from .row_stages import ACTIVATE, GATHER
@@ -62,7 +62,7 @@ def _layer_flops(a: Any) -> int:
 
 def _fp8_backward_flops(a: Any) -> int:
     needs = a.needs.split()
-    first = ("gate_up" in needs) + ("x" in needs or ("weights" in needs and a.weight_input)) + (not a.keep)
+    first = ("gate_up" in needs) + reaches_rows(a, needs) + (not a.keep)
     second = ("down" in needs) + passes_activation(needs)
     return int(2 * math.prod(a.ids.shape) * a.x.shape[1] * (first * a.gate_up.shape[1] + second * a.down.shape[2]))
 

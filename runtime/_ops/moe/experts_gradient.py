@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..._core.checks import HALVES
 from ..._core.layer import Kept
+from ..._core.plan import listed
 from ..gemm import grouped_gemm
 from ..gemm.dequantized import Frozen, dequantized_gemm
 from ..gemm.gradient import group_sums
-from ..results import listed
 from .down_gradient import DOWN_GRADIENT
 from .experts import EXPERTS, PACKED_EXPERTS
 from .gathered_wgrad import GATHERED_WGRAD

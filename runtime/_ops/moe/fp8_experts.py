@@ -8,14 +8,13 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._core.layer import Kept
-from ..._core.plan import Plan, Request, call
+from ..._core.plan import Plan, Request, call, listed
 from ..._core.view import View
 from ..._dispatch.operator import Layout, Operator
 from ..gemm.fp8 import fingerprint_layout
 from ..gemm.fp8_products import in_16_bits, in_steps, project
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
-from ..results import listed
 from . import experts_plan, fp8_fused, sort_pairs
 from .combine import combine
 from .fp8_hidden import Formula, hidden_rows

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.plan import Plan, Request
+from ..._core.plan import Plan, Request, listed
 from ..._core.view import View
 from ..._dispatch.operator import Layout, Operator
 from ..gemm.fp8_gradient import for_quantizer, no_second_derivative
@@ -18,7 +18,6 @@ from ..gemm.fp8_products import in_steps, weight_gradient
 from ..gemm.gradient import group_sums
 from ..quantize import row_blocks, weight_cache
 from ..quantize.two_layouts import Quantized, quantize
-from ..results import listed
 from . import experts_plan
 from .fp8_experts import FP8_EXPERTS, INPUTS, KEPT, first_projection, project_rows
 from .fp8_hidden import Formula, hidden_gradients

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.plan import Builder, Plan, Request, call
+from ..._core.plan import Builder, Plan, Request, call, listed
 from ..._core.view import View, ceil_div
 from ..._core.vocabulary import BLOCK, Activation
 from ..._families import block_operands
@@ -17,7 +17,6 @@ from ..._formats.activations import checked_activation
 from ..quantize import two_layouts
 from ..quantize.row_blocks import RowBlocks
 from ..quantize.two_layouts import Quantized, TwoLayouts, quantize
-from ..results import listed
 from .hidden_gradient import HIDDEN_GRADIENT
 from .row_stages import activate
 from .sort_pairs import SortedPairs
