@@ -1,6 +1,7 @@
 """The kernels that pass over each row once, to quantize, gather or activate it: templates/rows."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from .._core import settings
@@ -106,7 +107,7 @@ def quantize(
     params: dict[str, Any],
     follows: bool = False,
 ) -> Launch:
-    """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
+    """`x` and `q` are [rows, width]; `params` adds the limit, the valid counts and any unusual overlap."""
     axes = {
         "source": "quantize",
         "dtype": TYPE_NAMES[x.dtype],
@@ -117,7 +118,7 @@ def quantize(
     params = {"in": matrix(x), **_scales(scale), **params}
     loops = bool(params.get("valid")) and not params.get("zero_rest")
     instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes)
-    return launch(device, instance, q, params, follows)
+    return replace(launch(device, instance, q, params, follows), waits_first="overlap" not in params)
 
 
 def quantize_tiles(device: Device, x: View, q: View, scale: View, height: int, min_amax: float) -> Launch:

@@ -1,18 +1,25 @@
 // Promotion: adding a stage's FP8 product to the float32 accumulators.
 //
 // One consumer's commit group runs while the other adds. Any further work between two groups stalls the tensor cores,
-// so it is done while the consumer's own group runs: `read` takes a full stage, and `prepare` follows its first group.
+// so it is done while the consumer's own group runs.
 #pragma once
 
 #include "wgmma/instruction.cuh"
 
 namespace gemmsmith::wgmma {
 
+// Where the main loop lets a promoter work, beside its `add`. Each hides those that it needs.
+template <class C>
+struct PromoterHooks {
+  GS_DEVICE void read(const StageScales<C>&) {}  // when a stage is full
+  GS_DEVICE void begin_tile() {}                 // before the first instruction
+  GS_DEVICE void prepare(int /* left */) {}      // in a stage's first pass; `left` counts the stages from this one on
+  GS_DEVICE void begin_pass(int /* pass */) {}   // after the first instructions of each pass
+};
+
 template <class C, int Width>
-struct PlainPromoter {
+struct PlainPromoter : PromoterHooks<C> {
   GS_DEVICE PlainPromoter(const WgmmaParams&, const Tile&, int) {}
-  GS_DEVICE void read(const StageScales<C>&) {}
-  GS_DEVICE void prepare(int) {}
 
   GS_DEVICE void add(float* acc, const float* product, int, int) const {
 #pragma unroll
@@ -23,7 +30,7 @@ struct PlainPromoter {
 // With block scales, which come with the stage or else straight from memory. Beside TMA a load can take longer
 // than a stage, so it starts two stages ahead.
 template <class C, int Width, bool Swapped = C::swap>
-class ScalingPromoter {
+class ScalingPromoter : public PromoterHooks<C> {
   static constexpr int kWScales = C::tile_n / C::rows_per_scale, kRows = 2 * Traits<C>::atoms;
 
  public:
@@ -54,7 +61,6 @@ class ScalingPromoter {
     }
   }
 
-  // `left` counts the tile's stages from this one on.
   GS_DEVICE void prepare(int left) {
 #pragma unroll
     for (int i = 0; i < kRows * kWScales; ++i) scale_products_[i] = x_[i / kWScales] * w_[i % kWScales];
@@ -97,11 +103,10 @@ class ScalingPromoter {
 
 // In a swapped tile each column has a scale. They are too many to hold, so the stage must stay until they are used.
 template <class C, int Width>
-class ScalingPromoter<C, Width, true> {
+class ScalingPromoter<C, Width, true> : public PromoterHooks<C> {
  public:
   GS_DEVICE ScalingPromoter(const WgmmaParams&, const Tile&, int first_atom) : first_atom_(first_atom) {}
   GS_DEVICE void read(const StageScales<C>& scales) { scales_ = &scales; }
-  GS_DEVICE void prepare(int) {}
 
   GS_DEVICE void add(float* acc, const float* product, int atom, int) const {
     const float w = scales_->w[first_atom_ + atom];

@@ -18,11 +18,12 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   using T = Traits<C>;
   // The next stage is awaited during this one's last commit group, unless promotion still needs this one's scales.
   constexpr bool kKeepsStage = C::blockwise && C::swap;
-  constexpr bool kSharesScales = T::blocked && C::passes > 1, kReleasesLate = kKeepsStage || kSharesScales;
+  constexpr bool kReleasesLate = kKeepsStage || T::shares_scales;
   // Little of a commit group is left to run once its last instruction is issued, so longer work goes between its
   // instructions.
   constexpr int kEarlySteps = T::loads_scales ? 2 : kSteps;
-  using BlockedPromoter = std::conditional_t<kSharesScales, SharedScalePromoter<C, Width>, RowScalePromoter<C, Width>>;
+  using BlockedPromoter =
+      std::conditional_t<T::shares_scales, SharedScalePromoter<C, Width>, RowScalePromoter<C, Width>>;
   using Promoter =
       std::conditional_t<T::blocked, BlockedPromoter,
                          std::conditional_t<C::blockwise, ScalingPromoter<C, Width>, PlainPromoter<C, Width>>>;
@@ -34,7 +35,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
   float product[Width / 2];
   auto operands = stages.operands();
   if constexpr (!kKeepsStage) acquire();
-  if constexpr (T::blocked && !kSharesScales) promoter.load_first();
+  promoter.begin_tile();
 #pragma unroll(C::blockwise && !C::swap && !T::blocked ? 2 : 1)
   for (; k_tiles > 0; --k_tiles) {
     if constexpr (kKeepsStage) acquire();
@@ -49,7 +50,7 @@ GS_DEVICE void run_promoted(const WgmmaParams& p, StageReader<C>& stages, typena
       stages.template multiply<Width>(product, own, atom, false, 0, kEarlySteps);
       if (kEarlySteps == kSteps) commit_group();
       if (group == 0) promoter.prepare(k_tiles);
-      if constexpr (kSharesScales) promoter.test(pass);
+      promoter.begin_pass(pass);
       if (last) stages.state.advance(), operands = stages.operands();
       if (last && !kKeepsStage && k_tiles > 1) acquire();
       stages.template multiply<Width>(product, own, atom, true, kEarlySteps, kSteps);

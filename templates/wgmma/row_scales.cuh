@@ -1,7 +1,7 @@
 // The scales of an FP8 weight gradient, in which every row of both operands has its own for each stage.
 #pragma once
 
-#include "wgmma/instruction.cuh"
+#include "wgmma/promote.cuh"
 
 namespace gemmsmith::wgmma {
 
@@ -42,7 +42,7 @@ class RowScaleLoader {
 // each accumulator, and beside the tensor cores a load from shared memory takes long. So it loads the next stage's
 // scales as it adds, and while the product is under way it multiplies as many pairs of them as it has registers for.
 template <class C, int Width>
-class RowScalePromoter {
+class RowScalePromoter : public PromoterHooks<C> {
   static constexpr int kFragments = Width / 8;
   static constexpr int kSpare = C::consumer_registers - Width - 2 * kFragments - 24;  // 24 for addresses and counters
   static constexpr int kMultiplied = clamp(kSpare / 2, 0, kFragments);                // fragments
@@ -54,7 +54,7 @@ class RowScalePromoter {
 
   GS_DEVICE void read(const StageScales<C>& scales) { scales_ = &scales; }
 
-  GS_DEVICE void load_first() {
+  GS_DEVICE void begin_tile() {
     load_x();
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) load_w(fragment);

@@ -1,14 +1,14 @@
 // The promoter of an FP8 weight gradient whose columns, as a rule, have one scale for each 128 of them.
 #pragma once
 
-#include "wgmma/instruction.cuh"
+#include "wgmma/promote.cuh"
 
 namespace gemmsmith::wgmma {
 
 // Where a stage's scales are equal, it adds with one operation on each accumulator, as beside block-scaled weights.
 // Elsewhere it reads them as it adds, which is slow, and for which the stage must stay. Both ways give the same bits.
 template <class C, int Width>
-class SharedScalePromoter {
+class SharedScalePromoter : public PromoterHooks<C> {
   static_assert(Traits<C>::atoms == 1 && Width == kScaleBlock && Width == 4 * kWarp);
 
  public:
@@ -24,8 +24,7 @@ class SharedScalePromoter {
 
   GS_DEVICE void prepare(int) { scales_ = next_; }
 
-  // Follows the first instructions of a pass.
-  GS_DEVICE void test(int pass) {
+  GS_DEVICE void begin_pass(int pass) {
     int alike;
     __match_all_sync(warp::kAll, __float_as_uint(w_.x), &alike);
     shared_[pass] = __all_sync(warp::kAll, alike & (w_.y == w_.x) & (w_.z == w_.x) & (w_.w == w_.x));

@@ -9,7 +9,7 @@ namespace gemmsmith::wgmma {
 // Writes a subtile as rows of the output: swizzled rows of 128 bytes, or tight ones in a tail.
 template <class C, Type type>
 GS_DEVICE void subtile_to_shared(uint32_t buffer, const float4 (&values)[8], int fragments, bool tail) {
-  const uint32_t thread = Traits<C>::blocked && C::passes > 1 ? late_thread_index() : threadIdx.x;
+  const uint32_t thread = Traits<C>::shares_scales ? late_thread_index() : threadIdx.x;  // it has no spare registers
   const int lane = thread % kWarp, warp = thread / kWarp % kWarpsPerGroup;
 #pragma unroll
   for (int i = 0; i < fragments; ++i) {

@@ -19,6 +19,7 @@ struct Traits {
 
   // Where groups divide K, the gathered operand is A. FP8 operands then lie in blocks of one K tile, one after another.
   static constexpr bool k_grouped = C::groups == Groups::KGrouped, blocked = k_grouped && C::x_k_major;
+  static constexpr bool shares_scales = blocked && C::passes > 1;  // as a rule, among the columns of a pass
   static constexpr bool gathers_w = C::gather && k_grouped && C::swap, gathers_x = C::gather && !gathers_w;
   static constexpr bool gathers_rows = C::gather && !k_grouped;
   static constexpr int cluster = C::cluster_m * C::cluster_n;
