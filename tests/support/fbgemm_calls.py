@@ -55,11 +55,13 @@ def examples(device, make=operand):
     x8, w8 = (int8_operand((count, K), device)[0] for count in (len(x), N))
     int4 = int4_weights((4, N, K), 128, device)[:3]
     in_fours = long([40, 0, 132, 4], device)  # MSLK's groupwise product faults unless its scales lie on 16 bytes
+    untied = torch.tensor([1.3], device=device)  # a limit of 1.5 would make a tie of every eighth element of x16
+    without_tma = (None, True, True, False, False)  # MSLK's TMA kernel needs a function that Triton 3.6 lacks
     return {
         "triton_quantize_fp8_row": (x16, limit, None, None, None),
         "quantize_fp8_block": (x16, 128, 128),
-        "quantize_fp8_group": (x16, 128, limit, sizes),
-        "matmul_fp8_row": (x, w[0], x_scale, w_scale[0], bias[0]),
+        "quantize_fp8_group": (x16, 128, untied, sizes),
+        "matmul_fp8_row": (x, w[0], x_scale, w_scale[0], bias[0], *without_tma),
         "matmul_fp8_block": (x, w[0], tiles, w_tiles[0], 128, 128, 128),
         "f8f8bf16_blockwise": (x, w[0], tiles, w_tiles[0]),
         "f8f8bf16_groupwise": (x[:176], w[0], groups[:176].T.contiguous(), w_tiles[0].T.contiguous()),
