@@ -20,7 +20,11 @@ from .report import Row
 PLOTS = Path(__file__).parent.parent / "docs" / "plots"
 HEADLINE = {
     "moe": "FP8 expert layer",
+    "moe-block": "block-scaled FP8 expert layer",
     "moe-bf16": "bfloat16 expert layer",
+    "train": "its training step",
+    "moe-mxfp4": "MXFP4 expert layer",
+    "moe-int4g128": "int4 expert layer",
     "grouped": "FP8 grouped GEMM",
     "grouped-bf16": "bfloat16 grouped GEMM",
     "linear": "FP8 linear layer",
@@ -29,7 +33,8 @@ HEADLINE = {
     "dense-bf16": "bfloat16 GEMM",
     "block": "block-scaled FP8 GEMM",
     "int8": "int8 GEMM",
-    "int4": "GEMM with int4 weights",
+    "dense-mxfp4": "GEMM with MXFP4 weights",
+    "dense-int4g128": "GEMM with int4 weights",
     "quantize": "quantization",
 }
 WIN, LOSS, LOSING_SIDE = "#0072b2", "#c1272d", "#fbe9e7"
