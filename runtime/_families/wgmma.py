@@ -166,6 +166,8 @@ class Wgmma(GemmInstance, family="wgmma"):
             keep = "halves" if product.gating.row_step == 1 else "interleaved"
 
         strip_rows = self.tile[0] * self.cluster[0]
+        for name in maps.keys() & {"w", "w_edge"}:
+            maps[name]["l2_promotion"] = wgmma_rules.w_promotion(query, strip_rows)
         units = query.most_strips(strip_rows) * ceil_div(product.n, self.result_cols * self.cluster[1])
         cluster = choice.splits if split_k else self.cluster[0] * self.cluster[1]
         resident = 1 if query.limits_sms(device) else self.resident  # more blocks could spread over more SMs

@@ -5,6 +5,7 @@ from .._core.query import Query
 from .._core.view import ceil_div
 from .gemm import Choice, GemmInstance
 from .l2 import BAND_ROWS, streams_weights
+from .tensor_maps import L2_PROMOTION
 
 BRIEF_ELEMENTS = 2**20  # of x; a quantizer of no more leaves the SMs almost at once
 EARLY_LIMIT = 18_000  # microseconds times K, at which an early start loses what it gains
@@ -14,12 +15,20 @@ START_MICROS = 3
 DRAWN_TILE_MICROS, DRAWN_WAVES = 4, 8  # from which on a dynamic schedule pays
 
 
-def _evicts_w_first(query: Query, strip_rows: int) -> bool:
-    """A stage takes only 64 bytes of a row of 4-bit weights, and a miss fetches for three more stages.
+def _has_short_rows(query: Query) -> bool:
+    """Whether a stage takes only 64 bytes of each row of w, so that a miss in L2 fetches for three stages to come."""
+    return query.w_bytes < 1
 
-    Those bytes would often be evicted before their stage came, which costs an expert layer up to a quarter.
-    """
-    return query.w_bytes >= 1 and (streams_weights(query) or (query.groups == "dense" and query.m <= strip_rows))
+
+def _evicts_w_first(query: Query, strip_rows: int) -> bool:
+    """Short rows would often be evicted before those stages came, which costs an expert layer up to a quarter."""
+    one_strip = query.groups == "dense" and query.m <= strip_rows
+    return one_strip or (streams_weights(query) and not _has_short_rows(query))
+
+
+def w_promotion(query: Query, strip_rows: int) -> int:
+    """The bytes that a miss of w fetches."""
+    return L2_PROMOTION // 2 if _has_short_rows(query) and _evicts_w_first(query, strip_rows) else L2_PROMOTION
 
 
 def eviction(query: Query, strip_rows: int) -> dict[str, int]:

@@ -277,12 +277,13 @@ def _int4(*shape):
 
 
 @pytest.mark.parametrize("launches", ["h100"], indirect=True)
-def test_4_bit_weights_never_leave_l2_first(launches):
+def test_4_bit_weights_that_may_be_evicted_first_are_not_fetched_far_ahead(launches):
     x, dense = torch.empty(2048, 256, dtype=BF16), "sm90_dense_bf16_pi4_nt_t128x128x128_cooperative_swapped"
     gs.gemm(x[:64], _int4(256, 256), instance=dense)
     gs.gemm(x, _int4(256, 256), instance=dense)
     gs.grouped_gemm(x, _int4(32, 256, 256), group_sizes=torch.full((32,), 64))
-    assert [launch.params["w_policy"] for _, launch in launches[1]] == [wgmma_rules.EVICT_NORMAL] * 3
+    found = [(launch.params["w_policy"], launch.maps["w"]["l2_promotion"]) for _, launch in launches[1]]
+    assert found == [(wgmma_rules.EVICT_FIRST, 128), *[(wgmma_rules.EVICT_NORMAL, 256)] * 2]
 
 
 @pytest.mark.parametrize("launches", ["h100"], indirect=True)
