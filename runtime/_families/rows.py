@@ -1,7 +1,6 @@
 """The kernels that pass over each row once, to quantize, gather or activate it: templates/rows."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from .._core import settings
@@ -107,7 +106,7 @@ def quantize(
     params: dict[str, Any],
     follows: bool = False,
 ) -> Launch:
-    """`x` and `q` are [rows, width]; `params` adds the limit, the valid counts and any unusual overlap."""
+    """`x` and `q` are [rows, width]; `params` adds the limit and the valid counts."""
     axes = {
         "source": "quantize",
         "dtype": TYPE_NAMES[x.dtype],
@@ -118,7 +117,7 @@ def quantize(
     params = {"in": matrix(x), **_scales(scale), **params}
     loops = bool(params.get("valid")) and not params.get("zero_rest")
     instance = choose(device, x.shape[0], x.shape[1], loops=loops, **axes)
-    return replace(launch(device, instance, q, params, follows), waits_first="overlap" not in params)
+    return launch(device, instance, q, params, follows)
 
 
 def quantize_tiles(device: Device, x: View, q: View, scale: View, height: int, min_amax: float) -> Launch:

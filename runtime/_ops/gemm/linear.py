@@ -136,7 +136,7 @@ def plan(
     else:
         q = builder.scratch((m, k), w.dtype)
         scale = builder.scratch(checks.block_shape(q.shape, 1) if blockwise else (m,), torch.float32)
-        builder.launches.append(rows.quantize(device, flat_x, q, scale, limit))
+        builder.launches.append(replace(rows.quantize(device, flat_x, q, scale, limit), waits_first=True))
         quantized = replace(fused, x=q.with_leading(), x_scale=scale.with_leading(), follows=True, early_weights=True)
         add_product(builder, quantized, quantized_query, instance)
     return builder.finish(out)
