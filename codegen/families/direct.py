@@ -38,7 +38,8 @@ class Direct(Instance):
         yield from one_of("groups", self.groups, ("dense", "stacked", "padded"))
         yield from one_of("dtype", self.dtype, INPUT_TYPES)
         yield from weight_objections(self.dtype, self.weights, self.fp8_weights)
-        yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
+        if not (self.one_token and self.packed and self.tile[1] == 16):
+            yield from one_of("the tile's M", self.tile[0], range(self.warp // 4, 33, self.warp // 4))
         yield from one_of("the tile's N", self.tile[1], (16, 32))
         yield from one_of("unroll", self.unroll, (1, 2, 4, 8))
         if self.blockwise and (self.w_dtype != "e4m3" or self.tile_k != SCALE_BLOCK):
@@ -49,6 +50,16 @@ class Direct(Instance):
     @property
     def packed(self) -> bool:
         return self.weights in PACKED_BITS
+
+    @property
+    def one_token(self) -> bool:
+        """Whether it folds its row of x, as templates/direct/folded_passes.cuh describes."""
+        return self.tile[0] == 1 and self.vendor == "cuda"
+
+    @property
+    def instruction_rows(self) -> int:
+        """Of x, which a lone token fills."""
+        return max(self.tile[0], self.warp // 4)
 
     @property
     def w_dtype(self) -> str:
@@ -81,7 +92,7 @@ class Direct(Instance):
 
     @property
     def warp_shared_bytes(self) -> int:
-        return 4 * self.tile[0] * (self.tile[1] + 4)
+        return 4 * self.instruction_rows * (self.tile[1] + 4)
 
     @property
     def shared_bytes(self) -> int:
@@ -101,9 +112,9 @@ class Direct(Instance):
             "groups": enumerator("Groups", self.groups),
             "x_type": enumerator("Type", self.dtype),
             "w_type": enumerator("Type", self.w_dtype),
-            "tile_m": self.tile[0],
+            "tile_m": self.instruction_rows,
             "tile_n": self.tile[1],
-            "one_token": False,
+            "one_token": self.one_token,
             "unroll": self.unroll,
             "blockwise": self.blockwise,
             "warp_shared_bytes": self.warp_shared_bytes,

@@ -54,7 +54,7 @@ class Wgmma(Instance):
     gated: bool = False  # w has a gate half and an up half, and the result is activation(gate) * up
     epilogue: str = "store"  # see Epilogue in templates/wgmma/config.h
     max_stages: int = MAX_STAGES
-    resident: int = 1  # blocks that share an SM, so that one widens while the other stores
+    resident: int = 1  # blocks that share an SM, which hide each other's waits
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> Self:
@@ -78,8 +78,9 @@ class Wgmma(Instance):
             yield "16-bit products are already summed in float32 and integers exactly, so there is nothing to promote"
         if self.widens and (self.dtype not in HALVES or not self.swap):
             yield "widened weights need 16-bit x and a swapped tile, as only the 64-row side can come from registers"
-        if self.resident > 1 and not (self.drains and self.schedule == "cooperative" and self.tile[0] <= 32):
-            yield "only cooperative tiles of up to 32 stacked rows by 256 packed ones have the registers to share an SM"
+        is_low = self.packed and self.schedule != "pingpong" and self.tile[0] <= 32 and self.consumers == 2
+        if self.resident > 1 and not is_low:
+            yield "an SM is shared only by tiles of up to 32 rows by 128 or 256 packed ones, and not in pingpong"
         if self.blockwise and not self.promote:
             yield "block scales are applied while promoting, so they need promote"
         if self.schedule == "split_k" and self.cluster != (1, 1):
@@ -327,8 +328,8 @@ class Wgmma(Instance):
     @property
     def drains(self) -> bool:
         """Whether it takes the widened loop whose widths share their registers. That is 3% slower on full tiles."""
-        short_of_registers = self.resident > 1 or self.tile[0] % 64 == 0
-        return self.packed and self.groups == "stacked" and self.atoms > 1 and short_of_registers
+        has_many_widths = self.groups == "stacked" and self.atoms > 1 and self.tile[0] % 64 == 0
+        return self.packed and (self.resident > 1 or has_many_widths)
 
     @property
     def row_step(self) -> int:

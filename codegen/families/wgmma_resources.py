@@ -100,5 +100,5 @@ def register_plan(instance: "Wgmma") -> RegisterPlan:
     at_launch = REGISTERS // (warp_groups * instance.resident) // 8 * 8
     left = at_launch * warp_groups - producer - gradient
     is_large = instance.consumers == 2 and instance.accumulator_registers > 96
-    rebalances = is_large or instance.differentiates or instance.resident > 1
+    rebalances = is_large or instance.differentiates or (instance.resident > 1 and instance.atoms > 1)
     return RegisterPlan(producer, gradient, left // instance.consumers // 8 * 8 if rebalances else 0)

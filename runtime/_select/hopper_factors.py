@@ -48,7 +48,9 @@ def instance_factors(candidates: Candidates) -> dict[str, Array]:
         "cluster_m": candidates.cluster_m,
         "cluster_n": candidates.cluster_n,
         "clustered": candidates.cluster_m * candidates.cluster_n > 1,
-        "resident": np.clip(warps // candidates.splits, 1, 32),  # blocks that share an SM
+        "resident": np.clip(
+            warps // np.where(candidates.split_k, 1, candidates.splits), 1, 32
+        ),  # blocks that share an SM
         **traits,
         "blockwise": column(lambda each: each.blockwise),
         "packed": column(lambda each: each.w_dtype in PACKED),

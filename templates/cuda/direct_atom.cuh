@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "formats/dequantizer.cuh"
+#include "formats/reduced_int4.cuh"
 #include "instructions.cuh"
 #include "widen.cuh"
 
@@ -32,7 +32,7 @@ struct Atom : Widening<x_type, w_type> {
   static constexpr int kRows = 8;  // that one load of a warp covers, 64 bytes of each
   static constexpr int kParts = x_type == Type::I8 ? 2 : 32 / kBits<w_type>;  // instructions for one such load
   static constexpr int kRowsOfLane = 2;   // weight rows that a lane has accumulators of
-  static constexpr bool kCanFold = true;  // a lone token, as direct/dot.cuh does for this layout of accumulators
+  static constexpr bool kCanFold = true;  // a lone token, which needs this layout of accumulators
 
   // The row and the piece of it that this lane loads.
   GS_DEVICE static int row() { return warp::lane() / 4; }
@@ -62,13 +62,33 @@ struct Atom : Widening<x_type, w_type> {
     return word;
   }
 
-  // Packed weights, with each row's word of scales.
+  // Packed weights, with each row's word of scales. They may be taken as `Symmetric` if `is_symmetric` says so.
+  template <bool Symmetric = false>
   GS_DEVICE static void multiply(float (&acc)[4], const uint4* w, const uint32_t* groups, const uint4* x, int part) {
-    const Dequantizer<x_type, w_type> first(groups[0], 32 * piece()), second(groups[1], 32 * piece());
+    const FastDequantizer<x_type, w_type, Symmetric> first(groups[0], 32 * piece()), second(groups[1], 32 * piece());
     const uint2 upper = words(w, part % 2), lower = words(w + 1, part % 2);
     const int j = part / 2;
     mma<x_type>(acc, {first.pair(upper.x, j), second.pair(lower.x, j), first.pair(upper.y, j), second.pair(lower.y, j)},
                 words(x, part));
+  }
+
+  // Each lane gives the OR of its words of scales.
+  GS_DEVICE static bool is_symmetric(uint32_t groups) { return kIsReduced<x_type, w_type> && are_symmetric(groups); }
+
+  // These keep a value in registers, which the compiler would otherwise work out anew for each pass.
+  template <class T>
+  GS_DEVICE static const T* pinned(const T* address) {
+    asm volatile("" : "+l"(address));
+    return address;
+  }
+
+  GS_DEVICE static uint32_t pinned(uint32_t value) {
+    asm volatile("" : "+r"(value));
+    return value;
+  }
+
+  GS_DEVICE static float restore(float acc) {
+    return kIsReduced<x_type, w_type> ? acc * kReduction : Base::restore(acc);
   }
 
  private:

@@ -7,6 +7,7 @@
 #include "common/numeric.cuh"
 #include "common/scales.cuh"
 #include "direct/config.h"
+#include "direct/folded_passes.cuh"
 #include "direct_atom.cuh"
 
 namespace gemmsmith::direct {
@@ -42,44 +43,11 @@ struct Dot {
   // or finds the word of scales of packed weights.
   template <class BeforeX, class ScaleOf>
   GS_DEVICE void run(int k, int part, int parts, BeforeX before_x, ScaleOf scale_of) {
-    static_assert(!C::blockwise || kStep == kScaleBlock);
-    const uint32_t first = part * kStep + Mma::piece() * kPerPiece, stride = parts * kStep;
-    [[maybe_unused]] Accumulators folds[kXPieces] = {};  // see kFolds
-    // A pass's loads must leave together, which ptxas allows only if none comes from the pass before. Packed weights
-    // keep the arithmetic units so busy that it matters more to keep `before_x` out of the loop.
-    Weights weights;
-    if constexpr (kPacked) weights = load_weights(first, k, scale_of), before_x();
-    bool started = kPacked;
-#pragma unroll 1
-    for (uint32_t begin = part * kStep, at = first;; started = true) {
-      if constexpr (!kPacked) weights = load_weights(at, k, scale_of);
-      if (!started) before_x();
-      const Tokens tokens = load_tokens(at, k);
-      [[maybe_unused]] Weights next;
-      if constexpr (kOverlaps) next = load_weights(at + stride, k, scale_of);
-      if constexpr (C::blockwise) {
-        Accumulators scales, products = {};
-        for_each_accumulator([&](int i, int t, int j) {
-          const int token = t * Mma::kRows + Mma::token_of(j);
-          scales[i][t][j] = begin < k ? scale_of(begin, i * 16 + Mma::row_of(j), token) : 0.f;
-        });
-        multiply(products, weights, tokens);
-        for_each_accumulator(
-            [&](int i, int t, int j) { acc[i][t][j] = fmaf(products[i][t][j], scales[i][t][j], acc[i][t][j]); });
-      } else if constexpr (kFolds) {
-        multiply_folded(folds, weights, tokens);
-      } else {
-        multiply(acc, weights, tokens);
-      }
-      at += stride;
-      if ((begin += stride) >= k) break;
-      if constexpr (kOverlaps) {
-        weights = next;
-      } else if constexpr (kPacked) {
-        weights = load_weights(at, k, scale_of);
-      }
+    if constexpr (kPacked && C::one_token && Mma::kCanFold) {
+      FoldedPasses<Dot, C, ScaleOf>(*this, k, scale_of).run(part, parts, before_x);
+    } else {
+      run_passes(k, part, parts, before_x, scale_of);
     }
-    if constexpr (kFolds) unfold(folds);
     if constexpr (C::x_type != Type::I8)
       for_each_accumulator([&](int i, int t, int j) { acc[i][t][j] = Mma::restore(acc[i][t][j]); });
   }
@@ -94,13 +62,6 @@ struct Dot {
   }
 
  private:
-  // A lone token would fill all the instruction's columns alike, at kXPieces loads a lane. Instead it is folded: column
-  // c holds only the lane's piece c % kXPieces, and each piece has accumulators of its own, in which just those columns
-  // mean anything. `unfold` adds them up.
-  static constexpr bool kFolds = kPacked && C::one_token && Mma::kCanFold;
-  // Widening takes as long as a trip to memory, so the two overlap where the registers allow.
-  static constexpr bool kOverlaps = kPacked && !kFolds;
-
   struct Weights {
     uint4 pieces[C::unroll][kRows];
     uint32_t groups[C::unroll][kRows];  // the word of scales of each packed piece
@@ -109,6 +70,41 @@ struct Dot {
   struct Tokens {
     uint4 pieces[C::unroll][kTokens][kXPieces];
   };
+
+  template <class BeforeX, class ScaleOf>
+  GS_DEVICE void run_passes(int k, int part, int parts, BeforeX before_x, ScaleOf scale_of) {
+    static_assert(!C::blockwise || kStep == kScaleBlock);
+    const uint32_t first = part * kStep + Mma::piece() * kPerPiece, stride = parts * kStep;
+    // A pass's loads must leave together, which ptxas allows only if none comes from the pass before. Packed weights
+    // keep the arithmetic units so busy that it matters more to keep `before_x` out of the loop.
+    Weights weights;
+    if constexpr (kPacked) weights = load_weights(first, k, scale_of), before_x();
+    bool started = kPacked;
+#pragma unroll 1
+    for (uint32_t begin = part * kStep, at = first;; started = true) {
+      if constexpr (!kPacked) weights = load_weights(at, k, scale_of);
+      if (!started) before_x();
+      const Tokens tokens = load_tokens(at, k);
+      [[maybe_unused]] Weights next;
+      // Widening takes as long as a trip to memory, so the two overlap.
+      if constexpr (kPacked) next = load_weights(at + stride, k, scale_of);
+      if constexpr (C::blockwise) {
+        Accumulators scales, products = {};
+        for_each_accumulator([&](int i, int t, int j) {
+          const int token = t * Mma::kRows + Mma::token_of(j);
+          scales[i][t][j] = begin < k ? scale_of(begin, i * 16 + Mma::row_of(j), token) : 0.f;
+        });
+        multiply(products, weights, tokens);
+        for_each_accumulator(
+            [&](int i, int t, int j) { acc[i][t][j] = fmaf(products[i][t][j], scales[i][t][j], acc[i][t][j]); });
+      } else {
+        multiply(acc, weights, tokens);
+      }
+      at += stride;
+      if ((begin += stride) >= k) break;
+      if constexpr (kPacked) weights = next;
+    }
+  }
 
   // A lane's share of the pass in which its first element is `at`. What lies past `k` is zero.
   template <class ScaleOf>
@@ -133,35 +129,14 @@ struct Dot {
 #pragma unroll
     for (int u = 0; u < C::unroll; ++u)
 #pragma unroll
-      for (int i = 0; i < (kFolds ? 1 : kTokens * kXPieces); ++i) {
-        const int piece = (kFolds ? Mma::row() : i) % kXPieces;
+      for (int i = 0; i < kTokens * kXPieces; ++i) {
+        const int piece = i % kXPieces;
         // A packed row can end within a piece.
         const bool wanted = 4 * kPerPiece * u + kPacked * piece * 8 < k - int(at);
         result.pieces[u][i / kXPieces][i % kXPieces] =
             load_cached(x[i / kXPieces] + offset + 64 * u * kXPieces + piece * 16, wanted);
       }
     return result;
-  }
-
-  GS_DEVICE static void multiply_folded(Accumulators (&into)[kXPieces], const Weights& weights, Tokens tokens) {
-#pragma unroll
-    for (int i = 0; i < C::unroll * Mma::kParts; ++i) {
-      const int u = i / Mma::kParts, q = i % Mma::kParts;
-      tokens.pieces[u][0][q / 2] = tokens.pieces[u][0][0];
-      Mma::multiply(into[q / 2][0][0], weights.pieces[u], weights.groups[u], tokens.pieces[u][0], q);
-    }
-  }
-
-  GS_DEVICE void unfold(const Accumulators (&folds)[kXPieces]) {
-#pragma unroll
-    for (int j = 0; j < 4; j += 2) {
-      float sum = folds[0][0][0][j] + folds[1][0][0][j + 1];
-      if constexpr (kXPieces == 4) {
-        if (Mma::piece() % 2) sum = folds[2][0][0][j] + folds[3][0][0][j + 1];
-        sum += warp::shuffle_xor(sum, 1);
-      }
-      acc[0][0][j] = acc[0][0][j + 1] = sum;
-    }
   }
 
   GS_DEVICE static void multiply(Accumulators& into, const Weights& weights, const Tokens& tokens) {

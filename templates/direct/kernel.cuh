@@ -16,6 +16,7 @@ GS_DEVICE void run(const DirectParams& params) {
   using Partials = AccumulatorOf<C::x_type>[C::tile_m][Dot<C>::kPitch];
   static_assert(sizeof(Partials) == C::warp_shared_bytes);
   extern __shared__ __align__(16) uint8_t memory[];
+  constexpr int kStripRows = C::one_token ? 1 : C::tile_m;
   Partials* partials = reinterpret_cast<Partials*>(memory);
   const Problem& p = params.problem;
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
@@ -27,10 +28,10 @@ GS_DEVICE void run(const DirectParams& params) {
   if constexpr (C::groups != Groups::Dense) {
     if (p.out.zero_rest && blockIdx.y == gridDim.y - 1)
       return clear_rest<C::groups>(p, blockIdx.x * warps + warp, gridDim.x * warps);
-    if (!GroupCursor<C::groups, C::tile_m>().seek(p, blockIdx.y, group)) return;
+    if (!GroupCursor<C::groups, kStripRows>().seek(p, blockIdx.y, group)) return;
   }
-  const int offset = (blockIdx.y - group.first_strip) * C::tile_m;
-  const int first_row = group.begin + offset, rows = lesser(group.size - offset, C::tile_m);
+  const int offset = (blockIdx.y - group.first_strip) * kStripRows;
+  const int first_row = group.begin + offset, rows = lesser(group.size - offset, kStripRows);
   const int first_col = blockIdx.x * C::tile_n;
 
   // Rows past the edge repeat the last one, and their results are dropped.

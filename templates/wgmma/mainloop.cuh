@@ -1,6 +1,7 @@
 // Multiplies one tile, stage by stage.
 #pragma once
 
+#include "wgmma/batched_loop.cuh"
 #include "wgmma/narrow_loop.cuh"
 #include "wgmma/promoted_loop.cuh"
 #include "wgmma/widened_loop.cuh"
@@ -37,11 +38,27 @@ class MainLoop {
     }
     if (k_tiles == 0) return issued();
     if constexpr (kBits<C::w_type> == 4 && kStep == 2 * kNarrowRows)
-      if (tile.rows <= kNarrowRows) return run_narrow(p_, stages_, acc, k_tiles), issued();
+      if (tile.rows <= kNarrowRows) {
+        has_one_word() ? run_narrow<true>(p_, stages_, acc, k_tiles) : run_narrow<false>(p_, stages_, acc, k_tiles);
+        issued();
+        return restore<kNarrowRows>(acc);
+      }
     run_narrowest<kStep, T::b_rows, kStep>(acc, tile, k_tiles, issued);
   }
 
  private:
+  static constexpr bool kReduced = kIsReduced<C::x_type, C::w_type>;
+
+  // Whether a word of scales serves a row of packed weights for a whole stage.
+  GS_DEVICE bool has_one_word() const { return (C::tile_k - 1) >> word_shift<C::w_type>(p_.blocks.group_shift) == 0; }
+
+  template <int Width>
+  GS_DEVICE static void restore(typename T::Accumulators& acc) {
+    if constexpr (kReduced)
+#pragma unroll
+      for (int i = 0; i < T::atoms * Width / 2; ++i) acc[i % T::atoms][i / T::atoms] *= kReduction;
+  }
+
   // Bisects for the narrowest instruction that covers the tile's rows.
   template <int Low, int High, int Step, class Issued>
   GS_DEVICE void run_narrowest(typename T::Accumulators& acc, const Tile& tile, int k_tiles, Issued issued) {
@@ -52,6 +69,9 @@ class MainLoop {
     } else if constexpr (C::promote) {
       run_promoted<Low / C::passes>(p_, stages_, acc, tile, k_tiles);
       issued();
+    } else if constexpr (kReduced) {
+      has_one_word() ? run_reduced<Low, true>(acc, k_tiles, issued) : run_reduced<Low, false>(acc, k_tiles, issued);
+      restore<Low>(acc);
     } else if constexpr (C::drains) {
       run_draining<Low>(p_, stages_, acc, k_tiles);
       issued();
@@ -59,6 +79,18 @@ class MainLoop {
       run_widened<Low>(p_, stages_, acc, k_tiles, issued);
     } else {
       run_fast<Low>(acc, k_tiles, issued);
+    }
+  }
+
+  // A batch does not overlap its own multiplication. A wide one of one atom makes up for that only beside a second
+  // consumer, and only if it has few scales to read.
+  template <int Width, bool OneWord, class Issued>
+  GS_DEVICE void run_reduced(typename T::Accumulators& acc, int k_tiles, Issued issued) {
+    if constexpr (T::atoms > 1 || Width <= 32 || (OneWord && (C::consumers > 1 || Width <= 64))) {
+      run_batched<Width, OneWord>(p_, stages_, acc, k_tiles);
+      issued();
+    } else {
+      run_widened<Width>(p_, stages_, acc, k_tiles, issued);
     }
   }
 

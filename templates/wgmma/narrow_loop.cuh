@@ -12,15 +12,15 @@ namespace gemmsmith::wgmma {
 
 constexpr int kNarrowRows = 8;  // of x, in one instruction; with two, wgmma is as fast
 
-// Multiplies the span of weights that `widener` has read. `x` is where this lane's row of that span lies.
-template <class C>
-GS_DEVICE void multiply_span(typename Traits<C>::Accumulators& acc, const Widener<C>& widener, uint32_t x) {
+// Multiplies the stage of weights that `widener` has read. `x` is where this lane's row of the first span lies.
+template <bool Symmetric, class C, class AnyWidener>
+GS_DEVICE void multiply_stage(typename Traits<C>::Accumulators& acc, const AnyWidener& widener, uint32_t x) {
 #pragma unroll
-  for (int slice = 0; slice < 2; ++slice) {
-    const uint4 rows =
-        load_matrices<false>(static_cast<const uint8_t*>(__cvta_shared_to_generic(x ^ slice * kSpanBytes / 2)));
+  for (int slice = 0; slice < 4; ++slice) {
+    const uint32_t from = (x ^ slice % 2 * kSpanBytes / 2) + slice / 2 * Traits<C>::x_span_stride;
+    const uint4 rows = load_matrices<false>(static_cast<const uint8_t*>(__cvta_shared_to_generic(from)));
     Fragments<C> fragments;
-    widener.widen(fragments, slice);
+    widener.template widen<Symmetric>(fragments, slice);
 #pragma unroll
     for (int step = 0; step < kSliceSteps; ++step)
 #pragma unroll
@@ -34,12 +34,12 @@ GS_DEVICE void multiply_span(typename Traits<C>::Accumulators& acc, const Widene
 
 // Gathered rows need no fence, as it reads them through the generic proxy. TMA must not refill a stage before those
 // reads are done, so it releases a stage only in the next turn, when instructions have used all that was read.
-template <class C>
+template <bool OneWord, class C>
 GS_DEVICE void run_narrow(const WgmmaParams& p, StageReader<C>& stages, typename Traits<C>::Accumulators& acc,
                           int k_tiles) {
   using T = Traits<C>;
   SharedStorage<C>& shared = stages.shared;
-  Widener<C> first(p, shared, stages.first_atom), second = first;
+  Widener<C, 2, OneWord> widener(p, shared, stages.first_atom);
   const uint32_t row = warp::lane() % kNarrowRows, piece = warp::lane() / kNarrowRows;
   uint32_t x_place = T::x_offset + row * kSpanBytes + (piece ^ row) * 16;
   fence_operand(x_place);  // or it would be worked out anew for each stage
@@ -50,10 +50,9 @@ GS_DEVICE void run_narrow(const WgmmaParams& p, StageReader<C>& stages, typename
   for (int k_tile = 0; k_tile < k_tiles; ++k_tile, stages.state.advance()) {
     const uint32_t index = stages.state.index, x = shared.stage(index) + x_place;
     shared.operand_pipeline.wait_full(stages.state);
-    first.read(index, 0), second.read(index, 1);
+    widener.read(index, 0);
     if (k_tile) stages.release(previous);
-    multiply_span(acc, first, x);
-    multiply_span(acc, second, x + T::x_span_stride);
+    widener.is_symmetric() ? multiply_stage<true, C>(acc, widener, x) : multiply_stage<false, C>(acc, widener, x);
     previous = index;
   }
   stages.release(previous);

@@ -1,7 +1,7 @@
 // Weights narrower than x pass through registers, where they are widened, on their way into the instruction.
 #pragma once
 
-#include "formats/dequantizer.cuh"
+#include "formats/reduced_int4.cuh"
 #include "wgmma/instruction.cuh"
 #include "widen.cuh"
 
@@ -15,14 +15,15 @@ constexpr int kSliceSteps = kMinGroupSize / 16;  // instructions
 template <class C>
 using Fragments = uint32_t[Traits<C>::atoms][kSliceSteps][4];
 
-template <class C, bool IsPacked = Traits<C>::packed>
+// It can also read both spans of a stage at once. With `OneWord`, each row has one word of scales for a whole stage.
+template <class C, int Spans = 1, bool OneWord = false, bool IsPacked = Traits<C>::packed>
 class Widener {
   using T = Traits<C>;
-  using Converter = Dequantizer<C::x_type, C::w_type>;
-  static constexpr int kPieces = kMinGroupSize * kBits<C::w_type> / 128;  // in a slice
-  static constexpr int kSpan = 2 * kMinGroupSize;                         // elements
-  static constexpr int kWords = kIsMicroscaled<C::w_type> ? 1 : 2;        // of scales, for a row of a span
-  static constexpr int kHalves = C::gated ? 2 : 1;                        // gate and up
+  static constexpr int kPieces = kMinGroupSize * kBits<C::w_type> / 128;                    // in a slice
+  static constexpr int kSpan = 2 * kMinGroupSize;                                           // elements
+  static constexpr int kWords = OneWord ? 1 : Spans * (kIsMicroscaled<C::w_type> ? 1 : 2);  // of scales, for a row
+  static constexpr int kPerWord = Spans * kSpan / kWords;                                   // elements
+  static constexpr int kHalves = C::gated ? 2 : 1;                                          // gate and up
 
  public:
   GS_DEVICE Widener(const WgmmaParams& p, SharedStorage<C>& shared, int first_atom)
@@ -33,7 +34,7 @@ class Widener {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       scale_places_[half] = 4 * StageScales<C>::place(first_atom + half, fragment_row(), p.blocks.row_step);
-      fence_operand(scale_places_[half]);
+      scale_places_[half] = warp::shuffle(scale_places_[half], lane);  // likewise; ptxas sees through a fence
     }
   }
 
@@ -41,7 +42,7 @@ class Widener {
 #pragma unroll
     for (int atom = 0; atom < T::atoms; ++atom) {
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
+      for (int i = 0; i < Spans * kPieces; ++i) {
         uint32_t* to = words_[atom] + 4 * i;
         asm volatile(
             "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -50,7 +51,8 @@ class Widener {
       }
 #pragma unroll
       for (int i = 0; i < 2 * kWords; ++i) {
-        const uint32_t row = i % 2, word = uint32_t(span * kSpan + i / 2 * kMinGroupSize) >> word_shift_;
+        if (OneWord && span) break;  // the first span has read it
+        const uint32_t row = i % 2, word = uint32_t(span * kSpan + i / 2 * kPerWord) >> word_shift_;
         const uint32_t* first = shared_.scales(stage).w[word];
         asm volatile("ld.shared.u32 %0, [%1];"
                      : "=r"(groups_[atom][row][i / 2])
@@ -61,13 +63,24 @@ class Widener {
     k_ = span * kSpan;
   }
 
+  // Whether what the warp has read may be widened as `Symmetric`.
+  GS_DEVICE bool is_symmetric() const {
+    if constexpr (!kIsReduced<C::x_type, C::w_type>) return false;
+    uint32_t words = 0;
+#pragma unroll
+    for (int i = 0; i < T::atoms * 2 * kWords; ++i) words |= groups_[i / kWords / 2][i / kWords % 2][i % kWords];
+    return are_symmetric(words);
+  }
+
+  template <bool Symmetric = false>
   GS_DEVICE void widen(Fragments<C>& to, int slice) const {
+    using Converter = FastDequantizer<C::x_type, C::w_type, Symmetric>;
 #pragma unroll
     for (int atom = 0; atom < T::atoms; ++atom)
 #pragma unroll
       for (int i = 0; i < 4 * kSliceSteps; ++i) {
         const int row = i % 2, pair = i / 2 + slice * 2 * kSliceSteps;
-        const uint32_t scales = groups_[atom][row][slice % kWords];
+        const uint32_t scales = groups_[atom][row][slice * kMinGroupSize / kPerWord];
         const uint32_t word = words_[atom][pair / Converter::kPairs * 2 + row];
         if constexpr (kIsMicroscaled<C::w_type>) {
           const int later = slice * kMinGroupSize % (2 * kGroupSize<C::w_type>);  // within its two groups
@@ -85,12 +98,12 @@ class Widener {
   const int word_shift_;
   uint32_t k_;  // of the span that was read, within its stage
   uint32_t place_, scale_places_[kHalves];
-  uint32_t words_[T::atoms][4 * kPieces], groups_[T::atoms][2][kWords];
+  uint32_t words_[T::atoms][4 * Spans * kPieces], groups_[T::atoms][2][kWords];
 };
 
 // The same for plain FP8. It lies in the order of K, so ldmatrix would give a thread the wrong pairs.
 template <class C>
-class Widener<C, false> {
+class Widener<C, 1, false, false> {
   using T = Traits<C>;
   using Converter = Widening<C::x_type, C::w_type>;
   static_assert(!Converter::kScales);

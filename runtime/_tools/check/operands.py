@@ -131,7 +131,10 @@ def packed(
     scale = scale.to(dtype) if group_size else scale
     zero_point = None
     if zero_points and not positive and format != "fp8":
-        zero_point = torch.randint(least // 2, most // 2, groups, device=device)
+        # Kernels widen a stretch without zero points in a way of its own, so the two kinds alternate.
+        stretches = torch.arange(groups[-1], device=device) * (group_size or 0) // 192
+        is_offset = (torch.arange(rows[-1], device=device)[:, None] // 64 + stretches) % 2 == 0
+        zero_point = torch.randint(least // 2, most // 2, groups, device=device) * is_offset
 
     weights = PackedWeight(codes, scale, zero_point, format=format, group_size=group_size, dtype=dtype)
     zero_point = torch.zeros_like(scale) if zero_point is None else zero_point
