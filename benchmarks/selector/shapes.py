@@ -66,10 +66,14 @@ def _block() -> Query:
     return random.choice([_mixed("e4m3", "e4m3")] * 6 + [_dense("bf16", "e4m3", 48)])._replace(blockwise=True)
 
 
+def _four_bit_type() -> str:
+    return random.choice(["pi4", "pi4", "mxfp4", "nvfp4"])
+
+
 def _four_bit() -> Query:
     """FP4 shares int4's calibration. Most products have the few rows that such weights are made for."""
     kinds: list[Callable[[str, str], Query]] = [_dense, _stacked, _expert]
-    query = random.choice(kinds)("bf16", random.choice(["pi4", "pi4", "mxfp4", "nvfp4"]))
+    query = random.choice(kinds)("bf16", _four_bit_type())
     return query._replace(
         m=_size(1, 4096) if query.groups == "dense" else _size(query.group_count // 4, 256 * query.group_count)
     )
@@ -92,6 +96,7 @@ KINDS: dict[str, Callable[[], Query]] = {
     "int8": partial(_mixed, "i8", "i8"),
     "packed": lambda: _mixed("bf16", random.choice(["pi4", "pi4", "pi8", "pe4m3"])),
     "4-bit": _four_bit,
+    "4-bit-decode": lambda: _dense("bf16", _four_bit_type(), 32),
 }
 
 
