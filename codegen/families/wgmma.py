@@ -327,7 +327,7 @@ class Wgmma(Instance):
 
     @property
     def drains(self) -> bool:
-        """Whether it takes the widened loop whose widths share their registers. That is 3% slower on full tiles."""
+        """Whether it needs a widened loop whose widths share their registers. That can be 3% slower on full tiles."""
         has_many_widths = self.groups == "stacked" and self.atoms > 1 and self.tile[0] % 64 == 0
         return self.packed and (self.resident > 1 or has_many_widths)
 

@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 class HopperTraits(NamedTuple):
     """What Hopper's cost model knows of an instance beyond its tile. The defaults are those of a plain kernel."""
 
-    resident_warps: int = 1  # that an SM holds, where each split of K is a warp
+    resident_warps: int = 1  # that an SM holds, where each split of K is a warp; else its blocks
     ahead: int = 1  # stages that load while one is multiplied
     consumers: int = 1  # warp groups that multiply
     swapped: bool = False

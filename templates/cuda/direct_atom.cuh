@@ -72,8 +72,10 @@ struct Atom : Widening<x_type, w_type> {
                 words(x, part));
   }
 
-  // Each lane gives the OR of its words of scales.
-  GS_DEVICE static bool is_symmetric(uint32_t groups) { return kIsReduced<x_type, w_type> && are_symmetric(groups); }
+  template <int Count>
+  GS_DEVICE static bool is_symmetric(const uint32_t* groups) {
+    return kIsReduced<x_type, w_type> && are_symmetric<Count>(groups);
+  }
 
   // These keep a value in registers, which the compiler would otherwise work out anew for each pass.
   template <class T>

@@ -76,17 +76,15 @@ class FoldedPasses {
   template <bool Whole>
   GS_DEVICE void pass(const Weights& weights, uint32_t piece) {
     Token token;
-    uint32_t groups = 0;
 #pragma unroll
     for (int u = 0; u < C::unroll; ++u) {
       const bool wanted = Whole || (piece + u * kLoadPieces) * kPerPiece + x_piece() * 8 < k_;
       token[u][0] = load_cached(x_ + (size_t(piece) + u * kLoadPieces) * kXPieces * 16, wanted);
 #pragma unroll
       for (int i = 1; i < kXPieces; ++i) token[u][i] = token[u][0];
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) groups |= weights.groups[u][i];
     }
-    __builtin_expect(Mma::is_symmetric(groups), 1) ? multiply<true>(weights, token) : multiply<false>(weights, token);
+    const bool symmetric = Mma::template is_symmetric<C::unroll * kRows>(&weights.groups[0][0]);
+    __builtin_expect(symmetric, 1) ? multiply<true>(weights, token) : multiply<false>(weights, token);
   }
 
   template <bool Symmetric>

@@ -15,6 +15,7 @@ namespace gemmsmith {
 //
 // It gives the exact values of pair `index` of `word` as two numbers of x_type, and must ignore the word's other bits.
 // `index` is a constant once the loops are unrolled. dequantizer.cuh then applies the group's scale and offset.
+// Only int4 beside bfloat16 has a second way, in reduced_int4.cuh.
 //
 // A microscaled format may order a word's bits as it likes, and `decode` may be off by a constant factor. It also has
 //

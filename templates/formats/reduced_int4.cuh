@@ -50,9 +50,16 @@ class ReducedInt4 {
   uint32_t factors_, addend_;
 };
 
-// Whether all groups of a warp have no offset, and a scale under 2, which can be lifted. Each lane gives the OR of its
-// words of scales.
-GS_DEVICE bool are_symmetric(uint32_t words) { return !warp::ballot(words & 0x7FFF4000); }
+// Whether all groups of a warp may be taken as symmetric, given each lane's words of scales. They must have no offset,
+// and a scale from 2^-63 to under 2. Its products are then exact, so that both ways give the same bits.
+template <int Count>
+GS_DEVICE bool are_symmetric(const uint32_t* words) {
+  constexpr uint32_t kOffset = 0x7FFF0000, kLarge = 0x4000, kNotTiny = 0x2000;
+  uint32_t any = 0, all = kNotTiny;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) any |= words[i], all &= words[i];
+  return !warp::ballot((any & (kOffset | kLarge)) | (all ^ kNotTiny));
+}
 
 template <Type x_type, Type w_type, bool Symmetric>
 using FastDequantizer =

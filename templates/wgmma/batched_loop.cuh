@@ -1,5 +1,5 @@
-// The main loop for reduced int4 weights. A consumer widens a batch, which is a stage of one atom or a span of two, and
-// then multiplies it while the other consumer widens. So each warp can choose the short way for a whole batch, and
+// The main loop for reduced int4 weights. A consumer widens a batch, which is a stage of one atom or a span of more,
+// and then multiplies it while the other consumer widens. So each warp can choose the short way for a whole batch, and
 // still run the same wgmma instructions as the rest of its warp group.
 #pragma once
 
@@ -18,7 +18,7 @@ template <int Width, bool OneWord, class C>
 GS_DEVICE void run_batched(const WgmmaParams& p, StageReader<C>& stages, typename Traits<C>::Accumulators& acc,
                            int k_tiles) {
   using T = Traits<C>;
-  constexpr int kSpans = 2 / T::atoms, kSlices = 2 * kSpans;  // in a batch
+  constexpr int kSpans = T::atoms > 1 ? 1 : 2, kSlices = 2 * kSpans;  // in a batch
   Widener<C, kSpans, OneWord> widener(p, stages.shared, stages.first_atom);
   stages.wait();
   widener.read(stages.state.index, 0);

@@ -49,7 +49,7 @@ concept IsConfig = IsTiling<C> && requires {
   { C::passes } -> Constant<int>;             // over an atom of a promoted stage, each with a share of B
   { C::rows_per_scale } -> Constant<int>;     // rows of w that share a block scale wherever the tile lies
   { C::scales_in_stages } -> Constant<bool>;  // each stage has its block scales, or those of its packed weights
-  { C::drains } -> Constant<bool>;  // it widens weights, and waits for each commit group before it starts the next
+  { C::drains } -> Constant<bool>;  // whatever weights it widens, it waits for each commit group before the next
 
   // The epilogue. Any op but IdentityOp needs a result that TMA can store.
   { C::epilogue } -> Constant<Epilogue>;

@@ -65,11 +65,7 @@ class Widener {
 
   // Whether what the warp has read may be widened as `Symmetric`.
   GS_DEVICE bool is_symmetric() const {
-    if constexpr (!kIsReduced<C::x_type, C::w_type>) return false;
-    uint32_t words = 0;
-#pragma unroll
-    for (int i = 0; i < T::atoms * 2 * kWords; ++i) words |= groups_[i / kWords / 2][i / kWords % 2][i % kWords];
-    return are_symmetric(words);
+    return kIsReduced<C::x_type, C::w_type> && are_symmetric<T::atoms * 2 * kWords>(&groups_[0][0][0]);
   }
 
   template <bool Symmetric = false>

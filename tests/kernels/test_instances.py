@@ -87,32 +87,33 @@ def test_packed_weights_are_widened_as_documented(instance):
 @functools.cache
 def int4_of_every_size(group_size, leading):
     """Each block of 128 x 256 has scales of one size and either sign, and every second one has zero points."""
-    exponents = torch.tensor([[-126, -7, 0], [-119, 1, -100], [-20, -1, 100], [-130, -1, -60]], device="cuda")
+    exponents = torch.tensor([[-125, -7, 0], [-121, 1, -122], [-63, -1, 100], [-130, -64, -60]], device="cuda")
     blocks = torch.arange(12, device="cuda").view(4, 3)
     exponents, blocks = (
         each.repeat_interleave(128, 0).repeat_interleave(256 // group_size, 1) for each in (exponents, blocks)
     )
     generator = torch.Generator("cuda").manual_seed(group_size)
     draw = functools.partial(torch.randint, generator=generator, device="cuda")
-    factors = draw(128, 256, blocks.shape).double() / 128 * (draw(9, blocks.shape) - 2).sign()
+    factors = draw(128, 256, blocks.shape).double() / 128 * (draw(1024, blocks.shape) - 300).sign()
     scale = (factors * exponents.double().exp2()).to(BF16)
     codes, zero_point = draw(-8, 8, (512, 768)).to(torch.int8), draw(-8, 8, blocks.shape) * (blocks % 2)
     tensors = (each.view(*leading, 512, -1) for each in (codes, scale, zero_point))
     w = gs.PackedWeight(*tensors, format="int4", group_size=group_size, dtype=BF16)
     scale, zero_point = (each.double().repeat_interleave(group_size, 1) for each in (scale, zero_point))
-    return w, (codes * scale + (-zero_point * scale).to(BF16)).to(BF16).double(), scale.abs() < 2.0**-120
+    offset = (-zero_point * scale).to(BF16).double()
+    values = (codes * scale / 64 + (offset / 64).to(BF16)).to(BF16).double() * 64
+    assert ((values == w.dequantize().view(512, 768)) | (scale.abs() < 2.0**-120)).all()
+    return w, values
 
 
 @gemms("dense", "stacked", "padded", only=lambda each: (each.dtype, each.w_dtype) == ("bf16", "pi4"))
 def test_int4_is_exact_under_scales_of_every_size(instance):
-    """Each height of x takes another main loop. Only groups with a scale under 2^-120 may lose bits."""
+    """Each height of x takes another main loop. All round the tiniest weights alike, at a 64th of their size."""
     for group_size, m in itertools.product((32, 64, 128), (8, 16, 31, 64, 768)):
-        w, values, is_tiny = int4_of_every_size(group_size, () if instance.groups == "dense" else (1,))
+        w, values = int4_of_every_size(group_size, () if instance.groups == "dense" else (1,))
         picked = torch.arange(m, device="cuda") * 101 % 768
         x, out = torch.eye(768, dtype=BF16, device="cuda")[picked], guarded((m, 512), F32, "cuda")[0]
-        y, answer = run_one_matrix(instance, x, w, None, None, out, instance=instance.name).double(), values.T[picked]
-        assert ((y == answer) | is_tiny.T[picked]).all()
-        assert (y - answer).abs().max() <= 2.0**-126
+        assert_exact(run_one_matrix(instance, x, w, None, None, out, instance=instance.name), values.T[picked])
 
 
 @gemms("dense", "stacked", "padded", only=lambda each: each.w_dtype in FP4_GROUPS)
